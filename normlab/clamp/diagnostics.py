@@ -1,0 +1,59 @@
+"""One row of a clamp run's log."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normlab.clamp.fast import FastEngine
+from normlab.clamp.model import PlainEngine, Split, weight_norm
+
+_SATURATED = 0.9999
+
+
+def _share(mask: Tensor) -> float:
+    return int(mask.sum()) / mask.numel()
+
+
+def _share_under_eps(optimizer: torch.optim.Optimizer) -> float | None:
+    """Of parameters whose Adam denominator is more eps than gradient; None at step 0."""
+    masks = []
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if state := optimizer.state.get(weight):
+                correction = 1 - group["betas"][1] ** int(state["step"])
+                rms = state["exp_avg_sq"].sqrt() / math.sqrt(correction)
+                masks.append((rms < group["eps"]).flatten())
+    return _share(torch.cat(masks)) if masks else None
+
+
+@torch.no_grad()
+def measure(
+    engine: FastEngine | PlainEngine, optimizer: torch.optim.Optimizer, train: Split, test: Split
+) -> dict[str, Any]:
+    """Call it between `engine.backward()` and `optimizer.step()`."""
+    model = engine.model
+    logits, test_logits = engine.logits(train.pairs), engine.logits(test.pairs)
+    log_p_true = logits.log_softmax(1).gather(1, train.labels[:, None])
+    grad = torch.cat([w.grad.flatten() for w in model.parameters() if w.grad is not None])
+    # On the CPU in float64, where the squares of a saturated run's gradient cannot underflow.
+    grad_norm = float(grad.cpu().double().norm())
+    return {
+        "train_loss": 0.0 - float(log_p_true.mean()),
+        "train_acc": _share(logits.argmax(1) == train.labels),
+        "test_loss": float(torch.nn.functional.cross_entropy(test_logits, test.labels)),
+        "test_acc": _share(test_logits.argmax(1) == test.labels),
+        "norm_total": float(weight_norm(model)),
+        **{
+            f"norm_{name}": float(weight_norm(getattr(model, name)))
+            for name in ("emb", "hidden", "out")
+        },
+        "grad_norm": grad_norm,
+        "grad_rms": grad_norm / math.sqrt(grad.numel()),
+        "logit_std": float(logits.std()),
+        "max_logit": float(logits.abs().max()),
+        "frac_sat": _share(log_p_true.exp() > _SATURATED),
+        "frac_collapsed": _share(log_p_true.exp() == 1),
+        "frac_eps": _share_under_eps(optimizer),
+    }

@@ -1,0 +1,155 @@
+"""The flags of a clamp run, their checks and its tag. Free of torch."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from normlab.cli import require
+from normlab.runs.settings import make_tag, spell
+
+GOAL_ACC = 0.99  # the test accuracy at which a run has grokked
+
+_LIMITS = {
+    "p": (2, 2_000),
+    "d_hid": (1, 65_536),
+    "d_emb": (1, 16_384),
+    "seed": (0, 2**32 - 1),
+    "steps": (0, 10**9),
+    "log_every": (1, 10**9),
+    "stop_after": (0, 10**9),
+    "threads": (1, 1_024),
+    # These keep clear of float32's ends.
+    "norm": (1e-6, 1e9),
+    "temp": (1e-6, 1e9),
+    "eps": (1e-36, 1e9),
+    "lr": (0, 1e30),
+    "wd": (0, 1e9),
+}
+_MOST_PARAMETERS = 10**8
+_MOST_ACTIVATIONS = 2 * 10**9
+_SHORT_NAMES = {"eps": "eps", "p": "p", "d_hid": "h", "d_emb": "e"}
+_FLOAT_FLAGS = ("train_frac", "norm", "wd", "lr", "beta1", "beta2", "eps", "temp")
+
+
+@dataclass(frozen=True)
+class ClampSettings:
+    """Train one MLP on arithmetic mod p, free or with its weight norm held fixed."""
+
+    experiment: ClassVar[str] = "clamp"
+    recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
+
+    p: int = 97
+    """The modulus."""
+    op: Literal["add", "sub", "mul"] = "add"
+    """The task: a + b, a - b or a * b, mod p."""
+    train_frac: float = 0.5
+    """The share of the p² pairs that train; the rest test."""
+    d_hid: int = 256
+    """Hidden units."""
+    d_emb: int = 64
+    """The size of each number's embedding."""
+    temp: float = 1.0
+    """Logits are divided by this."""
+    seed: int = 0
+    """Sets the split and the initial weights."""
+    clamp: Literal["none", "total"] = "none"
+    """With total, all parameters are scaled to --norm before the first step and after each."""
+    norm: float | None = None
+    """The total L2 norm N that the clamp holds."""
+    wd: float | None = None
+    """AdamW's weight decay. Unless given: 1 when free, 0 when clamped."""
+    lr: float = 1e-3
+    """AdamW's learning rate."""
+    beta1: float = 0.9
+    """AdamW's decay of the mean gradient."""
+    beta2: float = 0.98
+    """AdamW's decay of the mean squared gradient."""
+    eps: float = 1e-8
+    """AdamW's eps."""
+    steps: int = 12_000
+    """The budget. A larger one continues a run that used up its own."""
+    stop_after: int | Literal["never"] = 250
+    """Stop this many steps after the first logged test accuracy >= 0.99."""
+    log_every: int = 50
+    """Steps between the log's rows."""
+    engine: Literal["fast", "plain"] | None = None
+    """Hand-written CPU kernels, or autograd. Unless given: fast on the CPU, plain elsewhere."""
+    device: str = "cpu"
+    """A PyTorch device, such as cpu, cuda or cuda:1."""
+    threads: int = 1
+    """CPU threads of the plain engine; the fast kernels use one."""
+    log_dir: Path = Path("logs")
+    """Where the log, record and checkpoint go."""
+    force: bool = False
+    """Start again, after moving an earlier log and record into old/."""
+
+    def __post_init__(self) -> None:
+        settled: dict[str, Any] = {"log_dir": Path(self.log_dir)}
+        if self.wd is None:
+            settled["wd"] = 1.0 if self.clamp == "none" else 0.0
+        if self.engine is None:
+            settled["engine"] = "fast" if self.device == "cpu" else "plain"
+        for name in _FLOAT_FLAGS:
+            if getattr(self, name) is not None:
+                settled[name] = float(getattr(self, name))
+        for name, value in settled.items():
+            object.__setattr__(self, name, value)
+        self._check()
+
+    def _check(self) -> None:
+        for name, (low, high) in _LIMITS.items():
+            if (value := getattr(self, name)) not in (None, "never"):
+                message = f"--{name} must be from {spell(low)} to {spell(high)}, not {spell(value)}"
+                require(low <= value <= high, message)
+        for name in ("beta1", "beta2"):
+            require(0 <= getattr(self, name) < 1, f"--{name} must be at least 0 and less than 1")
+        require(self.clamp == "none" or self.norm, f"--clamp {self.clamp} needs a --norm")
+        require(self.clamp != "none" or not self.norm, "--norm needs --clamp total")
+        require(
+            0 < self.train_frac < 1 and 0 < self.n_train < self.p**2,
+            f"--train_frac {self.train_frac} leaves the training or the test set empty at "
+            f"--p {self.p}; choose a share further from 0 and 1",
+        )
+        require(
+            self.nparam <= _MOST_PARAMETERS,
+            f"{self.nparam:,} parameters is past the limit of {_MOST_PARAMETERS:,}; "
+            "lower --d_hid or --d_emb",
+        )
+        require(
+            self.p**2 * (self.p + self.d_hid + 2 * self.d_emb) <= _MOST_ACTIVATIONS,
+            f"p² (p + d_hid + 2 d_emb) is past the limit of {_MOST_ACTIVATIONS:,}; "
+            "lower --p, --d_hid or --d_emb",
+        )
+        require(
+            re.fullmatch(r"(cpu|cuda|mps|xpu)(:\d+)?", self.device),
+            f"--device {self.device} is unknown; use cpu, cuda, cuda:N or mps",
+        )
+        require(
+            self.engine == "plain" or self.device == "cpu",
+            f"--engine fast needs --device cpu; use --engine plain on {self.device}",
+        )
+        _ = self.tag  # which checks its length
+
+    @property
+    def n_train(self) -> int:
+        return int(self.train_frac * self.p * self.p)
+
+    @property
+    def nparam(self) -> int:
+        return self.p * self.d_emb + (2 * self.d_emb + 1) * self.d_hid + (self.d_hid + 1) * self.p
+
+    @property
+    def tag(self) -> str:
+        prefix = f"{self.clamp}{spell(self.norm or 0)}_lr{spell(self.lr)}_T{spell(self.temp)}"
+        prefix += f"_seed{self.seed}_wd{spell(self.wd)}"
+        for name, short in _SHORT_NAMES.items():
+            if getattr(self, name) != getattr(ClampSettings, name):
+                prefix += f"_{short}{spell(getattr(self, name))}"
+        in_prefix = ["clamp", "norm", "lr", "temp", "seed", "wd", *_SHORT_NAMES]
+        return make_tag(prefix, self, leave_out=[*in_prefix, "steps"])
+
+    def extends(self, record: dict[str, Any]) -> bool:
+        """Whether these settings ask for more of a run that has finished."""
+        open_ended = record["outcome"].get("T") is None or self.stop_after == "never"
+        return open_ended and self.steps > record["last_step"]

@@ -1,0 +1,69 @@
+"""Flags from dataclasses, and one way to tell users of their mistakes."""
+
+import contextlib
+import functools
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import tyro
+
+Argv = Sequence[str] | None
+Flags = TypeVar("Flags")
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the flag, file or line, and the mend."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def parse_flags(kind: type[Flags], argv: Argv, *, add_help: bool = True) -> Flags:
+    """Raises `UserError` where tyro would print a box and exit."""
+    box = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(box):
+            config = (tyro.conf.FlagCreatePairsOff,)
+            return tyro.cli(kind, args=argv, use_underscores=True, add_help=add_help, config=config)
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+    text = re.sub(r"\x1b\[[0-9;]*m|╭.*|[│╰╯]", "", box.getvalue())
+    cause = " ".join(re.split("──|Got errors", text)[0].split())
+    hint = re.search(r"Perhaps you meant:\s+(\S+)", text)
+    if re.search(r"\d,\d", cause):
+        cause += " (write decimals with a point, not a comma)"
+    raise UserError(cause + (f" (did you mean {hint[1]}?)" if hint else ""))
+
+
+def command(main: Callable[[Argv], int | None]) -> Callable[..., int]:
+    """Make `main(argv)` return an exit status, and report mistakes without a traceback."""
+
+    @functools.wraps(main)
+    def guarded(argv: Argv = None) -> int:
+        try:
+            return main(argv) or 0
+        except BrokenPipeError:  # piped into `head`; Python would complain again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except (UserError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130
+
+    return guarded
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None

@@ -1,0 +1,134 @@
+"""Read a run's record and log, and tell from them what state the run is in. Free of torch."""
+
+import io
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from normlab.cli import UserError, read_text, require
+from normlab.runs.settings import Settings
+
+FORMAT = 1
+BUSY = 75  # a trainer's exit status when another process has its run
+
+Record = dict[str, Any]
+State = Literal["new", "unfinished", "finished", "diverged"]
+
+_RECORD_FIELDS = dict(
+    format=int, experiment=str, recipe=int, config=dict, status=str, last_step=int, outcome=dict
+)
+_STEP_HEADER = re.compile(r'(?:^|([,;\t]))[ "]*step[ "]*(?:([,;\t])|$)', re.IGNORECASE)
+
+
+def run_file(settings: Settings, suffix: str) -> Path:
+    return settings.log_dir / (settings.tag + suffix)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """The caller holds the run's lock, so one temporary name is enough."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_record(path: Path) -> Record:
+    try:
+        record = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"the record {path} is damaged ({error})") from None
+    require(isinstance(record, dict), f"the record {path} is damaged")
+    for name, kind in _RECORD_FIELDS.items():
+        require(isinstance(record.get(name), kind), f"the record {path} is damaged (bad `{name}`)")
+        require(record["format"] <= FORMAT, f"the record {path} needs a newer normlab")
+    statuses = ("running", "finished", "diverged")
+    require(record["status"] in statuses, f"the record {path} is damaged (bad `status`)")
+    return record
+
+
+def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
+    """A log's whole rows, as written or as a spreadsheet saved them again.
+
+    `attrs["cut"]` tells whether the file ends in the middle of a row.
+    """
+    text = read_text(path)
+    lines = [line for line in text.splitlines() if line.strip(' ,;\t"')]
+    headers = ((n, match) for n, line in enumerate(lines) if (match := _STEP_HEADER.search(line)))
+    start, match = next(((n, m) for n, m in headers if m[1] or m[2]), (0, None))
+    if match is None:
+        raise UserError(f"{path} has no header row with a `step` column")
+    separator, lines = match[1] or match[2], lines[start:]
+    last_written = (record or {}).get("last_row") or ""
+    cut = text.endswith(lines[-1]) and (
+        lines[-1].count(separator) < lines[0].count(separator)
+        or lines[-1] in (last_written[:end] for end in range(len(last_written)))
+    )
+    body = "\n".join(lines[: max(1, len(lines) - cut)])
+    decimal = "," if separator != "," and "," in body.partition("\n")[2] else "."
+    try:
+        rows = pd.read_csv(
+            io.StringIO(body),
+            sep=separator,
+            decimal=decimal,
+            dtype=float,
+            index_col=False,
+            skipinitialspace=True,
+            float_precision="round_trip",
+        )
+    except ValueError as error:
+        raise UserError(f"{path} is not a table of numbers ({str(error).strip()})") from None
+    rows.columns = [name.strip().lower() for name in rows.columns]
+    rows.attrs["cut"] = cut
+    return rows
+
+
+def state_of(record: Record, rows: pd.DataFrame) -> State:
+    whole = not rows.attrs["cut"] and rows["step"].max() >= record["last_step"]
+    return record["status"] if whole and record["status"] != "running" else "unfinished"
+
+
+def inspect(settings: Settings) -> tuple[State, Record]:
+    """What is on disk for these settings. Refuses what a run could only destroy."""
+    log, record_path = run_file(settings, ".csv"), run_file(settings, ".json")
+    if not log.exists():
+        return "new", {}
+    try:
+        require(record_path.exists(), f"{log} has no record")
+        record = read_record(record_path)
+        require(
+            (record["experiment"], record["recipe"]) == (settings.experiment, settings.recipe),
+            f"{log} comes from {record['experiment']} recipe {record['recipe']}, "
+            f"and this code is {settings.experiment} recipe {settings.recipe}",
+        )
+        # A log that a crash left without its first row is unfinished, not unreadable.
+        if record["status"] == "running" or b"\n" not in log.read_bytes().replace(b"\r", b"\n"):
+            return "unfinished", record
+        state = state_of(record, read_log(log, record))
+    except UserError as error:
+        raise UserError(f"{error}; use --force to start again, or another --log_dir") from None
+    return ("unfinished" if state == "finished" and settings.extends(record) else state), record
+
+
+def run_lock(settings: Settings) -> FileLock:
+    """The operating system drops it when its process dies."""
+    return FileLock(run_file(settings, ".lock"))
+
+
+def is_running(settings: Settings) -> bool:
+    if not run_file(settings, ".lock").exists():
+        return False
+    try:
+        with run_lock(settings).acquire(timeout=0):
+            return False
+    except Timeout:
+        return True

@@ -1,0 +1,258 @@
+"""Explicit float32 vectors for numba, and the matrix product that the CPU kernels are built on.
+
+numba's own vectoriser stops at half width on AVX-512 and cannot hold a tile of sums in
+registers. LLVM vectors do both, and compile for any processor. Nothing here uses fast-math or
+checks bounds: give kernels arrays from `padded`.
+"""
+
+import operator
+import os
+import tempfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from llvmlite import ir
+from numba import config, njit, types
+from numba.core import cgutils, codegen
+from numba.extending import intrinsic, models, overload, register_model
+from numpy.typing import NDArray
+
+Array = NDArray[np.float32]
+Vec = Any  # LANES floats; exists only inside kernels
+
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in _FEATURES else 8
+TILE = 2 * LANES  # columns that `matmul` computes at once
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTS = ir.VectorType(ir.IntType(32), LANES)
+_SOURCE_HASH = zlib.crc32(Path(__file__).read_bytes())
+
+inline: Callable[[Any], Any] = njit(forceinline=True, error_model="numpy")
+
+
+def kernel(function: Any) -> Any:
+    """Compile on first use and cache on disk."""
+    # numba notices edits to a kernel's own file only, so its cache entry is named after this one.
+    function.__qualname__ += f"_{_SOURCE_HASH:x}"
+    return njit(cache=True, nogil=True, error_model="numpy")(function)
+
+
+def compile_lock() -> FileLock:
+    """Hold this over a kernel's first call: numba's disk cache races between processes."""
+    return FileLock(Path(tempfile.gettempdir(), f"normlab-kernels-{os.getuid()}.lock"))
+
+
+def padded(rows: int, columns: int) -> Array:
+    """Zeros, widened to whole tiles, with rows that start on a cache line."""
+    width = -(-columns // TILE) * TILE
+    stride = width | 16  # an odd number of lines, so that a column spreads over the cache's sets
+    memory = np.zeros(rows * stride + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4
+    return memory[start : start + rows * stride].reshape(rows, stride)[:, :width]
+
+
+class _VecType(types.Type):
+    pass
+
+
+_vec = _VecType("Vec")
+register_model(_VecType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    if kind == _vec:
+        return value
+    scalar = context.cast(builder, value, kind, types.float32)
+    first = builder.insert_element(_FLOATS(None), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INTS(None))
+
+
+def _llvm(builder: Any, name: str, *vectors: Any) -> Any:
+    kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(vectors))
+    name = f"llvm.{name}.v{LANES}f32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), vectors)
+
+
+def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
+    """An intrinsic whose scalar arguments fill every lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, signature.args, strict=True)
+        return emit(builder, *(_as_vector(context, builder, *pair) for pair in pairs))
+
+    return _vec(*kinds), generate
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Of the vector at array[row, column]."""
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    offset = builder.mul(values[1], builder.extract_value(array.strides, 0))
+    row = builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [offset])
+    address = builder.gep(builder.bitcast(row, array.data.type), [values[2]])
+    return builder.bitcast(address, _FLOATS.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """array[row, column : column + LANES]"""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=4)
+
+    return _vec(array, types.intp, types.intp), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[3], _address(context, builder, signature, values), align=4)
+
+    return types.void(array, types.intp, types.intp, _vec), generate
+
+
+@intrinsic
+def item(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """array[row, column], without numba's test for negative indices."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        return builder.load(cgutils.get_item_pointer(context, builder, array, view, values[1:]))
+
+    return types.float32(array, types.intp, types.intp), generate
+
+
+@intrinsic
+def keep_rolled(_: Any) -> Any:
+    """Stop LLVM from unrolling the enclosing loop, which would spill its registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=("convergent", "nounwind"))
+
+    return types.void(), generate
+
+
+@intrinsic
+def splat(_: Any, x: Any) -> Any:
+    return _lanewise(lambda builder, x: x, x)
+
+
+@intrinsic
+def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+    """x * y + z, rounded once where the processor can."""
+    return _lanewise(lambda builder, *xyz: _llvm(builder, "fmuladd", *xyz), x, y, z)
+
+
+@intrinsic
+def if_less(_: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
+    def emit(builder: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", x, y), then, otherwise)
+
+    return _lanewise(emit, x, y, then, otherwise)
+
+
+@intrinsic
+def _low_bits_as_exponent(_: Any, x: Any) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(x, _INTS), _INTS([23] * LANES)), _FLOATS)
+
+    return _lanewise(emit, x)
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, x: Any, y: Any) -> Any:
+        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y), x, y)
+
+    overload(function)(lambda x, y: (lambda x, y: apply(x, y)) if _vec in (x, y) else None)
+
+
+for _name, _instruction in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").items():
+    _define_operator(getattr(operator, _name), _instruction)
+    _define_operator(getattr(operator, "i" + _name), _instruction)
+
+
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Fold a vector in halves, down to one float."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, half = values[0], LANES
+        while half := half // 2:
+            swapped = builder.shuffle_vector(x, x, _INTS([lane ^ half for lane in range(LANES)]))
+            x = combine(builder, x, swapped)
+        return builder.extract_element(x, ir.IntType(32)(0))
+
+    return intrinsic(lambda _, x: (types.float32(_vec), generate))
+
+
+lane_sum = _reduction(lambda builder, x, y: builder.fadd(x, y))
+lane_max = _reduction(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), y, x))
+
+
+@inline
+def maximum(x: Vec, y: Vec) -> Vec:
+    """NaN where x is."""
+    return if_less(x, y, y, x)
+
+
+@inline
+def exp(x: Vec) -> Vec:
+    """For -87 < x < 88, to within two units in the last place, and exactly 1 at 0."""
+    magic = (
+        1.5 * 2**23 + 127
+    )  # adding it rounds to an integer n, and leaves n + 127 in the low bits
+    shifted = fma(x, 1 / np.log(2.0), magic)
+    n = shifted - magic
+    r = fma(n, 0.693359375 - np.log(2.0), fma(n, -0.693359375, x))  # x - n ln 2, in two parts
+    taylor = fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
+    taylor = fma(fma(fma(fma(taylor, r, 1 / 6), r, 1 / 2), r, 1), r, 1)
+    return taylor * _low_bits_as_exponent(shifted)
+
+
+@inline
+def _fma_pair(x: float, y: tuple[Vec, Vec], z: tuple[Vec, Vec]) -> tuple[Vec, Vec]:
+    return fma(x, y[0], z[0]), fma(x, y[1], z[1])
+
+
+@kernel
+def matmul(a: Array, b: Array, out: Array, add: bool) -> None:
+    """out = a @ b, or out += a @ b. `a` may have any strides; `b` and `out` are `padded`.
+
+    On blocks that fit the cache this beats BLAS, which would repack its operands on every call.
+    """
+    last = len(a) - 1
+    for j in range(0, out.shape[1], TILE):
+        for i in range(0, len(a), 6):
+            # Six rows of two vectors fill AVX2's registers. Rows past the end repeat the last.
+            i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+            i4, i5 = min(i + 4, last), min(i + 5, last)
+            s0 = s1 = s2 = s3 = s4 = s5 = (splat(0), splat(0))
+            for k in range(a.shape[1]):
+                keep_rolled()
+                row = (load(b, k, j), load(b, k, j + LANES))
+                s0 = _fma_pair(item(a, i, k), row, s0)
+                s1 = _fma_pair(item(a, i1, k), row, s1)
+                s2 = _fma_pair(item(a, i2, k), row, s2)
+                s3 = _fma_pair(item(a, i3, k), row, s3)
+                s4 = _fma_pair(item(a, i4, k), row, s4)
+                s5 = _fma_pair(item(a, i5, k), row, s5)
+            _put(out, i, j, s0, add, last)
+            _put(out, i + 1, j, s1, add, last)
+            _put(out, i + 2, j, s2, add, last)
+            _put(out, i + 3, j, s3, add, last)
+            _put(out, i + 4, j, s4, add, last)
+            _put(out, i + 5, j, s5, add, last)
+
+
+@inline
+def _put(out: Array, i: int, j: int, pair: tuple[Vec, Vec], add: bool, last: int) -> None:
+    if i <= last:
+        left, right = pair
+        if add:
+            left, right = left + load(out, i, j), right + load(out, i, j + LANES)
+        store(out, i, j, left)
+        store(out, i, j + LANES, right)
