@@ -1,14 +1,16 @@
 """Flags from dataclasses, and one way to tell users of their mistakes."""
 
 import contextlib
+import dataclasses
 import functools
 import io
+import itertools
 import os
 import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tyro
 
@@ -41,6 +43,24 @@ def parse_flags(kind: type[Flags], argv: Argv, *, add_help: bool = True) -> Flag
     if re.search(r"\d,\d", cause):
         cause += " (write decimals with a point, not a comma)"
     raise UserError(cause + (f" (did you mean {hint[1]}?)" if hint else ""))
+
+
+def parse_flags_quickly(kind: Callable[..., Flags], argv: Sequence[str]) -> Flags:
+    """For many similar lines: tyro takes 10 ms a call, so it sees each distinct flag once."""
+    starts = [n for n, word in enumerate(argv) if n == 0 or word.startswith("--")]
+    flags = (tuple(argv[start:end]) for start, end in itertools.pairwise([*starts, len(argv)]))
+    return kind(**dict(_parse_one_flag(kind, words) for words in flags))
+
+
+@functools.cache
+def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
+    name = words[0].partition("=")[0].removeprefix("--").replace("-", "_")
+    field = [(f.name, f.type, f.default) for f in dataclasses.fields(kind) if f.name == name]
+    parsed = parse_flags(
+        dataclasses.make_dataclass("Flag", field) if field else kind, words, add_help=False
+    )
+    require(field, f"{words[0]} is not a flag")
+    return name, getattr(parsed, name)
 
 
 def command(main: Callable[[Argv], int | None]) -> Callable[..., int]:

@@ -1,0 +1,1 @@
+"""The norm-clamp experiment: task, model, engines and knee statistics."""

@@ -28,8 +28,12 @@ _LIMITS = {
 }
 _MOST_PARAMETERS = 10**8
 _MOST_ACTIVATIONS = 2 * 10**9
-_SHORT_NAMES = {"eps": "eps", "p": "p", "d_hid": "h", "d_emb": "e"}
+SHORT_NAMES = {"eps": "eps", "p": "p", "d_hid": "h", "d_emb": "e"}
 _FLOAT_FLAGS = ("train_frac", "norm", "wd", "lr", "beta1", "beta2", "eps", "temp")
+
+
+def count_parameters(p: int, d_hid: int, d_emb: int) -> int:
+    return p * d_emb + (2 * d_emb + 1) * d_hid + (d_hid + 1) * p
 
 
 @dataclass(frozen=True)
@@ -137,19 +141,19 @@ class ClampSettings:
 
     @property
     def nparam(self) -> int:
-        return self.p * self.d_emb + (2 * self.d_emb + 1) * self.d_hid + (self.d_hid + 1) * self.p
+        return count_parameters(self.p, self.d_hid, self.d_emb)
 
     @property
     def tag(self) -> str:
         prefix = f"{self.clamp}{spell(self.norm or 0)}_lr{spell(self.lr)}_T{spell(self.temp)}"
         prefix += f"_seed{self.seed}_wd{spell(self.wd)}"
-        for name, short in _SHORT_NAMES.items():
+        for name, short in SHORT_NAMES.items():
             if getattr(self, name) != getattr(ClampSettings, name):
                 prefix += f"_{short}{spell(getattr(self, name))}"
-        in_prefix = ["clamp", "norm", "lr", "temp", "seed", "wd", *_SHORT_NAMES]
+        in_prefix = ["clamp", "norm", "lr", "temp", "seed", "wd", *SHORT_NAMES]
         return make_tag(prefix, self, leave_out=[*in_prefix, "steps"])
 
     def extends(self, record: dict[str, Any]) -> bool:
         """Whether these settings ask for more of a run that has finished."""
-        open_ended = record["outcome"].get("T") is None or self.stop_after == "never"
+        open_ended = record["outcome"].get("censored") or self.stop_after == "never"
         return open_ended and self.steps > record["last_step"]

@@ -1,0 +1,1 @@
+"""Logs, records, checkpoints, the queue and the worker. Knows no experiment."""

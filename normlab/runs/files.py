@@ -1,9 +1,7 @@
 """Read a run's record and log, and tell from them what state the run is in. Free of torch."""
 
-import io
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from normlab.cli import UserError, read_text, require
 from normlab.runs.settings import Settings
+from normlab.tables import csv_lines, parse_csv
 
 FORMAT = 1
 BUSY = 75  # a trainer's exit status when another process has its run
@@ -19,10 +18,10 @@ BUSY = 75  # a trainer's exit status when another process has its run
 Record = dict[str, Any]
 State = Literal["new", "unfinished", "finished", "diverged"]
 
-_RECORD_FIELDS = dict(
-    format=int, experiment=str, recipe=int, config=dict, status=str, last_step=int, outcome=dict
-)
-_STEP_HEADER = re.compile(r'(?:^|([,;\t]))[ "]*step[ "]*(?:([,;\t])|$)', re.IGNORECASE)
+_RECORD_FIELDS: dict[str, Any] = {
+    **dict(format=int, experiment=str, recipe=int, config=dict, status=str, last_step=int),
+    **dict(outcome=dict, wall_seconds=int | float, last_row=str | None),
+}
 
 
 def run_file(settings: Settings, suffix: str) -> Path:
@@ -48,6 +47,7 @@ def read_record(path: Path) -> Record:
     except json.JSONDecodeError as error:
         raise UserError(f"the record {path} is damaged ({error})") from None
     require(isinstance(record, dict), f"the record {path} is damaged")
+    record = {"outcome": {}, "wall_seconds": 0} | record  # no result rests on these
     for name, kind in _RECORD_FIELDS.items():
         require(isinstance(record.get(name), kind), f"the record {path} is damaged (bad `{name}`)")
         require(record["format"] <= FORMAT, f"the record {path} needs a newer normlab")
@@ -62,34 +62,34 @@ def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
     `attrs["cut"]` tells whether the file ends in the middle of a row.
     """
     text = read_text(path)
-    lines = [line for line in text.splitlines() if line.strip(' ,;\t"')]
-    headers = ((n, match) for n, line in enumerate(lines) if (match := _STEP_HEADER.search(line)))
-    start, match = next(((n, m) for n, m in headers if m[1] or m[2]), (0, None))
-    if match is None:
-        raise UserError(f"{path} has no header row with a `step` column")
-    separator, lines = match[1] or match[2], lines[start:]
-    last_written = (record or {}).get("last_row") or ""
-    cut = text.endswith(lines[-1]) and (
-        lines[-1].count(separator) < lines[0].count(separator)
-        or lines[-1] in (last_written[:end] for end in range(len(last_written)))
-    )
-    body = "\n".join(lines[: max(1, len(lines) - cut)])
-    decimal = "," if separator != "," and "," in body.partition("\n")[2] else "."
-    try:
-        rows = pd.read_csv(
-            io.StringIO(body),
-            sep=separator,
-            decimal=decimal,
-            dtype=float,
-            index_col=False,
-            skipinitialspace=True,
-            float_precision="round_trip",
+    lines, separator = csv_lines(text, "step", path)
+    last, as_written = lines[-1], (record or {}).get("last_row") or ""
+    # A missing line end alone is no cut: editors and spreadsheets drop it.
+    cut = (
+        len(lines) > 1
+        and text.endswith(last)
+        and (
+            last.count(separator) < lines[0].count(separator)
+            or (as_written.startswith(last) and as_written != last)
         )
-    except ValueError as error:
-        raise UserError(f"{path} is not a table of numbers ({str(error).strip()})") from None
-    rows.columns = [name.strip().lower() for name in rows.columns]
+    )
+    rows = _numbers(parse_csv(lines[:-1] if cut else lines, separator, path), path)
+    require((rows["step"] % 1 == 0).all(), f"{path} has a row whose step is not a whole number")
+    rows = rows.sort_values("step", kind="stable", ignore_index=True)
     rows.attrs["cut"] = cut
     return rows
+
+
+def _numbers(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """Without columns of notes. Text among numbers is refused."""
+    for name, column in table.select_dtypes(exclude="number").items():
+        if (cells := column.dropna().astype(str)).size:
+            plain = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").notna()
+            if name == "step" or plain.any():
+                odd = [*cells[~plain], *cells[cells.str.contains(",")], *cells][0]
+                raise UserError(f"{path}: `{odd}` in column {name} is not a plain number")
+            table = table.drop(columns=name)
+    return table.astype(float)
 
 
 def state_of(record: Record, rows: pd.DataFrame) -> State:

@@ -100,7 +100,7 @@ class Run:
             os.fsync(file.fileno())
         state = {
             "engine": self.settings.engine,
-            "device": self.settings.device,
+            "device": torch.device(self.settings.device).type,
             "step": self._step,
             "memo": self._memo_then,
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
@@ -121,7 +121,10 @@ class Run:
                     raise ValueError
             saved = torch.load(path, map_location="cpu", weights_only=True)
             so_far = self._log.read_bytes()[: saved["log_bytes"]]
-            if (saved["engine"], saved["device"]) != (settings.engine, settings.device):
+            if (saved["engine"], saved["device"]) != (
+                settings.engine,
+                torch.device(settings.device).type,
+            ):
                 problem = f"is from the {saved['engine']} engine on {saved['device']}"
             elif hashlib.sha256(so_far).hexdigest() != saved["log_sha256"]:
                 problem = "does not match the log"
@@ -185,7 +188,7 @@ def execute(settings: AnySettings, train: Callable[[AnySettings, Run], None]) ->
             print(
                 f"{settings.tag}: already {state}; use --force or another --log_dir to run it again"
             )
-            return int(state == "diverged")
+            return 0
 
         run = Run(settings, record)
         if threading.current_thread() is threading.main_thread():

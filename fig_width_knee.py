@@ -1,0 +1,188 @@
+"""Show the knee, and whether the moment at which the gradient sinks under eps explains it.
+
+    python fig_width_knee.py --out_dir results --format pdf
+
+Reads the tables that width_summarize.py wrote, and draws fig_width_knee and fig_width_timing.
+"""
+
+import itertools
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from normlab import plot
+from normlab.clamp import knee
+from normlab.clamp.sweep import read_result
+from normlab.cli import Argv, command, parse_flags, require
+from normlab.plot import AQUA, BLUE, GREY, ORANGE, YELLOW
+
+_RUN_COLUMNS = ["N", "eps", "seed", "T", "censored", "min_grad_rms", "step_grad_cross"]
+_KNEE_COLUMNS = ["d_hid", "d_emb", "init_norm", "wc_50", "wc_99", "knee", "provisional"]
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Draw the width sweep's figures from its tables."""
+
+    out_dir: Path = Path("results")
+    """Where width_summarize.py wrote its tables, and where the figures go."""
+    format: plot.Format = "png"
+    """The figures' file format."""
+
+
+def _knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: float) -> Figure:
+    figure, axes = plot.panels(len(knees) + 1)
+    for ax, variant in zip(axes, knees.itertuples(), strict=False):
+        own = runs[runs["variant"] == variant.variant]
+        ax.axvspan(variant.wc_99, variant.wc_50, color=AQUA, alpha=0.25, linewidth=0)
+        ax.axvline(variant.init_norm, color=YELLOW, linestyle="--")
+        for value, colour in ((baseline, ORANGE), (eps, BLUE)):
+            arm = own[knee.at_eps(own, value)]
+            _draw_seeds(ax, arm["N"], arm["T"], arm["censored"] == 1, colour)
+        _label_variant(ax, variant, "steps to grok, T", runs["T"])
+    _legend_panel(
+        axes[-1],
+        Line2D([], [], color=BLUE, label=f"eps {eps:g}, mean over seeds"),
+        Line2D([], [], color=ORANGE, label=f"eps {baseline:g}, mean over seeds"),
+        _key("o", "one seed"),
+        _key("^", "censored: T is larger"),
+        Patch(color=AQUA, alpha=0.25, linewidth=0, label="free run: $W_c$(0.99) to $W_c$(0.5)"),
+        Line2D([], [], color=YELLOW, linestyle="--", label="free run: norm at initialisation"),
+        Line2D(
+            [],
+            [],
+            color="black",
+            linestyle=":",
+            label=f"knee: first slow-down ≥ {knee.KNEE_RATIO}×",
+        ),
+    )
+    return figure
+
+
+def _timing_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: float) -> Figure:
+    figure, axes = plot.panels(len(knees) + 1)
+    pairs = knee.timing(runs, eps, baseline)
+    _draw_rule(axes[0], pairs[pairs["logged"] & pairs["ratio"].notna()], baseline)
+    for ax, variant in zip(axes[1:], knees.itertuples(), strict=True):
+        own = runs[runs["variant"] == variant.variant]
+        crossed = own[knee.at_eps(own, eps) & own["step_grad_cross"].notna()]
+        base = own[knee.at_eps(own, baseline)]
+        _draw_seeds(ax, base["N"], base["T"], base["censored"] == 1, ORANGE)
+        _draw_seeds(ax, crossed["N"], crossed["step_grad_cross"], crossed["N"].isna(), BLUE)
+        _label_variant(
+            ax,
+            variant,
+            "step",
+            pd.concat([runs["T"][knee.at_eps(runs, baseline)], runs["step_grad_cross"]]),
+        )
+    handles = [
+        Line2D(
+            [],
+            [],
+            color=BLUE,
+            marker="o",
+            markersize=3,
+            label=f"crossing: grad_rms < {eps / 10:g} at eps {eps:g}",
+        ),
+        Line2D([], [], color=ORANGE, marker="o", markersize=3, label=f"T at eps {baseline:g}"),
+        Line2D([], [], color="black", linestyle=":", label="knee"),
+        _key("^", "censored: T is larger"),
+        _key("o", "open: the ratio is a bound", fillstyle="none"),
+        Patch(color=GREY, alpha=0.12, linewidth=0, label="where the timing rule expects runs"),
+    ]
+    figure.legend(handles=handles, loc="outside lower center", ncols=3)
+    return figure
+
+
+def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
+    """Slow-down against how late the gradient crossed; runs that never did stand at the right."""
+    lateness = pd.concat([pairs["lateness"], pd.Series([0.75, 1.25])])
+    left, latest = lateness.min() - 0.05, lateness.max()
+    never = latest + 0.2 * (latest - left)
+    right = never + 0.08 * (latest - left)
+    styles = zip(itertools.cycle(plot.PALETTE), itertools.cycle("osDPX*"))
+    for (name, own), (colour, marker) in zip(
+        pairs.groupby("variant", sort=False), styles, strict=False
+    ):
+        faces = [colour if bound == "exact" else "none" for bound in own["bound"]]
+        x = own["lateness"].fillna(never)
+        ax.scatter(
+            x, own["ratio"], 14, marker=marker, facecolors=faces, edgecolors=colour, linewidths=0.8
+        )
+        ax.plot([], [], marker, color=colour, markersize=4, label=name)
+    top = 1.08 * max([3, *pairs["ratio"]])
+    ax.fill_between(
+        [left, knee.EARLY], knee.SLOWED, top, color=GREY, alpha=0.12, linewidth=0, zorder=0
+    )
+    ax.fill_between(
+        [knee.LATE, right], 0, knee.UNHARMED, color=GREY, alpha=0.12, linewidth=0, zorder=0
+    )
+    ticks = [tick for tick in ax.get_xticks() if left <= tick <= latest]
+    ax.set_xticks([*ticks, never], [*(f"{tick:g}" for tick in ticks), "never"])
+    ax.set(
+        xlim=(left, right),
+        ylim=(0, top),
+        title="all variants",
+        ylabel=f"slow-down, T / T({baseline:g})",
+    )
+    ax.set_xlabel(f"crossing / T({baseline:g})")
+    if len(pairs):
+        ax.legend(loc="upper right", handletextpad=0)
+
+
+def _draw_seeds(
+    ax: Axes, norms: pd.Series, steps: pd.Series, censored: pd.Series, colour: str
+) -> None:
+    ax.plot(steps.groupby(norms).mean(), color=colour)
+    ax.plot(norms[~censored], steps[~censored], "o", color=colour, markersize=3)
+    ax.plot(norms[censored], steps[censored], "^", color=colour, markersize=6)
+
+
+def _label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> None:
+    """Every panel gets the same logarithmic axis of steps, and its own knee."""
+    found = "no knee"
+    if pd.notna(variant.knee):
+        ax.axvline(variant.knee, color="black", linestyle=":", linewidth=1.2)
+        found = f"knee {variant.knee:g}" + "?" * int(variant.provisional)
+    title = f"{variant.variant} (d_hid {variant.d_hid}, d_emb {variant.d_emb}): {found}"
+    if len(title) > 45:
+        title = title.replace(" (", "\n(")
+    steps = list(all_steps[all_steps > 0]) or [1]
+    ax.set_ylim(min(steps) / 1.25, max(steps) * 1.25)
+    ax.set(yscale="log", title=title, xlabel="clamped weight norm, N", ylabel=ylabel)
+    ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+    ax.yaxis.set_major_formatter("{x:,.0f}")
+
+
+def _key(marker: str, label: str, **style: Any) -> Line2D:
+    return Line2D(
+        [], [], color=GREY, marker=marker, markersize=5, linestyle="", label=label, **style
+    )
+
+
+def _legend_panel(ax: Axes, *handles: Line2D | Patch) -> None:
+    ax.axis("off")
+    ax.legend(handles=handles, loc="center")
+
+
+@command
+def main(argv: Argv = None) -> None:
+    flags = parse_flags(Flags, argv)
+    runs = read_result(flags.out_dir / "width_dose_response.csv", _RUN_COLUMNS)
+    knees = read_result(flags.out_dir / "width_knees.csv", [*_KNEE_COLUMNS, "eps", "baseline_eps"])
+    require(len(runs) and len(knees), f"the tables in {flags.out_dir} hold no finished clamped run")
+    eps, baseline = knees.iloc[0][["eps", "baseline_eps"]]
+    for name, draw in (("fig_width_knee", _knee_figure), ("fig_width_timing", _timing_figure)):
+        plot.save(draw(runs, knees, eps, baseline), flags.out_dir, name, flags.format)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,115 @@
+"""The width sweep's tables as people read them: bounds, dashes and rounding."""
+
+from typing import Any
+
+import pandas as pd
+
+from normlab.clamp import knee
+from normlab.runs.settings import spell
+from normlab.tables import cell
+
+Row = dict[str, object]
+
+_SIGNS = {"exact": "", "lower": ">=", "upper": "<="}
+
+
+def time_cell(steps: float, censored: object) -> str:
+    return (">" if censored else "") + cell(steps, ".0f")
+
+
+def ratio_cell(ratio: float, bound: str) -> str:
+    return f"{_SIGNS[bound]}{ratio:.2f}" if bound in _SIGNS else "undetermined"
+
+
+def main_row(variant: Any) -> Row:
+    """From a row of width_knees.csv."""
+    found, below = pd.notna(variant.knee), pd.notna(variant.last_below)
+    at_knee = f"{cell(variant.knee)} ({ratio_cell(variant.knee_ratio, variant.knee_bound)})"
+    at_below = (
+        f"{cell(variant.last_below)} ({ratio_cell(variant.below_ratio, variant.below_bound)})"
+    )
+    least_grad = variant.below_min_grad_rms, variant.knee_min_grad_rms
+    logit_std = variant.below_logit_std, variant.knee_logit_std
+    return {
+        "variant": variant.variant,
+        "nparam": variant.nparam,
+        "init norm": cell(variant.init_norm, ".1f"),
+        "W_c(0.5)": cell(variant.wc_50, ".1f"),
+        "W_c(0.99)": cell(variant.wc_99, ".1f"),
+        "free T": time_cell(variant.free_T, variant.free_censored == 1),
+        "knee (ratio)": (at_knee if found else "none") + (", provisional" * variant.provisional),
+        "last below": at_below if below else "none",
+        "knee/W_c(0.5)": cell(variant.knee_over_wc_50, ".2f"),
+        "knee/W_c(0.99)": cell(variant.knee_over_wc_99, ".2f"),
+        "knee/init": cell(variant.knee_over_init_norm, ".2f"),
+        "least grad_rms": ", ".join(cell(value, ".1e") for value in least_grad),
+        "logit_std": ", ".join(cell(value, ".1f") for value in logit_std),
+    }
+
+
+def timing_row(pair: Any) -> Row:
+    """From a row of `knee.timing`."""
+    no_crossing = "did not cross" if pair.logged else "gradients not logged"
+    crossed = pd.notna(pair.step_grad_cross)
+    return {
+        "variant": pair.variant,
+        "N": cell(pair.N),
+        "seed": pair.seed,
+        f"T({spell(pair.eps)})": time_cell(pair.T, pair.censored),
+        f"T({spell(pair.eps_base)})": time_cell(pair.T_base, pair.censored_base),
+        "ratio": ratio_cell(pair.ratio, pair.bound),
+        "crossing": cell(pair.step_grad_cross) if crossed else no_crossing,
+        f"crossing / T({spell(pair.eps_base)})": "<" * int(crossed and pair.censored_base)
+        + cell(pair.lateness, ".2f"),
+        "timing rule": cell(pair.rule, "s"),
+    }
+
+
+def free_row(run: Any) -> Row:
+    return {
+        "seed": run.seed,
+        "wd": cell(run.wd),
+        "init norm": cell(run.init_norm, ".1f"),
+        "step at 0.5": cell(run.step_test_50),
+        "W_c(0.5)": cell(run.wc_50, ".2f"),
+        "T": time_cell(run.T, run.censored),
+        "W_c(0.99)": cell(run.wc_99, ".2f"),
+        "largest norm": cell(run.max_norm, ".1f"),
+    }
+
+
+def run_row(run: Any) -> Row:
+    about = {"N": cell(run.N), "eps": spell(run.eps), "seed": run.seed}
+    return about | {"T": time_cell(run.T, run.censored)} | _diagnostics(run._asdict())
+
+
+def norm_rows(runs: pd.DataFrame, eps: float, baseline_eps: float) -> list[Row]:
+    """One variant's finished runs, a row per N."""
+    pairs = knee.pair_runs(runs, eps, baseline_eps)
+    rows = []
+    for norm, seeds, ratio, bound in knee.ratios(runs, eps, baseline_eps).itertuples():
+        here = pairs[pairs["N"] == norm]
+        row: Row = {
+            "N": cell(norm),
+            "paired seeds": seeds,
+            f"T({spell(eps)})": time_cell(here["T"].mean(), here["censored"].any()),
+            f"T({spell(baseline_eps)})": time_cell(
+                here["T_base"].mean(), here["censored_base"].any()
+            ),
+            "ratio": ratio_cell(ratio, bound) if seeds else "-",
+        }
+        rows.append(
+            row | _diagnostics(knee.seed_means(runs[(runs["N"] == norm) & knee.at_eps(runs, eps)]))
+        )
+    return rows
+
+
+def _diagnostics(values: dict[str, Any]) -> Row:
+    return {
+        "least grad_rms": cell(values["min_grad_rms"], ".2e"),
+        "logit_std there": cell(values["logit_std_at_min_grad"], ".3g"),
+        "saturated at": cell(values["step_frac_sat"], ".0f"),
+        "crossing": cell(values["step_grad_cross"], ".0f"),
+        "final max_logit": cell(values["final_max_logit"], ".1f"),
+        "final test_acc": cell(values["final_test_acc"], ".3f"),
+    }

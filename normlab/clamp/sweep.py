@@ -1,0 +1,216 @@
+"""From folders of clamp logs to one table with a row per run, sorted into variants."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import pandas as pd
+
+from normlab.clamp.settings import GOAL_ACC, SHORT_NAMES, ClampSettings, count_parameters
+from normlab.cli import UserError, parse_flags_quickly, read_text, require
+from normlab.runs.logs import Log, scan
+from normlab.runs.settings import MACHINE_FLAGS, spell
+from normlab.tables import csv_lines, parse_csv
+
+Config = dict[str, Any]
+
+NAMED_VARIANTS = {(256, 64): "ref", (128, 64): "A", (512, 64): "B", (256, 32): "C", (256, 128): "D"}
+DOSE_COLUMNS = [
+    *("variant", "d_hid", "d_emb", "N", "eps", "seed", "T", "censored", "min_grad_rms"),
+    *("logit_std_at_min_grad", "step_frac_sat", "step_grad_cross", "final_max_logit"),
+    *("final_test_acc", "last_step", "tag"),
+]
+FREE_COLUMNS = ["init_norm", "step_test_50", "wc_50", "step_test_99", "wc_99", "max_norm"]
+
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(ClampSettings)}
+_WITHIN_A_VARIANT = {"norm", "eps", "seed", "steps", "stop_after", *MACHINE_FLAGS}
+_MEASURED = ["norm_total", "grad_rms", "logit_std", "max_logit", "frac_sat"]
+
+
+def read_sweep(folders: Iterable[Path], eps: float) -> tuple[pd.DataFrame, list[str]]:
+    """The runs, and notes on all that is not a finished run with a record.
+
+    A free run at `eps` has a row in each variant that it matches.
+    """
+    logs, notes = scan(folders)
+    runs = []
+    for log in logs:
+        try:
+            runs.append(_describe(log, eps, notes))
+        except UserError as error:
+            notes.append(f"left out: {log.path.name} {error}")
+    if older := sum(not run["has_record"] for run in runs):
+        notes.append(f"{older} logs have no record; their settings come from their file names")
+
+    clamped = [run for run in runs if run["clamp"] != "none"]
+    variants = {run["variant"]: run for run in clamped}
+    free = []
+    for run in runs:
+        if run["clamp"] == "none" and run["eps"] == eps:
+            homes = [home for home in variants.values() if home["model"] == run["model"]] or [run]
+            free += [run | {"variant": home["variant"]} for home in homes]
+        elif run["clamp"] == "none":
+            notes.append(f"left out: {run['tag']} is a free run at another eps than {spell(eps)}")
+    require(clamped or free, "\n".join(["found no clamp runs; name another --log_dir", *notes]))
+
+    table = pd.DataFrame(clamped + free)
+    table["done"] = table["status"] == "finished"
+    same_run = ["variant", "clamp", "wd", "N", "eps", "seed"]
+    table = table.sort_values(["done", "last_step", "has_record"], ascending=False, kind="stable")
+    doubles = table.duplicated(same_run)
+    notes += [
+        f"left out: {tag} repeats a run at least as long"
+        for tag in table["tag"][doubles & table["done"]].unique()
+    ]
+    order = {name: rank for rank, name in enumerate(NAMED_VARIANTS.values())}
+    table["rank"] = table["variant"].map(order).fillna(len(order))
+    keys = ["rank", "variant", "N", "eps", "seed", "wd"]
+    table = table[~doubles].sort_values(keys, ascending=[key != "eps" for key in keys])
+    return table.drop(columns=["rank", "done"]).reset_index(drop=True), notes
+
+
+def read_result(path: Path, columns: Iterable[str]) -> pd.DataFrame:
+    """A table of variants or of runs: one that the summary wrote, or the original study's."""
+    require(path.exists(), f"{path} is missing; run width_summarize.py with the same --out_dir")
+    table = parse_csv(*csv_lines(read_text(path), "variant", path), path)
+    table = table.rename(columns={"n": "N", "t": "T"})
+    for name in columns:
+        numeric = name in table and (table.empty or pd.api.types.is_numeric_dtype(table[name]))
+        require(numeric, f"{path} needs numbers in a column `{name}`; run width_summarize.py again")
+    return table.assign(variant=table["variant"].str.strip())
+
+
+def config_of(log: Log) -> Config:
+    """Every setting: from the record, or for older logs from the file name."""
+    if log.record:
+        experiment = log.record["experiment"]
+        require(
+            experiment == ClampSettings.experiment, f"is a log of another experiment, {experiment}"
+        )
+        config = _DEFAULTS | log.record["config"]
+        # An edited copy of the trainer may have more flags, or more choices, than ours.
+        for name, default in (_DEFAULTS | {"norm": 0.0, "wd": 0.0}).items():
+            if type(default) in (int, float) and name != "stop_after":
+                is_number = isinstance(config[name], int | float)
+                optional = name == "wd" or (name == "norm" and config["clamp"] == "none")
+                require(
+                    is_number or (optional and config[name] is None),
+                    f"has a damaged record (bad `{name}`)",
+                )
+        wd = float(config["clamp"] == "none") if config["wd"] is None else config["wd"]
+        return config | {"wd": wd, "recipe": log.record["recipe"]}
+    names = {short: name for name, short in SHORT_NAMES.items()} | {"T": "temp"}
+    flag = "|".join(sorted([*_DEFAULTS, *names], key=len, reverse=True))
+    setting = rf"_({flag})([^_]+)"
+    match = re.fullmatch(
+        rf"(none|total)([^_]+)(_lr[^_]+_T[^_]+_seed\d+(?:{setting})+)", log.path.stem
+    )
+    if match is None:
+        raise UserError("has no record, and its name is not a run's tag")
+    argv = ["--clamp", match[1]] + (["--norm", match[2]] if match[1] != "none" else [])
+    argv += [f"--{names.get(name, name)}={value}" for name, value in re.findall(setting, match[3])]
+    try:
+        return dataclasses.asdict(parse_flags_quickly(ClampSettings, argv)) | {"recipe": 1}
+    except UserError as error:
+        raise UserError(f"has no record, and its name is not a run's tag ({error})") from None
+
+
+def complete_columns(rows: pd.DataFrame, config: Config) -> pd.DataFrame:
+    """Older logs lack columns: `grad_rms` follows from `grad_norm`, and the rest stay empty."""
+    if "grad_rms" not in rows and "grad_norm" in rows:
+        rows = rows.assign(grad_rms=rows["grad_norm"] / np.sqrt(_nparam(config)))
+    return rows.assign(**{name: np.nan for name in _MEASURED if name not in rows})
+
+
+def _nparam(config: Config) -> int:
+    return count_parameters(config["p"], config["d_hid"], config["d_emb"])
+
+
+def _describe(log: Log, eps: float, notes: list[str]) -> dict[str, Any]:
+    config, tag = config_of(log), log.path.stem
+    require("test_acc" in log.rows, "has no `test_acc` column")
+    rows = complete_columns(log.rows, config)
+    losses = rows.filter(["train_loss", "test_loss"]).dropna(axis="columns", how="all")
+    status = log.state or ("finished" if np.isfinite(losses).all(axis=None) else "diverged")
+    if rows.empty:
+        status = "unfinished"
+    run = {
+        "tag": tag,
+        "status": status,
+        "has_record": log.record is not None,
+        "variant": _variant_name(config),
+        "model": _variant_name(config | {"clamp": "none"}),
+        "flags": _queue_flags(config),
+        "nparam": _nparam(config),
+        "N": float(config["norm"] or 0),
+        **{name: config[name] for name in ("d_hid", "d_emb", "clamp", "wd", "eps", "seed")},
+        **{"log_every": config["log_every"], "last_step": rows["step"].max()},
+    }
+    if status != "finished":
+        notes.append(f"{status}, and left out: {tag}")
+        return dict.fromkeys([*DOSE_COLUMNS, *FREE_COLUMNS], np.nan) | run
+    require(rows["test_acc"].between(0, 1).all(), "has a `test_acc` that is not from 0 to 1")
+    run |= _measure(rows, eps)
+    if run["censored"] and not log.record:
+        notes.append(f"possibly unfinished, and used as a lower bound: {tag}")
+    recorded = log.record and log.record["outcome"].get("T")
+    if recorded and recorded != run["T"]:
+        notes.append(
+            f"{tag}: its log, which counts, gives T = {run['T']:.0f} and its record {recorded}; "
+            "was the log rounded or edited?"
+        )
+    return run
+
+
+def _measure(rows: pd.DataFrame, eps: float) -> dict[str, Any]:
+    def first(reached: pd.Series, column: str = "step") -> float:
+        return rows[column][reached].iloc[0] if reached.any() else np.nan
+
+    half, grokked = rows["test_acc"] >= 0.5, rows["test_acc"] >= GOAL_ACC
+    least_grad = rows["grad_rms"].min()
+    return {
+        "T": first(grokked) if grokked.any() else rows["step"].max(),
+        "censored": int(not grokked.any()),
+        "min_grad_rms": least_grad,
+        "logit_std_at_min_grad": first(rows["grad_rms"] == least_grad, "logit_std"),
+        "step_frac_sat": first(rows["frac_sat"] >= 0.99),
+        "step_grad_cross": first(rows["grad_rms"] < eps / 10),
+        "final_max_logit": rows["max_logit"].iloc[-1],
+        "final_test_acc": rows["test_acc"].iloc[-1],
+        "init_norm": first(rows["step"] == 0, "norm_total"),
+        "step_test_50": first(half),
+        "wc_50": first(half, "norm_total"),
+        "step_test_99": first(grokked),
+        "wc_99": first(grokked, "norm_total"),
+        "max_norm": rows["norm_total"].max(),
+    }
+
+
+def _differences(config: Config) -> Config:
+    """The settings that set this run's variant apart from ref."""
+    if config["clamp"] == "none":
+        config = config | {"clamp": "total", "wd": 0}
+    ref = _DEFAULTS | {"clamp": "total", "wd": 0, "recipe": 1}
+    names = sorted(config.keys() - _WITHIN_A_VARIANT)
+    return {name: config[name] for name in names if config[name] != ref.get(name)}
+
+
+def _variant_name(config: Config) -> str:
+    d_hid, d_emb = config["d_hid"], config["d_emb"]
+    name = NAMED_VARIANTS.get((d_hid, d_emb), f"h{d_hid}_e{d_emb}")
+    for flag, value in _differences(config).items():
+        if flag not in ("d_hid", "d_emb"):
+            name += f"_{flag}{spell(value)}"
+    return quote(name, safe="+")
+
+
+def _queue_flags(config: Config) -> str:
+    """What a queue line needs, beside N, eps and seed, to add a run to this variant."""
+    flags = {"clamp": "total"} | _differences(config)
+    flags.pop("recipe", None)
+    return shlex.join(word for name, value in flags.items() for word in (f"--{name}", spell(value)))

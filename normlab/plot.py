@@ -1,0 +1,52 @@
+"""One style for every figure."""
+
+from pathlib import Path
+from typing import Literal
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+Format = Literal["png", "pdf", "svg"]
+
+# After Okabe and Ito's colour-blind-safe palette.
+BLUE, ORANGE, YELLOW, AQUA, GREY = "#0072B2", "#E66100", "#D9B800", "#40C4C4", "#555555"
+PALETTE = (BLUE, ORANGE, "#009E73", "#CC79A7", "#56B4E9", "#E69F00", "#000000")
+MARKERS = "osD^vPX"
+
+_STYLE = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#ebebeb",
+    "legend.frameon": False,
+    "lines.linewidth": 1.4,
+    "pdf.fonttype": 42,  # TrueType, which journals ask for
+    "svg.hashsalt": "normlab",  # the same figure gives the same file
+}
+_NO_DATE = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+def panels(
+    count: int, columns: int = 3, size: tuple[float, float] = (3.5, 2.8)
+) -> tuple[Figure, list[Axes]]:
+    matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, n + 1) for n in range(count)]
+
+
+def literal(text: str) -> str:
+    """A user's text as a label: not maths, and not hidden by a leading underscore."""
+    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def save(figure: Figure, out_dir: Path, name: str, file_format: Format) -> None:
+    out_dir.mkdir(parents=True, exist_ok=True)
+    path = out_dir / f"{name}.{file_format}"
+    figure.savefig(path, dpi=160, metadata=_NO_DATE[file_format], bbox_inches="tight")
+    print(f"wrote {path}")

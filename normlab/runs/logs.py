@@ -1,0 +1,60 @@
+"""Read whole folders of logs, for reports."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from normlab.cli import UserError, require
+from normlab.runs.files import Record, State, read_log, read_record, state_of
+
+
+@dataclass(frozen=True)
+class Log:
+    path: Path
+    rows: pd.DataFrame
+    record: Record | None
+    state: State | None  # without a record, known only for a log that is cut off
+
+
+def load(path: Path) -> Log:
+    record_path = path.with_suffix(".json")
+    record = read_record(record_path) if record_path.exists() else None
+    rows = read_log(path, record)
+    if record:
+        return Log(path, rows, record, state_of(record, rows))
+    return Log(path, rows, None, "unfinished" if rows.attrs["cut"] else None)
+
+
+def scan(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
+    """The logs in these folders (not their subfolders), and why other CSV files were left out."""
+    logs, notes = [], []
+    for folder in {folder.resolve(): folder for folder in folders}.values():
+        require(folder.is_dir(), f"--log_dir {folder} is not a folder")
+        paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv")
+        require(paths, f"no logs in {folder}; train some runs first, or name another --log_dir")
+        for path in paths:
+            try:
+                logs.append(load(path))
+            except (UserError, OSError) as error:
+                notes.append(f"left out: {str(error).replace(f'{folder}/', '')}")
+    return logs, notes
+
+
+def read_logs(*folders: str | Path) -> pd.DataFrame:
+    """Every logged row in these folders (`logs` if none), with its run's tag, status and settings.
+
+    `attrs["left_out"]` says which CSV files could not be read, and why.
+    """
+    logs, notes = scan(Path(folder) for folder in folders or ["logs"])
+    require(logs, "; ".join(["no readable logs", *notes]))
+    frames = []
+    for log in logs:
+        config = log.record["config"] | {"recipe": log.record["recipe"]} if log.record else {}
+        about = {"tag": log.path.stem, "folder": str(log.path.parent), "status": log.state} | config
+        # A logged value wins over a setting of the same name, such as a scheduled lr.
+        frames.append(log.rows.assign(**{k: v for k, v in about.items() if k not in log.rows}))
+    table = pd.concat(frames, ignore_index=True).astype({"step": int})
+    table.attrs = {"left_out": notes}
+    return table

@@ -1,0 +1,144 @@
+"""Read a queue: text in, checked jobs out. Nothing here, or after it, hands a line to a shell."""
+
+import hashlib
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import bracex
+
+from normlab.cli import UserError, parse_flags_quickly, require
+from normlab.runs.settings import Settings
+
+MOST_RUNS = 100_000
+
+Trainers = Mapping[Path, type[Settings]]  # by script; the first is for lines that name none
+
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
+_COMMENT = r"(?:^|(?<=\s))#.*"
+_DASHES = "\u2010-\u2015\u2212"
+_LAUNCHER = re.compile(r"uv|poetry|run|(.*/)?(python[\d.]*|py)|--?[um]")
+
+
+@dataclass(frozen=True)
+class Job:
+    script: Path
+    args: tuple[str, ...]
+    settings: Settings | None  # None for a user's own script, whose flags only it knows
+    log_dir: Path
+
+    @property
+    def name(self) -> str:
+        return self.settings.tag if self.settings else shlex.join([self.script.name, *self.args])
+
+    @property
+    def console(self) -> Path:
+        """The file for its output. Two jobs with the same one are the same run."""
+        if self.settings:
+            return self.log_dir / f"{self.settings.tag}.out"
+        digest = hashlib.sha256(repr((self.script, self.args)).encode()).hexdigest()
+        return self.log_dir / f"{self.script.stem}_{digest[:12]}.out"
+
+    @property
+    def steps(self) -> int:
+        return self.settings.steps if self.settings else 0
+
+    def command(self, *, gpu: bool = False) -> list[str]:
+        """With `gpu`, a line that chose neither a device nor the CPU's engine goes to the GPU."""
+        chosen = re.search(r"(^| )--(device[ =]|engine[ =]fast)", " ".join(self.args))
+        device = ["--device", "cuda"] if gpu and not chosen else []
+        return [sys.executable, str(self.script), *self.args, *device]
+
+
+def parse_queue(
+    text: str, path: Path, trainers: Trainers, log_dir: Path | None
+) -> tuple[list[Job], list[str]]:
+    """The distinct runs in order, and a message for each bad line."""
+    problems: dict[int, str] = {}
+    expanded: list[tuple[int, str]] = []
+    for number, line in _logical_lines(text):
+        try:
+            expanded += [(number, one) for one in _expand(line)]
+            if len(expanded) > MOST_RUNS:
+                raise bracex.ExpansionLimitException
+        except bracex.ExpansionLimitException:
+            message = f"{path}, line {number}: the queue expands past {MOST_RUNS:,} runs; split it"
+            raise UserError(message) from None
+        except UserError as error:
+            problems[number] = str(error)
+
+    jobs: dict[Path, Job] = {}
+    for number, line in expanded:
+        try:
+            job = _job(shlex.split(line), path.parent, trainers, log_dir)
+        except (UserError, OSError, ValueError) as error:
+            problems.setdefault(number, str(error))
+            continue
+        if job.console not in jobs or job.steps > jobs[job.console].steps:
+            jobs[job.console] = job
+    return list(jobs.values()), [f"{path}, line {n}: {problems[n]}" for n in sorted(problems)]
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Lines without their comments, joined where they end in a backslash."""
+    start, joined = 0, ""
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        line = re.sub(f"({_QUOTED})|{_COMMENT}", r"\1", line.replace("\ufeff", "")).strip()
+        start = start if joined else number
+        joined += " " + line.removesuffix("\\")
+        if not line.endswith("\\"):
+            if joined.strip():
+                yield start, joined.strip()
+            joined = ""
+
+
+def _expand(line: str) -> list[str]:
+    """Undo what word processors do, and expand braces; both only outside quotes."""
+    require("\0" not in line, "this is not plain text; save the queue as UTF-8")
+    line = re.sub(f"({_QUOTED})|[“”]", lambda match: match[1] or '"', line)
+    quoted = re.findall(_QUOTED, line)
+    places = iter(range(len(quoted)))
+    bare = re.sub(_QUOTED, lambda _: f"\0q{next(places)}\0", line)
+    require(not re.search("['\"]", bare), "a quote is not closed")
+    require(bare.count("{") == bare.count("}"), "a brace is not closed")
+    bare = re.sub(r"\s", " ", bare)
+    bare = re.sub(f"(?<!\\S)(-?[{_DASHES}][-{_DASHES}]?)(?=[a-z])", "--", bare)
+    bare = re.sub(f"[{_DASHES}]", "-", bare).replace("…", "..")
+    bare = re.sub(r"\{.*?\}", lambda braces: re.sub(r" *([{},]|\.\.) *", r"\1", braces[0]), bare)
+    if comma := re.search(r"[{,](0,0\d+)", bare):
+        raise UserError(f"{comma[1]} looks like a decimal comma; write decimals with a point")
+    lines = bracex.iexpand(bare, limit=MOST_RUNS)
+    return [re.sub("\0q(\\d+)\0", lambda match: quoted[int(match[1])], one) for one in lines]
+
+
+def _job(words: list[str], queue_dir: Path, trainers: Trainers, log_dir: Path | None) -> Job:
+    while words and _LAUNCHER.fullmatch(words[0]):
+        words = words[1:]
+    require(words, "the line names no script and no flags")
+    if words[0].startswith("-"):
+        script, args = next(iter(trainers)), words
+    else:
+        script, args = _find_script(words[0], queue_dir, trainers), words[1:]
+    require("--force" not in args, "--force would repeat the run for ever; use it by hand")
+    if log_dir:
+        args = [*args, f"--log_dir={log_dir}"]
+    if script not in trainers:
+        return Job(script, tuple(args), None, (log_dir or Path("logs")).resolve())
+    settings = parse_flags_quickly(trainers[script], args)
+    return Job(script, tuple(args), settings, settings.log_dir.resolve())
+
+
+def _find_script(word: str, queue_dir: Path, trainers: Trainers) -> Path:
+    """In the working directory, else beside the queue, else among the trainers."""
+    name = word.removesuffix(".py") + ".py"
+    for candidate in (Path(name), queue_dir / name):
+        if candidate.is_file():
+            return candidate.resolve()
+    for script in trainers:
+        if Path(name) == Path(script.name):
+            return script
+    require(not word.endswith(".py"), f"there is no script {word}")
+    raise UserError(f"`{word}` is neither a script nor a flag; start a title or a comment with #")

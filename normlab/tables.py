@@ -1,0 +1,66 @@
+"""Tables in and out: CSV files as spreadsheets save them, and text tables for people."""
+
+import io
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+from tabulate import tabulate, tabulate_formats
+
+from normlab.cli import UserError, require
+
+
+def csv_lines(text: str, column: str, source: object) -> tuple[list[str], str]:
+    """The lines from the header that names `column` on, less blank ones, and their separator."""
+    lines = [line for line in text.splitlines() if line.strip(' ,;\t"')]
+    for start, line in enumerate(lines):
+        for separator in ",;\t":
+            names = [name.strip().strip('" ').lower() for name in line.split(separator)]
+            if column in names and len(names) > 1:
+                return lines[start:], separator
+    raise UserError(f"{source} has no header row with a `{column}` column")
+
+
+def parse_csv(lines: list[str], separator: str, source: object) -> pd.DataFrame:
+    """With column names in lower case and with underscores."""
+    decimal_comma = '"0,' if separator == "," else ","  # between commas it has to be quoted
+    has_decimal_comma = any(decimal_comma in line for line in lines[1:])
+    has_decimal_comma &= not any(re.search(r"\d\.\d", line) for line in lines[1:])
+    try:
+        table = pd.read_csv(
+            io.StringIO("\n".join(lines)),
+            sep=separator,
+            decimal="," if has_decimal_comma else ".",
+            skipinitialspace=True,
+        )
+    except ValueError as error:
+        raise UserError(f"{source} cannot be read as a table ({str(error).strip()})") from None
+    # pandas would take the first cells of rows that are too long for an index, and shift the rest.
+    require(isinstance(table.index, pd.RangeIndex), f"{source} has more cells than column names")
+    table.columns = [name.strip().lower().replace(" ", "_") for name in table.columns]
+    require(table.columns.is_unique, f"{source} names a column twice")
+    return table
+
+
+def cell(value: Any, spec: str = ".10g") -> str:
+    return "-" if pd.isna(value) else format(value, spec)
+
+
+def check_format(table_format: str) -> None:
+    message = f"--table_format must be one of {', '.join(tabulate_formats)}"
+    require(table_format in tabulate_formats, message)
+
+
+def render(rows: Iterable[Mapping[str, object]], table_format: str = "pipe") -> str:
+    """The first column to the left and the others to the right, every cell as it is given."""
+    if not (rows := list(rows)):
+        return "None."
+    align = ["left"] + ["right"] * (len(rows[0]) - 1)
+    return tabulate(rows, "keys", tablefmt=table_format, disable_numparse=True, colalign=align)
+
+
+def bullets(notes: Iterable[str]) -> str:
+    """A Markdown list in which file names stay text."""
+    escaped = (re.sub(r"[\\`*<\[|]|\b_|_\b", r"\\\g<0>", " ".join(note.split())) for note in notes)
+    return "\n".join(f"- {note}" for note in escaped)

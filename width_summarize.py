@@ -1,0 +1,178 @@
+"""Where is each architecture's knee, and which of its norms does the knee follow?
+
+    python width_summarize.py --log_dir logs --out_dir results
+
+Prints the main table, and writes width_dose_response.csv, width_knees.csv and width_tables.md.
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from normlab import tables
+from normlab.clamp import knee, report
+from normlab.clamp.sweep import DOSE_COLUMNS, FREE_COLUMNS, read_sweep
+from normlab.cli import Argv, command, parse_flags, require
+from normlab.runs.settings import spell
+
+_LAST_COLUMNS = "The last two columns give the value below the knee, then at it."
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Turn clamp logs into dose-response tables and knees."""
+
+    log_dir: tuple[Path, ...] = (Path("logs"),)
+    """One or more folders of logs."""
+    out_dir: Path = Path("results")
+    """Where the tables go."""
+    eps: float = 1e-8
+    """The eps under study."""
+    baseline_eps: float = 1e-16
+    """The eps that it is compared with."""
+    table_format: str = "simple"
+    """Of the printed table: one of tabulate's, such as github or latex_booktabs."""
+
+    def __post_init__(self) -> None:
+        tables.check_format(self.table_format)
+        require(self.log_dir, "--log_dir needs at least one folder")
+        for name in ("eps", "baseline_eps"):
+            require(0 < getattr(self, name) < math.inf, f"--{name} must be a positive number")
+        require(self.eps != self.baseline_eps, "--eps and --baseline_eps must differ")
+
+
+def _finished(runs: pd.DataFrame, *, free: bool = False) -> pd.DataFrame:
+    return runs[(runs["status"] == "finished") & ((runs["clamp"] == "none") == free)]
+
+
+def _summarize_variant(runs: pd.DataFrame, flags: Flags) -> tuple[dict[str, Any], list[str]]:
+    """Its row of width_knees.csv, and what would settle a provisional knee."""
+    clamped, free = _finished(runs), _finished(runs, free=True)
+    compared = runs[(runs["clamp"] != "none") & runs["eps"].isin([flags.eps, flags.baseline_eps])]
+    by_norm = knee.ratios(clamped, flags.eps, flags.baseline_eps)
+    found = knee.find_knee(by_norm, tuple(compared["N"][compared["status"] == "unfinished"]))
+
+    # The free run of the lowest seed with wd 1, or NaNs.
+    free_run = free[free["wd"] == 1].reset_index().reindex([0]).iloc[0]
+    row = {**runs.iloc[0][["variant", "d_hid", "d_emb", "nparam"]], **free_run[FREE_COLUMNS]}
+    row |= {"knee": found.norm, "last_below": found.last_below}
+    row["provisional"] = int(bool(found.undecided))
+    for side, norm in (("knee", found.norm), ("below", found.last_below)):
+        means = knee.seed_means(clamped[(clamped["N"] == norm) & (clamped["eps"] == flags.eps)])
+        row[f"{side}_ratio"] = by_norm["ratio"].get(norm, math.nan)
+        row[f"{side}_bound"] = by_norm["bound"].get(norm)
+        row[f"{side}_min_grad_rms"] = means["min_grad_rms"]
+        row[f"{side}_logit_std"] = means["logit_std_at_min_grad"]
+    for scale in ("wc_50", "wc_99", "init_norm"):
+        row[f"knee_over_{scale}"] = found.norm / row[scale]
+    row |= {"free_T": free_run["T"], "free_censored": free_run["censored"]}
+    row |= {"eps": flags.eps, "baseline_eps": flags.baseline_eps}
+
+    notes = [
+        f"{row['variant']}: N = {spell(norm)} is undecided; {advice}"
+        for norm in found.undecided
+        for advice in _how_to_decide(compared[compared["N"] == norm], flags)
+    ]
+    if math.isnan(found.norm):
+        notes.append(
+            f"{row['variant']}: no N is known to have a ratio of {knee.KNEE_RATIO} or more"
+        )
+    elif math.isnan(found.last_below):
+        notes.append(f"{row['variant']}: no N is known to be below the knee, which may lie lower")
+    return row, notes
+
+
+def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
+    """For the runs at one undecided N."""
+
+    def queue_line(run: Any, eps: float) -> str:
+        return f"{run.flags} --norm {spell(run.N)} --eps {spell(eps)} --seed {run.seed}"
+
+    if (unfinished := runs[runs["status"] == "unfinished"]).size:
+        return [f"finish {tag}" for tag in unfinished["tag"]]
+    finished = _finished(runs)
+    pairs = knee.pair_runs(finished, flags.eps, flags.baseline_eps)
+    if pairs.empty:
+        run = next(finished.itertuples())
+        if (runs["seed"] == run.seed).sum() > 1:
+            return [f"the partner of {run.tag} diverged, so try another seed"]
+        return [
+            f"queue {queue_line(run, flags.baseline_eps if run.eps == flags.eps else flags.eps)}"
+        ]
+    censored = finished[(finished["censored"] == 1) & finished["seed"].isin(pairs["seed"])]
+    if censored.empty:
+        return ["its baseline groks at step 0, so it has no ratio"]
+    log_every = runs["log_every"].iloc[0]
+    steps = math.ceil(knee.steps_to_decide(pairs) / log_every) * log_every
+    short = censored[censored["T"] < steps]
+    return [f"queue {queue_line(run, run.eps)} --steps {steps}" for run in short.itertuples()]
+
+
+def _markdown(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flags) -> str:
+    eps, baseline = spell(flags.eps), spell(flags.baseline_eps)
+    timing = knee.timing(_finished(runs), flags.eps, flags.baseline_eps)
+    parts = [
+        "# The width sweep",
+        "Written by `width_summarize.py`. T is the first logged step with test accuracy >= 0.99; "
+        "`>` marks a run that used its whole budget without getting there, and `-` a value that "
+        f"does not exist or was not logged. The ratio is mean T at eps {eps} over mean T at eps "
+        f"{baseline}, over the seeds that have both.",
+        "## Knees",
+        f"The knee is the smallest N whose ratio is known to be at least {knee.KNEE_RATIO}. "
+        + _LAST_COLUMNS,
+        tables.render(map(report.main_row, knees.itertuples())),
+        *(["## Notes", tables.bullets(notes)] if notes else []),
+        "## Timing",
+        f"The crossing is the eps {eps} run's first logged step with `grad_rms` < "
+        f"{flags.eps / 10:g}. The original study's timing rule expects a ratio of at least "
+        f"{knee.SLOWED:g} when it comes by {knee.EARLY} x T({baseline}), and of at most "
+        f"{knee.UNHARMED} when it comes after {knee.LATE} x, or never. It holds for "
+        f"{(timing['rule'] == 'holds').sum()} of the {timing['rule'].notna().sum()} pairs "
+        "that can be scored.",
+        tables.render(map(report.timing_row, timing.itertuples())),
+    ]
+    for name, variant in runs.groupby("variant", sort=False):
+        d_hid, d_emb = variant.iloc[0][["d_hid", "d_emb"]]
+        parts += [
+            f"## {name} (d_hid {d_hid}, d_emb {d_emb})",
+            "### Free runs",
+            tables.render(map(report.free_row, _finished(variant, free=True).itertuples())),
+            "### By norm",
+            f"The columns after the ratio are means over the eps {eps} runs that have the value, "
+            "geometric for `grad_rms`.",
+            tables.render(report.norm_rows(_finished(variant), flags.eps, flags.baseline_eps)),
+            "### By run",
+            tables.render(map(report.run_row, _finished(variant).itertuples())),
+        ]
+    return "\n\n".join(parts) + "\n"
+
+
+@command
+def main(argv: Argv = None) -> None:
+    flags = parse_flags(Flags, argv)
+    runs, notes = read_sweep(flags.log_dir, flags.eps)
+    summaries = [
+        _summarize_variant(variant, flags) for _, variant in runs.groupby("variant", sort=False)
+    ]
+    knees = pd.DataFrame([row for row, _ in summaries]).infer_objects()
+    notes += [note for _, variant_notes in summaries for note in variant_notes]
+    markdown = _markdown(runs, knees, notes, flags)
+
+    flags.out_dir.mkdir(parents=True, exist_ok=True)
+    for name, table in (("dose_response", _finished(runs)[DOSE_COLUMNS]), ("knees", knees)):
+        table.to_csv(flags.out_dir / f"width_{name}.csv", index=False, float_format="%.13g")
+    (flags.out_dir / "width_tables.md").write_text(markdown, encoding="utf-8")
+
+    # Only the table goes to stdout, so that it can be piped into a paper.
+    print(tables.render(map(report.main_row, knees.itertuples()), flags.table_format), flush=True)
+    print(
+        "", _LAST_COLUMNS, *notes, f"wrote the tables to {flags.out_dir}", sep="\n", file=sys.stderr
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
