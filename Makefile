@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint results bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	mkdir -p demo
+	printf '%s\n' '--clamp total --norm {88,82} --eps {1e-8,1e-16}' '--clamp none --steps 8000' > demo/queue.txt
+	./width_worker.sh demo/queue.txt --log_dir demo/logs
+	$(BIN)/python width_summarize.py --log_dir demo/logs --out_dir demo
+	$(BIN)/python fig_width_knee.py --out_dir demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/shellcheck width_worker.sh .ci/run
+
+results: install
+	$(BIN)/python width_summarize.py
+	$(BIN)/python fig_width_knee.py
+	$(BIN)/python width_reproduction.py
+
+bench: install
+	$(BIN)/python -m benchmarks.clamp_step
+	$(BIN)/python -m benchmarks.worker_scaling

@@ -1,0 +1,1 @@
+"""Timings and the stress test. Run them as modules, while nothing else runs."""

@@ -1,0 +1,211 @@
+"""What a trainer does with whatever it finds in its log folder."""
+
+import errno
+import json
+import os
+import resource
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import TINY, edit_record
+from filelock import FileLock
+
+import clamp_gen
+from normlab.runs import files
+from normlab.runs import run as run_module
+from normlab.runs.run import Run
+
+LOG = Path("logs/none0_lr0.001_T1_seed0_wd1_p7_h16_e4_log_every10.csv")
+RECORD, CHECKPOINT = LOG.with_suffix(".json"), LOG.with_suffix(".ckpt")
+
+
+def train(flags=""):
+    return clamp_gen.main(f"{TINY} --steps 100 {flags}".split())
+
+
+def unbroken(flags=""):
+    assert train(f"{flags} --log_dir twin --force") == 0
+    return Path("twin", LOG.name).read_bytes()
+
+
+def train_until(step, action, flags=""):
+    reached = Run.reached
+
+    def spy(run, now):
+        if now == step:
+            action()
+        reached(run, now)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Run, "reached", spy)
+        return train(flags)
+
+
+def interrupt(step=35, flags="", number=signal.SIGTERM):
+    assert train_until(step, lambda: signal.raise_signal(number), flags) == 128 + number
+
+
+def snapshot():
+    return {path: path.read_bytes() for path in Path("logs").rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_signals_lose_nothing(engine, capsys):
+    for step, number in (
+        (0, signal.SIGINT),
+        (35, signal.SIGTERM),
+        (60, signal.SIGINT),
+        (100, signal.SIGINT),
+    ):
+        interrupt(step, f"--engine {engine}", number)
+        assert torch.load(CHECKPOINT, weights_only=True)["step"] == step
+        assert json.loads(RECORD.read_text())["status"] == "running"
+    assert train(f"--engine {engine}") == 0
+    assert capsys.readouterr().out.count("going on") == 4
+    assert LOG.read_bytes() == unbroken(f"--engine {engine}")
+
+
+def test_a_crash_goes_on_from_the_timed_checkpoint(monkeypatch, capsys):
+    monkeypatch.setattr(run_module, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(ZeroDivisionError):
+        train_until(42, lambda: 1 / 0)
+    with LOG.open("a") as file:
+        file.write("50,1.9")
+    assert train() == 0
+    assert "going on from step 41" in capsys.readouterr().out
+    assert LOG.read_bytes() == unbroken()
+
+
+@pytest.mark.parametrize("first", [0, 40, 45])
+def test_a_larger_budget_continues_a_censored_run(first, capsys):
+    assert train(f"--steps {first}") == train() == 0
+    assert f"going on from step {first}" in capsys.readouterr().out
+    assert LOG.read_bytes() == unbroken()
+
+
+def test_an_unfinished_run_keeps_the_larger_budget():
+    interrupt()
+    assert train("--steps 20") == 0
+    assert LOG.read_bytes() == unbroken()
+
+
+@pytest.mark.parametrize("change", ["none", "smaller budget", "diverged", "spreadsheet"])
+def test_an_ended_run_is_skipped(change, capsys):
+    train()
+    if change == "diverged":
+        edit_record(LOG, status="diverged")
+    if change == "spreadsheet":
+        LOG.write_text(LOG.read_text().replace(",", ";").replace(".", ",").upper())
+    before, _ = snapshot(), capsys.readouterr()
+    assert train({"smaller budget": "--steps 50", "diverged": "--steps 500"}.get(change, "")) == 0
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "--force" in line and snapshot() == before
+
+
+def flip_a_weight():
+    content = bytearray(CHECKPOINT.read_bytes())
+    weights = torch.load(CHECKPOINT)["parts"]["model"]["out.weight"].numpy().tobytes()
+    content[content.index(weights)] ^= 1
+    CHECKPOINT.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("damage", "note"),
+    [
+        (CHECKPOINT.unlink, "is missing"),
+        (lambda: CHECKPOINT.write_bytes(CHECKPOINT.read_bytes()[:999]), "is damaged"),
+        (flip_a_weight, "is damaged"),
+        (
+            lambda: torch.save(torch.load(CHECKPOINT) | {"engine": "plain"}, CHECKPOINT),
+            "plain engine",
+        ),
+        (lambda: torch.save(torch.load(CHECKPOINT) | {"device": "cuda"}, CHECKPOINT), "on cuda"),
+        (lambda: LOG.write_text(LOG.read_text().replace("1", "2")), "does not match"),
+        (lambda: LOG.write_text(""), "does not match"),
+    ],
+)
+def test_a_useless_checkpoint_means_starting_again(damage, note, capsys):
+    interrupt()
+    damage()
+    earlier = LOG.read_bytes()
+    assert train() == 0
+    assert note in capsys.readouterr().out
+    assert LOG.read_bytes() == unbroken()
+    assert Path("logs/old", LOG.name).read_bytes() == earlier
+
+
+@pytest.mark.parametrize("lost", [3, 400])
+def test_a_finished_log_that_was_cut_is_made_whole(lost):
+    train()
+    LOG.write_bytes(LOG.read_bytes()[:-lost])
+    assert train() == 0
+    assert LOG.read_bytes() == unbroken()
+
+
+def test_without_a_log_the_run_starts_whatever_is_left():
+    train("--steps 200")
+    LOG.unlink()
+    RECORD.write_text("rubbish")
+    assert train() == 0
+    assert LOG.read_bytes() == unbroken()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        RECORD.unlink,
+        lambda: RECORD.write_text(RECORD.read_text()[:50]),
+        lambda: RECORD.write_text("[]"),
+        lambda: RECORD.write_bytes(b"\xff\xfe"),
+        lambda: edit_record(LOG, last_step="soon"),
+        lambda: edit_record(LOG, outcome=None),
+        lambda: edit_record(LOG, wall_seconds="long"),
+        lambda: edit_record(LOG, recipe=2),
+        lambda: edit_record(LOG, format=2),
+    ],
+)
+def test_a_log_of_unknown_origin_is_refused_until_forced(damage, capsys):
+    train("--steps 50")
+    damage()
+    before = snapshot()
+    assert train() == 2
+    error = capsys.readouterr().err
+    assert "--force" in error and "--log_dir" in error and snapshot() == before
+    assert train("--force") == 0
+    assert Path("logs/old", LOG.name).read_bytes() == before[LOG]
+    assert LOG.read_bytes() == unbroken()
+
+
+def test_force_keeps_every_earlier_log():
+    for steps in (30, 20, 10):
+        assert train(f"--steps {steps} --force") == 0
+    kept = {json.loads(p.read_text())["last_step"] for p in Path("logs/old").glob("*.json")}
+    assert kept == {30, 20} and len(list(Path("logs/old").glob("*.csv"))) == 2
+
+
+def test_a_second_writer_is_turned_away_even_with_force(capsys):
+    interrupt()
+    with FileLock(LOG.with_suffix(".lock")):
+        before = snapshot()
+        assert train() == train("--force") == files.BUSY
+        assert snapshot() == before
+    assert "another process" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("room", [300, 1500, 5000])  # ends in the record, log or checkpoint
+def test_a_full_disk_is_reported_and_loses_nothing(room, capsys):
+    train("--steps 20")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        status = train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    error = capsys.readouterr().err
+    assert status == 2 and os.strerror(errno.EFBIG) in error and LOG.stem in error
+    assert not list(Path("logs").glob("*.tmp"))
+    assert train() == 0
+    assert "going on from step 20" in capsys.readouterr().out
+    assert LOG.read_bytes() == unbroken()

@@ -1,0 +1,32 @@
+import numba
+import numpy as np
+import pytest
+
+from normlab import simd
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_matmul_matches_numpy(seed):
+    rng = np.random.default_rng(seed)
+    m, k, n = rng.integers(2, 70, 3)
+    a = rng.standard_normal((2 * m, 2 * k), dtype=np.float32)[::2, ::2]
+    b, out = simd.padded(k, n), simd.padded(m + 1, n)
+    b[:, :n], out[:] = rng.standard_normal((k, n)), 1
+    add = bool(seed % 2)
+    simd.matmul(a, b, out, add)
+    np.testing.assert_allclose(out[:m], a.astype(float) @ b + add, atol=2e-5)
+    assert (out[m] == 1).all()
+
+
+def test_exp_is_accurate():
+    @numba.njit
+    def exp_in_place(x):
+        for j in range(0, x.shape[1], simd.LANES):
+            simd.store(x, 0, j, simd.exp(simd.load(x, 0, j)))
+
+    x = np.random.default_rng(0).uniform(-87, 88, (1, 2**16)).astype(np.float32)
+    x[0, :2] = 0, np.nan
+    y = x.copy()
+    exp_in_place(y)
+    assert y[0, 0] == 1 and np.isnan(y[0, 1])
+    np.testing.assert_allclose(y, np.exp(x.astype(float)), rtol=2**-23)

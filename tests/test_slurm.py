@@ -1,0 +1,120 @@
+"""--slurm, against a real one-node Slurm on loopback. It needs root and Debian's packages."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import TINY, run_worker, wait_for
+
+from normlab import worker
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket={folder}/munge.sock
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/slurmd.log
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+PartitionName=main Nodes=ALL Default=YES State=UP
+"""
+
+
+def output(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    present = os.geteuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", "munged")))
+    if not present and not os.environ.get("NORMLAB_REQUIRE_SLURM"):
+        pytest.skip("needs root, slurmctld, slurmd and munged")
+    folder = tmp_path_factory.mktemp("slurm")
+    host, ports = socket.gethostname().split(".")[0], (free_port(), free_port())
+    (folder / "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, folder=folder))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "munge.key").touch(0o600)
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    munge = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
+    daemons = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        try:
+            daemons += [
+                subprocess.Popen(["munged", "-Ff", f"--socket={folder}/munge.sock", *munge])
+            ]
+            wait_for((folder / "munge.sock").exists)
+            daemons += [subprocess.Popen([name, "-D"]) for name in ("slurmctld", "slurmd")]
+            wait_for(lambda: output("sinfo", "-h", "-o", "%t") == "idle")
+            yield
+            output("scancel", "--user=root")
+            wait_for(lambda: not output("squeue", "-h"))
+        finally:
+            for daemon in reversed(daemons):
+                daemon.terminate()
+                daemon.wait()
+
+
+def test_an_array_survives_a_cancel_and_matches_the_local_worker(cluster):
+    folder = Path('it\'s 100%j "done" $(touch x)')
+    Path("queue").write_text(f"{TINY} --stop_after never --steps 6000 --seed {{0,1}}")
+    submit = ["queue", "--log_dir", str(folder), "--slurm", "--partition", "main", "--time", "5"]
+
+    first = run_worker(*submit, "--jobs", "1")
+    assert "submitted 2 runs" in first.stdout, first.stderr
+    array = first.stdout.split()[-1]
+    job = output("scontrol", "show", "job", array)
+    assert "ArrayTaskThrottle=1" in job and "TimeLimit=00:05:00" in job
+    wait_for(lambda: any(log.stat().st_size for log in folder.glob("*.csv")))
+    output("scontrol", "suspend", f"{array}_0")  # so that it cannot finish meanwhile
+    assert "submitted nothing" in run_worker(*submit).stdout
+    output("scontrol", "resume", f"{array}_0")
+    output("scancel", array)
+    wait_for(lambda: not output("squeue", "-h"))
+    assert [json.loads(path.read_text())["status"] for path in folder.glob("*.json")] == ["running"]
+
+    assert "submitted 2 runs" in run_worker(*submit).stdout
+    wait_for(lambda: not output("squeue", "-h"), 300)
+    assert "nothing to submit" in run_worker(*submit).stdout
+    assert sum("going on from" in path.read_text() for path in folder.glob("*.out")) == 1
+    assert run_worker("queue").returncode == 0
+    local = {log.name: log.read_bytes() for log in Path("logs").glob("*.csv")}
+    assert len(local) == 2 and {log.name: log.read_bytes() for log in folder.glob("*.csv")} == local
+    assert not list(Path().rglob("x"))
+
+
+def test_a_refusal_is_shown_as_it_is(cluster, capsys):
+    Path("queue").write_text(TINY)
+    assert worker.main(["queue", "--slurm", "--partition", "absent"]) == 2
+    assert "sbatch: error: invalid partition specified: absent" in capsys.readouterr().err
+
+
+def test_without_sbatch(monkeypatch, capsys):
+    Path("queue").write_text(TINY)
+    monkeypatch.setenv("PATH", "")
+    assert worker.main(["queue", "--slurm"]) == 2
+    assert "needs sbatch" in capsys.readouterr().err and not Path("logs").exists()
