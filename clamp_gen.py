@@ -12,11 +12,10 @@ import torch
 from tqdm import tqdm
 
 from normlab.clamp.diagnostics import measure
-from normlab.clamp.fast import FastEngine
+from normlab.clamp.fast import checked_engine
 from normlab.clamp.model import MLP, PlainEngine, clamp_norm, make_task
 from normlab.clamp.settings import GOAL_ACC, ClampSettings
 from normlab.cli import Argv, command, parse_flags
-from normlab.engines import checked
 from normlab.runs.run import Run, execute
 
 
@@ -26,9 +25,9 @@ def _train(settings: ClampSettings, run: Run) -> None:
     model = MLP(settings).to(settings.device)  # drawn on the CPU, so every device starts alike
 
     # An engine only supplies logits and gradients. All that follows holds for both.
-    engine: PlainEngine | FastEngine = PlainEngine(model, train)
-    if settings.engine == "fast":
-        engine = checked(lambda: FastEngine(model, train), engine, model)
+    engine = (
+        checked_engine(model, train) if settings.engine == "fast" else PlainEngine(model, train)
+    )
     optimizer = torch.optim.AdamW(
         model.parameters(),
         lr=settings.lr,

@@ -135,7 +135,7 @@ def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
     )
     ax.set_xlabel(f"crossing / T({baseline:g})")
     if len(pairs):
-        ax.legend(loc="upper right", handletextpad=0)
+        ax.legend(loc="upper right", handletextpad=0, frameon=True)
 
 
 def _draw_seeds(
@@ -178,7 +178,8 @@ def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
     runs = read_result(flags.out_dir / "width_dose_response.csv", _RUN_COLUMNS)
     knees = read_result(flags.out_dir / "width_knees.csv", [*_KNEE_COLUMNS, "eps", "baseline_eps"])
-    require(len(runs) and len(knees), f"the tables in {flags.out_dir} hold no finished clamped run")
+    knees = knees[knees["variant"].isin(runs["variant"])]  # a free run alone has nothing to draw
+    require(len(knees), f"the tables in {flags.out_dir} hold no finished clamped run")
     eps, baseline = knees.iloc[0][["eps", "baseline_eps"]]
     for name, draw in (("fig_width_knee", _knee_figure), ("fig_width_timing", _timing_figure)):
         plot.save(draw(runs, knees, eps, baseline), flags.out_dir, name, flags.format)

@@ -16,7 +16,7 @@ import pandas as pd
 from normlab import tables
 from normlab.clamp import knee, report
 from normlab.clamp.sweep import DOSE_COLUMNS, FREE_COLUMNS, read_sweep
-from normlab.cli import Argv, command, parse_flags, require
+from normlab.cli import Argv, command, make_folder, parse_flags, require
 from normlab.runs.settings import spell
 
 _LAST_COLUMNS = "The last two columns give the value below the knee, then at it."
@@ -93,7 +93,7 @@ def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
         return f"{run.flags} --norm {spell(run.N)} --eps {spell(eps)} --seed {run.seed}"
 
     if (unfinished := runs[runs["status"] == "unfinished"]).size:
-        return [f"finish {tag}" for tag in unfinished["tag"]]
+        return [f"finish or mend {tag}" for tag in unfinished["tag"]]
     finished = _finished(runs)
     pairs = knee.pair_runs(finished, flags.eps, flags.baseline_eps)
     if pairs.empty:
@@ -109,7 +109,11 @@ def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
     log_every = runs["log_every"].iloc[0]
     steps = math.ceil(knee.steps_to_decide(pairs) / log_every) * log_every
     short = censored[censored["T"] < steps]
-    return [f"queue {queue_line(run, run.eps)} --steps {steps}" for run in short.itertuples()]
+    return [
+        f"queue {queue_line(run, run.eps)} --steps {steps}"
+        + " --log_dir ANOTHER_FOLDER" * (not run.has_record)  # the worker leaves older logs alone
+        for run in short.itertuples()
+    ]
 
 
 def _markdown(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flags) -> str:
@@ -154,6 +158,9 @@ def _markdown(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: 
 @command
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
+    words = sys.argv[1:] if argv is None else argv
+    repeats = sum(word.replace("-", "_").startswith("__log_dir") for word in words) > 1
+    require(not repeats, "give --log_dir once, with every folder after it: --log_dir a b")
     runs, notes = read_sweep(flags.log_dir, flags.eps)
     summaries = [
         _summarize_variant(variant, flags) for _, variant in runs.groupby("variant", sort=False)
@@ -162,7 +169,7 @@ def main(argv: Argv = None) -> None:
     notes += [note for _, variant_notes in summaries for note in variant_notes]
     markdown = _markdown(runs, knees, notes, flags)
 
-    flags.out_dir.mkdir(parents=True, exist_ok=True)
+    make_folder(flags.out_dir, "--out_dir")
     for name, table in (("dose_response", _finished(runs)[DOSE_COLUMNS]), ("knees", knees)):
         table.to_csv(flags.out_dir / f"width_{name}.csv", index=False, float_format="%.13g")
     (flags.out_dir / "width_tables.md").write_text(markdown, encoding="utf-8")

@@ -28,21 +28,36 @@ def require(condition: object, message: str) -> None:
 
 
 def parse_flags(kind: type[Flags], argv: Argv, *, add_help: bool = True) -> Flags:
+    return _call_tyro(kind, argv, add_help=add_help)
+
+
+def parse_own_flags(kind: type[Flags], argv: Argv) -> tuple[Flags, list[str]]:
+    """Also returns the words that are not this dataclass's, to be passed on."""
+    return _call_tyro(kind, argv, return_unknown_args=True)
+
+
+def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
     """Raises `UserError` where tyro would print a box and exit."""
     box = io.StringIO()
     try:
         with contextlib.redirect_stderr(box):
             config = (tyro.conf.FlagCreatePairsOff,)
-            return tyro.cli(kind, args=argv, use_underscores=True, add_help=add_help, config=config)
+            return tyro.cli(kind, args=argv, use_underscores=True, config=config, **options)
     except SystemExit as stop:
         if not stop.code:
             raise
-    text = re.sub(r"\x1b\[[0-9;]*m|╭.*|[│╰╯]", "", box.getvalue())
-    cause = " ".join(re.split("──|Got errors", text)[0].split())
-    hint = re.search(r"Perhaps you meant:\s+(\S+)", text)
+    # The box is drawn in ASCII where the terminal is not UTF-8.
+    text = re.sub(r"\x1b\[[0-9;]*m", "", box.getvalue())
+    text = re.sub(r"^[│|]|[│|]$", "", text.lstrip().partition("\n")[2], flags=re.MULTILINE)
+    cause = " ".join(re.split("╰|─{5}|-{5}|Got errors", text.lstrip("-\n "))[0].split())
+    cause = re.sub(r"no type matching (\S+) could be instantiated from", r"wanted \1, not", cause)
+    if hint := re.search(r"Perhaps you meant:\s+(\S+)", text):
+        cause += f" (did you mean {hint[1]}?)"
     if re.search(r"\d,\d", cause):
-        cause += " (write decimals with a point, not a comma)"
-    raise UserError(cause + (f" (did you mean {hint[1]}?)" if hint else ""))
+        cause += " (no comma in a number: decimals take a point, and a list spaces or a queue's {})"
+    if cause.startswith("Missing value"):
+        cause += " (a value that starts with -- needs the form --flag=value)"
+    raise UserError(cause)
 
 
 def parse_flags_quickly(kind: Callable[..., Flags], argv: Sequence[str]) -> Flags:
@@ -68,6 +83,8 @@ def command(main: Callable[[Argv], int | None]) -> Callable[..., int]:
 
     @functools.wraps(main)
     def guarded(argv: Argv = None) -> int:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # for letters that the locale lacks
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return main(argv) or 0
         except BrokenPipeError:  # piped into `head`; Python would complain again as it exits
@@ -87,3 +104,13 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def make_folder(path: Path, flag: str) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"cannot make the folder {path} ({error.strerror}); use another {flag}"
+        ) from None
+    require(os.access(path, os.W_OK | os.X_OK), f"{path} is read-only; use another {flag}")

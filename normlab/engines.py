@@ -1,10 +1,10 @@
 """Keep a fast engine honest: whoever edits a plain model must not go on training the old maths."""
 
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from normlab.cli import UserError
 
@@ -13,33 +13,41 @@ _MEDIAN_TOLERANCE = 3e-4
 _RMS_TOLERANCE = 0.1
 
 
-class _Engine(Protocol):
-    def backward(self) -> object: ...
-
-
-Fast = TypeVar("Fast", bound=_Engine)
-
-
-def checked(build_fast: Callable[[], Fast], plain: _Engine, model: nn.Module) -> Fast:
-    """Build the fast engine, and compare one of its gradients with autograd's."""
-    advice = "If you edited the model, use --engine plain"
-    plain.backward()
-    expected = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
-    model.zero_grad()
+@contextlib.contextmanager
+def fitting() -> Iterator[None]:
+    """Around building and checking a fast engine, which an edited model can fail in any way."""
     try:
-        fast = build_fast()
-        fast.backward()
-    except (AttributeError, KeyError, ValueError) as error:
-        raise UserError(f"the fast engine does not fit this model ({error!r}). {advice}") from None
-    overall = _rms(torch.cat([grad.flatten() for grad in expected.values()]))
-    for name, weight in model.named_parameters():
-        want = expected.get(name, torch.zeros_like(weight))
-        gap = (want if weight.grad is None else weight.grad - want).abs()
-        scale = max(_rms(want), overall / 100)
+        yield
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"the fast engine does not fit this model ({error}). "
+            "If you edited the model, use --engine plain"
+        ) from None
+
+
+def check_gradients(
+    model: nn.Module, fast: Callable[..., object], plain: Callable[..., object], *batch: Tensor
+) -> None:
+    """Raise `ValueError` unless both engines' `backward` leave the same gradient."""
+    got, expected = (_gradient(model, backward, batch) for backward in (fast, plain))
+    for name, want in expected.items():
+        # A scalar's gradient may cancel to nearly 0, so it is measured against the other scalars'.
+        peers = [grad for grad in expected.values() if grad.ndim == 0] if want.ndim == 0 else [want]
+        gap, scale = (got[name] - want).abs(), _rms(torch.stack(peers))
         if gap.median() > _MEDIAN_TOLERANCE * scale or not _rms(gap) <= _RMS_TOLERANCE * scale:
-            raise UserError(f"the fast engine's gradient of {name} is not autograd's. {advice}")
-    return fast
+            raise ValueError(f"its gradient of {name} is not autograd's")
 
 
-def _rms(values: torch.Tensor) -> float:
+def _gradient(
+    model: nn.Module, backward: Callable[..., object], batch: tuple[Tensor, ...]
+) -> dict[str, Tensor]:
+    model.zero_grad()
+    backward(*batch)
+    return {
+        name: torch.zeros_like(w) if w.grad is None else w.grad
+        for name, w in model.named_parameters()
+    }
+
+
+def _rms(values: Tensor) -> float:
     return float(values.double().square().mean().sqrt())

@@ -7,6 +7,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from normlab.cli import make_folder
+
 Format = Literal["png", "pdf", "svg"]
 
 # After Okabe and Ito's colour-blind-safe palette.
@@ -46,7 +48,7 @@ def literal(text: str) -> str:
 
 
 def save(figure: Figure, out_dir: Path, name: str, file_format: Format) -> None:
-    out_dir.mkdir(parents=True, exist_ok=True)
+    make_folder(out_dir, "--out_dir")
     path = out_dir / f"{name}.{file_format}"
     figure.savefig(path, dpi=160, metadata=_NO_DATE[file_format], bbox_inches="tight")
     print(f"wrote {path}")

@@ -29,16 +29,19 @@ LANES = 16 if "+avx512f" in _FEATURES else 8
 TILE = 2 * LANES  # columns that `matmul` computes at once
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
+_ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer n, and leaves n + 127 in the low bits
 _SOURCE_HASH = zlib.crc32(Path(__file__).read_bytes())
+# Kernels allocate nothing, so they can do without counting references to every array they pass.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
-inline: Callable[[Any], Any] = njit(forceinline=True, error_model="numpy")
+inline: Callable[[Any], Any] = njit(forceinline=True, **_OPTIONS)
 
 
 def kernel(function: Any) -> Any:
     """Compile on first use and cache on disk."""
     # numba notices edits to a kernel's own file only, so its cache entry is named after this one.
     function.__qualname__ += f"_{_SOURCE_HASH:x}"
-    return njit(cache=True, nogil=True, error_model="numpy")(function)
+    return njit(cache=True, nogil=True, **_OPTIONS)(function)
 
 
 def compile_lock() -> FileLock:
@@ -49,7 +52,9 @@ def compile_lock() -> FileLock:
 def padded(rows: int, columns: int) -> Array:
     """Zeros, widened to whole tiles, with rows that start on a cache line."""
     width = -(-columns // TILE) * TILE
-    stride = width | 16  # an odd number of lines, so that a column spreads over the cache's sets
+    # An odd number of lines, so that a column spreads over the cache's sets. Never just the width,
+    # since numba would compile again for a contiguous array.
+    stride = (width + 16) | 16
     memory = np.zeros(rows * stride + 16, np.float32)
     start = -memory.ctypes.data % 64 // 4
     return memory[start : start + rows * stride].reshape(rows, stride)[:, :width]
@@ -148,6 +153,11 @@ def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 @intrinsic
+def sqrt(_: Any, x: Any) -> Any:
+    return _lanewise(lambda builder, x: _llvm(builder, "sqrt", x), x)
+
+
+@intrinsic
 def if_less(_: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
     def emit(builder: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", x, y), then, otherwise)
@@ -202,11 +212,8 @@ def maximum(x: Vec, y: Vec) -> Vec:
 @inline
 def exp(x: Vec) -> Vec:
     """For -87 < x < 88, to within two units in the last place, and exactly 1 at 0."""
-    magic = (
-        1.5 * 2**23 + 127
-    )  # adding it rounds to an integer n, and leaves n + 127 in the low bits
-    shifted = fma(x, 1 / np.log(2.0), magic)
-    n = shifted - magic
+    shifted = fma(x, 1 / np.log(2.0), _ROUNDER)
+    n = shifted - _ROUNDER
     r = fma(n, 0.693359375 - np.log(2.0), fma(n, -0.693359375, x))  # x - n ln 2, in two parts
     taylor = fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
     taylor = fma(fma(fma(fma(taylor, r, 1 / 6), r, 1 / 2), r, 1), r, 1)
@@ -214,7 +221,17 @@ def exp(x: Vec) -> Vec:
 
 
 @inline
-def _fma_pair(x: float, y: tuple[Vec, Vec], z: tuple[Vec, Vec]) -> tuple[Vec, Vec]:
+def exp2(x: Vec) -> Vec:
+    """For -126 < x < 127, to within 3e-7: half the work of `exp`."""
+    shifted = x + _ROUNDER
+    r = x - (shifted - _ROUNDER)
+    # The polynomial that meets 2^r at six Chebyshev points of [-1/2, 1/2].
+    fit = fma(fma(fma(r, 0.00133908634, 0.00967603192), r, 0.0555035711), r, 0.240221075)
+    return fma(fma(fit, r, 0.693147188), r, 1.00000008) * _low_bits_as_exponent(shifted)
+
+
+@inline
+def fma_pair(x: float, y: tuple[Vec, Vec], z: tuple[Vec, Vec]) -> tuple[Vec, Vec]:
     return fma(x, y[0], z[0]), fma(x, y[1], z[1])
 
 
@@ -234,12 +251,12 @@ def matmul(a: Array, b: Array, out: Array, add: bool) -> None:
             for k in range(a.shape[1]):
                 keep_rolled()
                 row = (load(b, k, j), load(b, k, j + LANES))
-                s0 = _fma_pair(item(a, i, k), row, s0)
-                s1 = _fma_pair(item(a, i1, k), row, s1)
-                s2 = _fma_pair(item(a, i2, k), row, s2)
-                s3 = _fma_pair(item(a, i3, k), row, s3)
-                s4 = _fma_pair(item(a, i4, k), row, s4)
-                s5 = _fma_pair(item(a, i5, k), row, s5)
+                s0 = fma_pair(item(a, i, k), row, s0)
+                s1 = fma_pair(item(a, i1, k), row, s1)
+                s2 = fma_pair(item(a, i2, k), row, s2)
+                s3 = fma_pair(item(a, i3, k), row, s3)
+                s4 = fma_pair(item(a, i4, k), row, s4)
+                s5 = fma_pair(item(a, i5, k), row, s5)
             _put(out, i, j, s0, add, last)
             _put(out, i + 1, j, s1, add, last)
             _put(out, i + 2, j, s2, add, last)

@@ -20,6 +20,7 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NORMLAB_CORPUS", raising=False)
 
 
 def wait_for(condition, seconds=120):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from conftest import TINY
 
 import clamp_gen
-from normlab.clamp.fast import FastEngine
+from normlab.clamp.fast import FastEngine, checked_engine
 from normlab.clamp.model import MLP, PlainEngine, clamp_norm, make_task
 from normlab.clamp.settings import ClampSettings
 
@@ -40,7 +40,7 @@ def test_gradients_and_logits_match_autograd_on_odd_shapes(seed):
     )
     torch.manual_seed(seed)
     model, (train, test) = MLP(settings), make_task(settings)
-    fast, plain = FastEngine(model, train), PlainEngine(model, train)
+    fast, plain = checked_engine(model, train), PlainEngine(model, train)
     torch.testing.assert_close(gradient(fast), gradient(plain), rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(fast.logits(test.pairs), plain.logits(test.pairs))
 
@@ -149,10 +149,21 @@ def test_the_clamp_scales_all_parameters_by_one_factor():
     torch.testing.assert_close(after, before * 3 / before.norm())
 
 
-@pytest.mark.parametrize("activation", [F.gelu, F.leaky_relu, lambda x: 1.01 * F.relu(x)])
-def test_an_edited_model_stops_the_fast_engine(activation, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("activation", "finish"),
+    [
+        (F.gelu, lambda z: z),
+        (F.leaky_relu, lambda z: z),
+        (F.relu, lambda z: 1.001 * z),
+        (F.relu, lambda z: z - z.mean(1, keepdim=True)),
+        (F.relu, lambda z: z.clamp(-10, 10)),
+        (F.relu, lambda z: 30 * (z / 30).tanh()),
+        (F.relu, lambda z: z.double()),
+    ],
+)
+def test_an_edited_model_stops_the_fast_engine(activation, finish, monkeypatch, capsys):
     def forward(self, pairs):
-        return self.out(activation(self.hidden(self.emb(pairs).flatten(1))))
+        return finish(self.out(activation(self.hidden(self.emb(pairs).flatten(1)))))
 
     monkeypatch.setattr(MLP, "forward", forward)
     assert clamp_gen.main(f"{TINY} --steps 5".split()) == 2

@@ -165,6 +165,7 @@ def test_a_diverged_run_fails_and_is_not_censored(engine):
         ("--p 1999", "limit"),
         ("--d_hid 60000 --d_emb 9000", "limit"),
         ("--device cuda:63", "no such device"),
+        ("--device cuda:01", "--device"),
         ("--device gpu", "--device"),
         ("--device cuda --engine fast", "--engine plain"),
         ("--eps 0", "--eps"),

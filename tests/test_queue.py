@@ -27,6 +27,7 @@ HABITS = [
     lambda text: text.replace("{", "{ ").replace("}", " }"),
     lambda text: text.replace("128", "128  # it's {wide} \\"),
     lambda text: text.replace(" --eps", " \\\n    --eps"),
+    lambda text: text.replace(" --seed", " \\\n# the seeds\n --seed"),
     lambda text: text.replace("--seed", "—seed").replace("--clamp", "–clamp"),
     lambda text: text.replace("e-16 ", "e−16 "),
     lambda text: text.replace("total", "“total”").replace("..", "…"),
@@ -94,6 +95,8 @@ def test_lines_that_mean_the_same_are_one_run_with_the_larger_budget():
         ("--force", "--force"),
         ("--lr 0,01", "comma"),
         ("--lr {0,001, 0,01}", "comma"),
+        ("--wd {0,1, 0,5}", "comma"),
+        ("--steps {8,000}", "comma"),
         ("Variant A", "#"),
         ("--norm {1,2", "brace"),
         ("--log_dir 'a", "quote"),
@@ -116,6 +119,8 @@ def test_quoted_text_stays_as_it_is():
     (job,), _ = parse(f'--log_dir "{name}" # no more')
     assert job.log_dir.name == name
     assert parse("--log_dir a#b")[0][0].log_dir.name == "a#b"
+    jobs, _ = parse("--log_dir ~/a\n--log_dir='~/a'")
+    assert [job.log_dir for job in jobs] == [Path.home().resolve() / "a", Path("~/a").resolve()]
 
 
 def test_an_edited_copy_is_not_taken_for_the_trainer():
@@ -123,6 +128,7 @@ def test_an_edited_copy_is_not_taken_for_the_trainer():
     Path("mine/clamp_gen.py").touch()
     jobs, _ = parse("mine/clamp_gen.py --new {1,2,1}", Path("out"))
     assert [job.args for job in jobs] == [("--new", n, "--log_dir=out") for n in "12"]
+    assert parse("mine/clamp_gen.py --log_dir own")[0][0].console.parent == Path("own").resolve()
     assert jobs[0].script == Path("mine/clamp_gen.py").resolve()
 
 

@@ -162,6 +162,7 @@ def test_without_a_log_the_run_starts_whatever_is_left():
         lambda: edit_record(LOG, last_step="soon"),
         lambda: edit_record(LOG, outcome=None),
         lambda: edit_record(LOG, wall_seconds="long"),
+        lambda: edit_record(LOG, config={"steps": None}),
         lambda: edit_record(LOG, recipe=2),
         lambda: edit_record(LOG, format=2),
     ],
@@ -192,6 +193,15 @@ def test_a_second_writer_is_turned_away_even_with_force(capsys):
         assert train() == train("--force") == files.BUSY
         assert snapshot() == before
     assert "another process" in capsys.readouterr().out
+
+
+def test_a_read_only_folder_is_named(monkeypatch, capsys):
+    train("--steps 20")
+    before = snapshot()
+    monkeypatch.setattr(os, "access", lambda *_: False)  # permission bits do not bind root
+    assert train("--steps 20") == 0 and train() == 2
+    assert "logs is read-only; use another --log_dir" in capsys.readouterr().err
+    assert snapshot() == before
 
 
 @pytest.mark.parametrize("room", [300, 1500, 5000])  # ends in the record, log or checkpoint

@@ -122,6 +122,12 @@ def test_only_a_whole_budget_counts_as_censored(sweep, how):
     assert log.stem not in set(runs["tag"]) and f"left out: {log.stem}\n" in markdown
 
 
+@pytest.mark.parametrize("suffix", [".csv", ".json"])
+def test_an_unreadable_run_below_the_knee_makes_it_provisional(sweep, suffix):
+    made_up_log(9000, norm=85).with_suffix(suffix).write_text("<<<<<<< HEAD\n")
+    assert summarize()[0].loc["ref", ["knee", "provisional"]].tolist() == [88, 1]
+
+
 def test_a_provisional_knee_names_what_would_decide_it(sweep):
     made_up_log(None, last=1200, norm=85)
     made_up_log(1000, norm=85, eps=1e-16)
@@ -212,6 +218,7 @@ def test_read_logs_gives_rows_with_their_settings(sweep):
         (width_summarize.main, ["--log_dir", "."], "no logs in ."),
         (width_summarize.main, [], "not a folder"),
         (width_summarize.main, ["--table_format", "word"], "latex_booktabs"),
+        (width_summarize.main, ["--log_dir", "a", "--log-dir=b"], "once"),
         (fig_width_knee.main, [], "run width_summarize.py"),
         (fig_curves.main, ["absent.csv"], "absent.csv"),
     ],

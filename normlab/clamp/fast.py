@@ -5,6 +5,7 @@ p x d_hid tables. That leaves three products with the output layer, which are fu
 softmax over blocks of rows that stay in cache.
 """
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from normlab import simd
-from normlab.clamp.model import MLP, Split
+from normlab.clamp.model import MLP, PlainEngine, Split
+from normlab.engines import check_gradients, fitting
 from normlab.simd import LANES, Array, inline, kernel, load, matmul, padded, splat, store
 
 Indices = NDArray[np.int64]
@@ -170,3 +172,27 @@ class FastEngine:
         }
         for name, weight in self.model.named_parameters():
             weight.grad = torch.from_numpy(grads[name])
+
+
+@fitting()
+def checked_engine(model: MLP, train: Split) -> FastEngine:
+    """The fast engine, once it has matched the plain one both fresh and saturated."""
+    engine, plain = FastEngine(model, train), PlainEngine(model, train)
+    check_gradients(model, engine.backward, plain.backward)
+    logits = plain.logits(train.pairs)
+    if not (engine.logits(train.pairs) - logits).norm() <= 1e-4 * logits.norm():
+        raise ValueError("its logits are not the model's")
+
+    # Edits such as a cap on logits or a float64 loss show only once the softmax has collapsed. So
+    # take the clearest pairs, call their winners right, and stretch their margins to 22 or more.
+    top = logits.topk(2)
+    margins, rows = (top.values[:, 0] - top.values[:, 1]).topk(min(64, len(logits) // 8 + 1))
+    stretch = 22 / margins[-1]
+    if stretch * logits[rows].abs().max() < 500:  # beyond that, rounding alone would differ
+        probe, clear = copy.deepcopy(model), Split(train.pairs[rows], top.indices[rows, 0])
+        for weight in probe.out.parameters():
+            weight.data *= stretch
+        check_gradients(
+            probe, FastEngine(probe, clear).backward, PlainEngine(probe, clear).backward
+        )
+    return engine

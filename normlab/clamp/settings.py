@@ -1,12 +1,11 @@
 """The flags of a clamp run, their checks and its tag. Free of torch."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from normlab.cli import require
-from normlab.runs.settings import make_tag, spell
+from normlab.runs.settings import check_ranges, make_tag, settle_machine_flags, spell, stored_flags
 
 GOAL_ACC = 0.99  # the test accuracy at which a run has grokked
 
@@ -18,7 +17,6 @@ _LIMITS = {
     "steps": (0, 10**9),
     "log_every": (1, 10**9),
     "stop_after": (0, 10**9),
-    "threads": (1, 1_024),
     # These keep clear of float32's ends.
     "norm": (1e-6, 1e9),
     "temp": (1e-6, 1e9),
@@ -89,23 +87,13 @@ class ClampSettings:
     """Start again, after moving an earlier log and record into old/."""
 
     def __post_init__(self) -> None:
-        settled: dict[str, Any] = {"log_dir": Path(self.log_dir)}
+        settle_machine_flags(self)
         if self.wd is None:
-            settled["wd"] = 1.0 if self.clamp == "none" else 0.0
-        if self.engine is None:
-            settled["engine"] = "fast" if self.device == "cpu" else "plain"
+            object.__setattr__(self, "wd", 1.0 if self.clamp == "none" else 0.0)
         for name in _FLOAT_FLAGS:
             if getattr(self, name) is not None:
-                settled[name] = float(getattr(self, name))
-        for name, value in settled.items():
-            object.__setattr__(self, name, value)
-        self._check()
-
-    def _check(self) -> None:
-        for name, (low, high) in _LIMITS.items():
-            if (value := getattr(self, name)) not in (None, "never"):
-                message = f"--{name} must be from {spell(low)} to {spell(high)}, not {spell(value)}"
-                require(low <= value <= high, message)
+                object.__setattr__(self, name, float(getattr(self, name)))
+        check_ranges(self, _LIMITS)
         for name in ("beta1", "beta2"):
             require(0 <= getattr(self, name) < 1, f"--{name} must be at least 0 and less than 1")
         require(self.clamp == "none" or self.norm, f"--clamp {self.clamp} needs a --norm")
@@ -124,14 +112,6 @@ class ClampSettings:
             self.p**2 * (self.p + self.d_hid + 2 * self.d_emb) <= _MOST_ACTIVATIONS,
             f"p² (p + d_hid + 2 d_emb) is past the limit of {_MOST_ACTIVATIONS:,}; "
             "lower --p, --d_hid or --d_emb",
-        )
-        require(
-            re.fullmatch(r"(cpu|cuda|mps|xpu)(:\d+)?", self.device),
-            f"--device {self.device} is unknown; use cpu, cuda, cuda:N or mps",
-        )
-        require(
-            self.engine == "plain" or self.device == "cpu",
-            f"--engine fast needs --device cpu; use --engine plain on {self.device}",
         )
         _ = self.tag  # which checks its length
 
@@ -152,6 +132,10 @@ class ClampSettings:
                 prefix += f"_{short}{spell(getattr(self, name))}"
         in_prefix = ["clamp", "norm", "lr", "temp", "seed", "wd", *SHORT_NAMES]
         return make_tag(prefix, self, leave_out=[*in_prefix, "steps"])
+
+    def config(self) -> dict[str, Any]:
+        """The settings as the record holds them."""
+        return stored_flags(self)
 
     def extends(self, record: dict[str, Any]) -> bool:
         """Whether these settings ask for more of a run that has finished."""

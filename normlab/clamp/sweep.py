@@ -1,5 +1,6 @@
 """From folders of clamp logs to one table with a row per run, sorted into variants."""
 
+import contextlib
 import dataclasses
 import re
 import shlex
@@ -37,15 +38,22 @@ def read_sweep(folders: Iterable[Path], eps: float) -> tuple[pd.DataFrame, list[
 
     A free run at `eps` has a row in each variant that it matches.
     """
-    logs, notes = scan(folders)
-    runs = []
+    logs, unreadable = scan(folders)
+    runs: list[dict[str, Any]] = []
+    notes: list[str] = []
     for log in logs:
         try:
             runs.append(_describe(log, eps, notes))
         except UserError as error:
-            notes.append(f"left out: {log.path.name} {error}")
+            unreadable[log.path] = f"{log.path.name} {error}"
     if older := sum(not run["has_record"] for run in runs):
         notes.append(f"{older} logs have no record; their settings come from their file names")
+    for path, cause in unreadable.items():
+        notes.append(f"left out: {cause}")
+        # One that is named as a run may hide a knee, just as an unfinished run may.
+        with contextlib.suppress(UserError):
+            empty = pd.DataFrame({"step": []})
+            runs.append(_describe(Log(path, empty, None, "unfinished"), eps, []))
 
     clamped = [run for run in runs if run["clamp"] != "none"]
     variants = {run["variant"]: run for run in clamped}
@@ -133,7 +141,7 @@ def _nparam(config: Config) -> int:
 
 def _describe(log: Log, eps: float, notes: list[str]) -> dict[str, Any]:
     config, tag = config_of(log), log.path.stem
-    require("test_acc" in log.rows, "has no `test_acc` column")
+    require("test_acc" in log.rows or log.rows.empty, "has no `test_acc` column")
     rows = complete_columns(log.rows, config)
     losses = rows.filter(["train_loss", "test_loss"]).dropna(axis="columns", how="all")
     status = log.state or ("finished" if np.isfinite(losses).all(axis=None) else "diverged")

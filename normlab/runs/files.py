@@ -1,18 +1,20 @@
 """Read a run's record and log, and tell from them what state the run is in. Free of torch."""
 
+import fcntl
 import json
 import os
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from normlab.cli import UserError, read_text, require
 from normlab.runs.settings import Settings
 from normlab.tables import csv_lines, parse_csv
 
 FORMAT = 1
+WEIGHTS = ".weights.pt"  # the suffix of a run's final weights, if it keeps them
 BUSY = 75  # a trainer's exit status when another process has its run
 
 Record = dict[str, Any]
@@ -37,6 +39,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:  # a failed write does not say where
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -47,10 +51,14 @@ def read_record(path: Path) -> Record:
     except json.JSONDecodeError as error:
         raise UserError(f"the record {path} is damaged ({error})") from None
     require(isinstance(record, dict), f"the record {path} is damaged")
-    record = {"outcome": {}, "wall_seconds": 0} | record  # no result rests on these
+    record = {"outcome": {}, "wall_seconds": 0} | record  # reports can do without these
     for name, kind in _RECORD_FIELDS.items():
         require(isinstance(record.get(name), kind), f"the record {path} is damaged (bad `{name}`)")
         require(record["format"] <= FORMAT, f"the record {path} needs a newer normlab")
+    require(
+        isinstance(record["config"].get("steps", 0), int),
+        f"the record {path} is damaged (bad `steps`)",
+    )
     statuses = ("running", "finished", "diverged")
     require(record["status"] in statuses, f"the record {path} is damaged (bad `status`)")
     return record
@@ -62,6 +70,10 @@ def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
     `attrs["cut"]` tells whether the file ends in the middle of a row.
     """
     text = read_text(path)
+    if record and "\n" not in text:  # the run has not written a row yet
+        rows = pd.DataFrame({"step": []})
+        rows.attrs["cut"] = True
+        return rows
     lines, separator = csv_lines(text, "step", path)
     last, as_written = lines[-1], (record or {}).get("last_row") or ""
     # A missing line end alone is no cut: editors and spreadsheets drop it.
@@ -110,8 +122,7 @@ def inspect(settings: Settings) -> tuple[State, Record]:
             f"{log} comes from {record['experiment']} recipe {record['recipe']}, "
             f"and this code is {settings.experiment} recipe {settings.recipe}",
         )
-        # A log that a crash left without its first row is unfinished, not unreadable.
-        if record["status"] == "running" or b"\n" not in log.read_bytes().replace(b"\r", b"\n"):
+        if record["status"] == "running":
             return "unfinished", record
         state = state_of(record, read_log(log, record))
     except UserError as error:
@@ -125,10 +136,10 @@ def run_lock(settings: Settings) -> FileLock:
 
 
 def is_running(settings: Settings) -> bool:
-    if not run_file(settings, ".lock").exists():
-        return False
+    """Asks without writing, so that anyone who may read a log folder can."""
     try:
-        with run_lock(settings).acquire(timeout=0):
-            return False
-    except Timeout:
-        return True
+        with run_file(settings, ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # the call that filelock makes
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -27,9 +27,9 @@ def load(path: Path) -> Log:
     return Log(path, rows, None, "unfinished" if rows.attrs["cut"] else None)
 
 
-def scan(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
+def scan(folders: Iterable[Path]) -> tuple[list[Log], dict[Path, str]]:
     """The logs in these folders (not their subfolders), and why other CSV files were left out."""
-    logs, notes = [], []
+    logs, unreadable = [], {}
     for folder in {folder.resolve(): folder for folder in folders}.values():
         require(folder.is_dir(), f"--log_dir {folder} is not a folder")
         paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv")
@@ -38,8 +38,8 @@ def scan(folders: Iterable[Path]) -> tuple[list[Log], list[str]]:
             try:
                 logs.append(load(path))
             except (UserError, OSError) as error:
-                notes.append(f"left out: {str(error).replace(f'{folder}/', '')}")
-    return logs, notes
+                unreadable[path] = str(error).replace(f"{folder}/", "")
+    return logs, unreadable
 
 
 def read_logs(*folders: str | Path) -> pd.DataFrame:
@@ -47,8 +47,8 @@ def read_logs(*folders: str | Path) -> pd.DataFrame:
 
     `attrs["left_out"]` says which CSV files could not be read, and why.
     """
-    logs, notes = scan(Path(folder) for folder in folders or ["logs"])
-    require(logs, "; ".join(["no readable logs", *notes]))
+    logs, unreadable = scan(Path(folder) for folder in folders or ["logs"])
+    require(logs, "; ".join(["no readable logs", *unreadable.values()]))
     frames = []
     for log in logs:
         config = log.record["config"] | {"recipe": log.record["recipe"]} if log.record else {}
@@ -56,5 +56,5 @@ def read_logs(*folders: str | Path) -> pd.DataFrame:
         # A logged value wins over a setting of the same name, such as a scheduled lr.
         frames.append(log.rows.assign(**{k: v for k, v in about.items() if k not in log.rows}))
     table = pd.concat(frames, ignore_index=True).astype({"step": int})
-    table.attrs = {"left_out": notes}
+    table.attrs = {"left_out": list(unreadable.values())}
     return table

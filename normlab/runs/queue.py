@@ -1,6 +1,7 @@
 """Read a queue: text in, checked jobs out. Nothing here, or after it, hands a line to a shell."""
 
 import hashlib
+import os
 import re
 import shlex
 import sys
@@ -18,7 +19,7 @@ MOST_RUNS = 100_000
 Trainers = Mapping[Path, type[Settings]]  # by script; the first is for lines that name none
 
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
-_COMMENT = r"(?:^|(?<=\s))#.*"
+_COMMENT = r"\s#.*"
 _DASHES = "\u2010-\u2015\u2212"
 _LAUNCHER = re.compile(r"uv|poetry|run|(.*/)?(python[\d.]*|py)|--?[um]")
 
@@ -86,7 +87,10 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     """Lines without their comments, joined where they end in a backslash."""
     start, joined = 0, ""
     for number, line in enumerate([*text.split("\n"), ""], 1):
-        line = re.sub(f"({_QUOTED})|{_COMMENT}", r"\1", line.replace("\ufeff", "")).strip()
+        line = line.replace("\ufeff", "").strip()
+        if line.startswith("#"):
+            continue
+        line = re.sub(f"({_QUOTED})|{_COMMENT}", r"\1", line).strip()
         start = start if joined else number
         joined += " " + line.removesuffix("\\")
         if not line.endswith("\\"):
@@ -96,7 +100,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _expand(line: str) -> list[str]:
-    """Undo what word processors do, and expand braces; both only outside quotes."""
+    """Undo what word processors do, and expand braces and ~; all only outside quotes."""
     require("\0" not in line, "this is not plain text; save the queue as UTF-8")
     line = re.sub(f"({_QUOTED})|[“”]", lambda match: match[1] or '"', line)
     quoted = re.findall(_QUOTED, line)
@@ -107,9 +111,14 @@ def _expand(line: str) -> list[str]:
     bare = re.sub(r"\s", " ", bare)
     bare = re.sub(f"(?<!\\S)(-?[{_DASHES}][-{_DASHES}]?)(?=[a-z])", "--", bare)
     bare = re.sub(f"[{_DASHES}]", "-", bare).replace("…", "..")
-    bare = re.sub(r"\{.*?\}", lambda braces: re.sub(r" *([{},]|\.\.) *", r"\1", braces[0]), bare)
-    if comma := re.search(r"[{,](0,0\d+)", bare):
-        raise UserError(f"{comma[1]} looks like a decimal comma; write decimals with a point")
+    for braces in re.findall(r"\{.*?\}", bare):
+        require(
+            not re.search(r"\d,0\d|^\{ *\d+,\d+(, +\d+,\d+)+ *\}", braces),
+            f"{braces} seems to hold a comma inside a number; write 0.5 and 8000",
+        )
+        bare = bare.replace(braces, re.sub(r" *([{},]|\.\.) *", r"\1", braces))
+    quoted.append(shlex.quote(os.path.expanduser("~")))
+    bare = re.sub(r"(?<![^ ={,])~(?=/| |$)", f"\0q{len(quoted) - 1}\0", bare)
     lines = bracex.iexpand(bare, limit=MOST_RUNS)
     return [re.sub("\0q(\\d+)\0", lambda match: quoted[int(match[1])], one) for one in lines]
 
@@ -126,7 +135,8 @@ def _job(words: list[str], queue_dir: Path, trainers: Trainers, log_dir: Path | 
     if log_dir:
         args = [*args, f"--log_dir={log_dir}"]
     if script not in trainers:
-        return Job(script, tuple(args), None, (log_dir or Path("logs")).resolve())
+        folders = re.findall("\0--log[_-]dir[=\0]([^\0]+)", "\0".join(["", *args]))
+        return Job(script, tuple(args), None, Path(["logs", *folders][-1]).resolve())
     settings = parse_flags_quickly(trainers[script], args)
     return Job(script, tuple(args), settings, settings.log_dir.resolve())
 

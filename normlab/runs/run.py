@@ -1,8 +1,6 @@
 """A trainer's side of a run: its lock, log, record and checkpoint, and going on after a stop."""
 
-import dataclasses
 import hashlib
-import io
 import itertools
 import json
 import os
@@ -12,7 +10,6 @@ import signal
 import subprocess
 import threading
 import time
-import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -23,8 +20,8 @@ import torch
 from filelock import Timeout
 from threadpoolctl import threadpool_limits
 
-from normlab.cli import require
-from normlab.runs import files
+from normlab.cli import make_folder, require
+from normlab.runs import files, tensors
 from normlab.runs.files import Record, run_file
 from normlab.runs.settings import Settings
 
@@ -108,49 +105,47 @@ class Run:
             "log_bytes": self._log_bytes,
             "log_sha256": hashlib.sha256(self._written[: self._log_bytes]).hexdigest(),
         }
-        torch.save({"format": files.FORMAT, **state}, buffer := io.BytesIO())
-        files.write_atomically(run_file(self.settings, ".ckpt"), buffer.getvalue())
+        tensors.save(run_file(self.settings, ".ckpt"), state)
         self._saved_at = time.monotonic()
 
     def _load_checkpoint(self) -> dict[str, Any] | None:
         path, settings = run_file(self.settings, ".ckpt"), self.settings
-        try:
-            # torch.load skips the archive's checksums, and would read flipped bits as weights.
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():
-                    raise ValueError
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-            so_far = self._log.read_bytes()[: saved["log_bytes"]]
-            if (saved["engine"], saved["device"]) != (
-                settings.engine,
-                torch.device(settings.device).type,
-            ):
-                problem = f"is from the {saved['engine']} engine on {saved['device']}"
-            elif hashlib.sha256(so_far).hexdigest() != saved["log_sha256"]:
-                problem = "does not match the log"
-            else:
-                self._written += so_far
-                return saved
-        except Exception:  # a damaged archive can raise nearly anything
+        saved = tensors.load(path)
+        if not saved or "log_sha256" not in saved:
             problem = "is damaged" if path.exists() else "is missing"
+        elif (saved["engine"], saved["device"]) != (
+            settings.engine,
+            torch.device(settings.device).type,
+        ):
+            problem = f"is from the {saved['engine']} engine on {saved['device']}"
+        elif (
+            hashlib.sha256(so_far := self._log.read_bytes()[: saved["log_bytes"]]).hexdigest()
+            != saved["log_sha256"]
+        ):
+            problem = "does not match the log"
+        else:
+            self._written += so_far
+            return saved
         print(f"{settings.tag}: starting again, since its checkpoint {problem}")
         return None
 
     def _set_aside(self) -> None:
-        """Move an earlier log and record into old/, under a name that is free."""
+        """Move an earlier log, record and weights into old/, under a name that is free."""
         tag, old = self.settings.tag, self.settings.log_dir / "old"
         if self._log.exists():
             old.mkdir(exist_ok=True)
             names = (f"{tag}.{n}" if n else tag for n in itertools.count())
             name = next(name for name in names if not (old / f"{name}.csv").exists())
-            for suffix in (".csv", ".json"):  # the log first: without one, a run is simply new
+            # The log first: without one, a run is simply new.
+            for suffix in (".csv", ".json", files.WEIGHTS):
                 if run_file(self.settings, suffix).exists():
                     run_file(self.settings, suffix).replace(old / (name + suffix))
         run_file(self.settings, ".ckpt").unlink(missing_ok=True)
 
     def _write_record(self, outcome: dict[str, Any]) -> None:
-        config = dataclasses.asdict(self.settings) | {"steps": self.budget}
-        del config["log_dir"], config["force"]
+        config = self.settings.config()
+        if "steps" in config:
+            config["steps"] = self.budget
         libraries = {name: version(name) for name in ("torch", "numpy", "numba")}
         record = {
             "format": files.FORMAT,
@@ -171,13 +166,21 @@ class Run:
         files.write_atomically(run_file(self.settings, ".json"), text.encode())
 
 
-def execute(settings: AnySettings, train: Callable[[AnySettings, Run], None]) -> int:
-    """Call `train` unless the run is done or another process has it; return an exit status."""
+def execute(
+    settings: AnySettings,
+    train: Callable[[AnySettings, Run], None],
+    prepare: Callable[[], object] = lambda: None,
+) -> int:
+    """Call `train` unless the run is done or another process has it; return an exit status.
+
+    `prepare` may still refuse a run that is due, before any file is made.
+    """
     _check_device(settings.device)
     with ExitStack() as stack:
         state, record = ("new", {}) if settings.force else files.inspect(settings)
         if state in ("new", "unfinished"):
-            settings.log_dir.mkdir(parents=True, exist_ok=True)
+            prepare()
+            make_folder(settings.log_dir, "--log_dir")
             try:  # a worker that only looks at the lock holds it for a moment
                 stack.enter_context(files.run_lock(settings).acquire(timeout=1))
             except Timeout:

@@ -1,7 +1,8 @@
 """What the run machinery needs from an experiment's settings, and how settings become a tag."""
 
 import dataclasses
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -9,7 +10,7 @@ from normlab.cli import require
 
 # How and where a run is computed. They are in no tag.
 MACHINE_FLAGS = frozenset({"engine", "device", "threads", "log_dir", "force"})
-_LONGEST_TAG = 230  # file names end at 255 bytes
+_LONGEST_TAG = 210  # file names end at 255 bytes, and suffixes follow
 
 
 class Settings(Protocol):
@@ -34,6 +35,9 @@ class Settings(Protocol):
     @property
     def force(self) -> bool: ...
 
+    def config(self) -> dict[str, Any]:
+        """The settings as the record holds them."""
+
     def extends(self, record: dict[str, Any]) -> bool:
         """Whether these settings ask for more of a run that has finished."""
 
@@ -44,6 +48,37 @@ def spell(value: object) -> str:
         short = f"{value + 0.0:g}"  # -0.0 + 0.0 is 0.0
         return short if float(short) == value else repr(value)
     return str(value)
+
+
+def check_ranges(settings: Settings, limits: Mapping[str, tuple[float, float]]) -> None:
+    for name, (low, high) in limits.items():
+        if isinstance(value := getattr(settings, name), int | float):
+            message = f"--{name} must be from {spell(low)} to {spell(high)}, not {spell(value)}"
+            require(low <= value <= high, message)
+
+
+def settle_machine_flags(settings: Settings) -> None:
+    """For `__post_init__`: choose the engine if none was named, and check the rest."""
+    device = settings.device
+    engine = settings.engine or ("fast" if device == "cpu" else "plain")
+    object.__setattr__(settings, "engine", engine)
+    object.__setattr__(settings, "log_dir", Path(settings.log_dir))
+    check_ranges(settings, {"threads": (1, 1_024)})
+    require(
+        re.fullmatch(r"cpu|(cuda|mps|xpu)(:(0|[1-9]\d?))?", device),
+        f"--device {device} is unknown; use cpu, cuda, cuda:N or mps",
+    )
+    require(
+        engine == "plain" or device == "cpu",
+        f"--engine fast needs --device cpu; use --engine plain on {device}",
+    )
+
+
+def stored_flags(settings: Settings) -> dict[str, Any]:
+    """All but the folder, which would name a place on one machine, and --force."""
+    flags = dataclasses.asdict(settings)
+    del flags["log_dir"], flags["force"]
+    return flags
 
 
 def make_tag(prefix: str, settings: Settings, leave_out: Collection[str]) -> str:

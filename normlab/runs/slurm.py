@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from normlab.cli import require
+from normlab.cli import make_folder, require
 from normlab.runs.files import write_atomically
 from normlab.runs.queue import Job
 from normlab.runs.worker import job_environment
@@ -32,7 +32,7 @@ def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None,
         # Slurm reads % in this path as a pattern, and drops backslashes.
         require("\\" not in str(folder), f"Slurm cannot write to {folder}; use a path without \\")
         output = str(folder).replace("%", "%%") + "/%A_%a.out"
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder, "--log_dir")
         name = f"normlab-{_digest(os.fsencode(log_dir))}"
         with FileLock(folder / "submit.lock"):
             if listed := _call(["squeue", "--all", "--noheader", f"--name={name}", "--format=%F"]):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from normlab.cli import UserError, read_text
+from normlab.cli import UserError, make_folder, read_text
 from normlab.runs import files
 from normlab.runs.queue import Job, Trainers, parse_queue
 
@@ -24,10 +24,9 @@ def job_state(job: Job) -> tuple[str, files.Record]:
     """A `files.State`, or `running`; raises `UserError` for a run that must not be touched."""
     if job.settings is None:
         return "new", {}
-    state, record = files.inspect(job.settings)
-    if state in ("new", "unfinished") and files.is_running(job.settings):
-        return "running", record
-    return state, record
+    if files.is_running(job.settings):  # asked first, since its files may be on the move
+        return "running", {}
+    return files.inspect(job.settings)
 
 
 def job_environment() -> dict[str, str]:
@@ -86,7 +85,10 @@ class Worker:
         try:
             for job in list(self._pending.values()):
                 self._look_at(job)
-            self._say(f"skipped {self._done} runs that have ended" if self._done else "starting")
+            skipped = f"skipped {self._done} runs that have ended" if self._done else ""
+            self._say(
+                skipped or ("starting" if self._pending else f"nothing to run in {self._queue}")
+            )
             while not self._stop_signal:
                 self._collect()
                 if len(self._children) < len(self._gpus):
@@ -159,7 +161,7 @@ class Worker:
                 try:
                     self._children[free[0]] = self._spawn(job, self._gpus[free[0]])
                     free.pop(0)
-                except OSError as error:
+                except (UserError, OSError) as error:
                     self._settle(job, f"failed: {job.name}: {error}", failed=True)
         changed, self._elsewhere = elsewhere != self._elsewhere, elsewhere
         if changed and elsewhere and not self._children:
@@ -167,7 +169,7 @@ class Worker:
 
     def _spawn(self, job: Job, gpu: str | None) -> _Child:
         env = job_environment() | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
-        job.log_dir.mkdir(parents=True, exist_ok=True)
+        make_folder(job.log_dir, "--log_dir")
         with job.console.open("ab") as console:
             command = job.command(gpu=bool(gpu))
             process = subprocess.Popen(
