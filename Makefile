@@ -16,6 +16,9 @@ demo: install
 	./width_worker.sh demo/queue.txt --log_dir demo/logs
 	$(BIN)/python width_summarize.py --log_dir demo/logs --out_dir demo
 	$(BIN)/python fig_width_knee.py --out_dir demo
+	$(BIN)/python ngpt_train.py --width 32 --depth 2 --context 64 --epochs 60 --log_dir demo/ngpt
+	$(BIN)/python ngpt_sample.py demo/ngpt/ngpt_w32_d2_seed0_context64_epochs60.weights.pt \
+		--prompt 'It is a truth' --temperature 0.7 --length 200
 
 test: install
 	$(BIN)/pytest
@@ -30,7 +33,9 @@ results: install
 	$(BIN)/python width_summarize.py
 	$(BIN)/python fig_width_knee.py
 	$(BIN)/python width_reproduction.py
+	NORMLAB_CORPUS= $(BIN)/python ngpt_grid.py --report_only
 
 bench: install
 	$(BIN)/python -m benchmarks.clamp_step
+	$(BIN)/python -m benchmarks.ngpt_step
 	$(BIN)/python -m benchmarks.worker_scaling

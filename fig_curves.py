@@ -2,7 +2,8 @@
 
     python fig_curves.py logs/total88_lr0.001_T1_seed0_wd0{,_eps1e-16}.csv
 
-Draws fig_curves: accuracy, loss, weight norm and gradient against step, with Adam's eps marked.
+Draws fig_curves: accuracy, loss, weight norm and gradient against step, with Adam's eps marked;
+or for nGPT runs, losses, learning rate and gradient.
 """
 
 import contextlib
@@ -19,15 +20,23 @@ from matplotlib.lines import Line2D
 from normlab import plot
 from normlab.clamp.sweep import complete_columns, config_of
 from normlab.cli import Argv, UserError, command, parse_flags, require
-from normlab.runs.logs import load
+from normlab.runs.logs import Log, load
 
 # Per panel: its label and scale, then the column drawn solid and the one drawn dashed.
-_PANELS = [
-    ("accuracy", "linear", "test_acc", "train_acc"),
-    ("loss (nats)", "log", "test_loss", "train_loss"),
-    ("total weight norm", "linear", "norm_total", None),
-    ("grad_rms", "log", "grad_rms", None),
-]
+_PANELS: dict[str, list[tuple[str, str, str, str | None]]] = {
+    "test": [  # a clamp run
+        ("accuracy", "linear", "test_acc", "train_acc"),
+        ("loss (nats)", "log", "test_loss", "train_loss"),
+        ("total weight norm", "linear", "norm_total", None),
+        ("grad_rms", "log", "grad_rms", None),
+    ],
+    "validation": [  # an nGPT run
+        ("loss (nats per character)", "linear", "val_loss", "train_loss"),
+        ("the epoch's worst training loss", "linear", "max_train_loss", None),
+        ("learning rate", "linear", "lr", None),
+        ("the epoch's largest gradient norm", "log", "max_grad_norm", None),
+    ],
+}
 
 
 @dataclass(frozen=True)
@@ -45,21 +54,34 @@ class Flags:
         require(self.logs, "name at least one log, such as logs/TAG.csv")
 
 
+def _kind(logs: list[Log]) -> str:
+    """The key of `_PANELS` that fits them all."""
+    kinds = set()
+    for log in logs:
+        fitting = {kind for kind, panels in _PANELS.items() if panels[0][2] in log.rows}
+        require(fitting or log.rows.empty, f"{log.path} has neither `test_acc` nor `val_loss`")
+        kinds |= fitting
+    require(kinds, "these logs have no rows yet")
+    require(len(kinds) == 1, "clamp and nGPT logs have different curves; draw them apart")
+    return kinds.pop()
+
+
 @command
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
-    figure, axes = plot.panels(len(_PANELS), columns=2, size=(4.6, 3.0))
+    logs = [load(path) for path in flags.logs]
+    kind = _kind(logs)
+    panels = _PANELS[kind]
+    figure, axes = plot.panels(len(panels), columns=2, size=(4.6, 3.0))
     names_differ = len({path.stem for path in flags.logs}) == len(flags.logs)
     handles, eps_values = [], set()
-    for path, colour in zip(flags.logs, itertools.cycle(plot.PALETTE)):
-        log = load(path)
-        rows = log.rows
-        require("test_acc" in rows, f"{path} has no `test_acc` column, so it is not a run's log")
+    for log, colour in zip(logs, itertools.cycle(plot.PALETTE)):
+        path, rows = log.path, log.rows
         with contextlib.suppress(UserError):  # a renamed log still has curves
             config = config_of(log)
             rows = complete_columns(rows, config)
             eps_values.add(config["eps"])
-        for ax, (_, scale, *columns) in zip(axes, _PANELS, strict=True):
+        for ax, (_, scale, *columns) in zip(axes, panels, strict=True):
             for column, style in zip(columns, ("-", "--"), strict=True):
                 if column in rows:
                     values = (
@@ -85,7 +107,7 @@ def main(argv: Argv = None) -> None:
             xycoords=("axes fraction", "data"),
             textcoords="offset points",
         )
-    for ax, (label, scale, *_) in zip(axes, _PANELS, strict=True):
+    for ax, (label, scale, *_) in zip(axes, panels, strict=True):
         drawn = any(pd.notna(line.get_ydata()).any() for line in ax.lines)
         ax.set(xlabel="step", ylabel=label, yscale=scale if drawn else "linear")
         if not drawn:
@@ -94,10 +116,10 @@ def main(argv: Argv = None) -> None:
         0, 1.1 * axes[2].get_ylim()[1]
     )  # else a clamped norm's rounding fills the panel
     keys = [
-        Line2D([], [], color=plot.GREY, label="test"),
+        Line2D([], [], color=plot.GREY, label=kind),
         Line2D([], [], color=plot.GREY, linestyle="--", label="train"),
     ]
-    axes[0].legend(handles=keys, loc="lower right")
+    axes[0].legend(handles=keys, loc="lower right" if kind == "test" else "upper right")
     # The legend gets room of its own, however many runs there are.
     figure.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2)
     plot.save(figure, flags.out_dir, "fig_curves", flags.format)

@@ -8,18 +8,15 @@ the same machine.
 """
 
 import copy
-import resource
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable
 from unittest import mock
 
 import pandas as pd
 import torch
 
 import clamp_gen
+from benchmarks.measure import best_flops_per_second, peak_megabytes, seconds
 from normlab import tables
 from normlab.clamp.model import MLP, clamp_norm, make_task
 from normlab.clamp.settings import ClampSettings
@@ -29,20 +26,6 @@ SETTINGS = ClampSettings(clamp="total", norm=100, steps=3000)
 FLAGS = ["--clamp", "total", "--norm", "100", "--steps", "3000"]
 FLOPS = 3 * 2 * SETTINGS.n_train * SETTINGS.d_hid * SETTINGS.p  # the output layer's three products
 PHASES = {"fresh": (50, 1000), "saturated": (2050, 3000)}  # by step
-
-
-def seconds(function: Callable[[], object], calls: int = 1) -> float:
-    began = time.perf_counter()
-    for _ in range(calls):
-        function()
-    return (time.perf_counter() - began) / calls
-
-
-def best_flops_per_second(size: int = 1024) -> float:
-    """Of a large float32 product, by PyTorch's BLAS or NumPy's, whichever is faster."""
-    x = torch.rand(size, size)
-    best = min(seconds(lambda m=m: m @ m) for m in (x, x.numpy()) * 2)  # type: ignore[misc]
-    return 2 * size**3 / best
 
 
 def textbook_seconds(model: MLP) -> float:
@@ -76,16 +59,9 @@ def time_steps(log_dir: str) -> pd.DataFrame:
     return pd.DataFrame(samples, columns=["step", "fast", "textbook", "floor"]).set_index("step")
 
 
-def peak_megabytes(log_dir: str) -> float:
-    command = [sys.executable, clamp_gen.__file__, *FLAGS, "--log_dir", log_dir, "--force"]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as log_dir:
-        peak = peak_megabytes(log_dir)  # first, since a child starts with its parent's peak
+        peak = peak_megabytes([clamp_gen.__file__, *FLAGS, "--log_dir", log_dir])
         samples = time_steps(f"{log_dir}/timed")
     rows = []
     for phase, (first, last) in PHASES.items():

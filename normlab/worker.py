@@ -13,14 +13,16 @@ import tyro
 
 from normlab.clamp.settings import ClampSettings
 from normlab.cli import Argv, UserError, command, parse_flags, read_text, require
+from normlab.ngpt.settings import NGPTSettings
 from normlab.runs import slurm
 from normlab.runs.queue import Trainers, parse_queue
 from normlab.runs.worker import Worker, job_state, progress
 
 _ROOT = Path(__file__).resolve().parents[1]
-_TRAINERS: Trainers = {_ROOT / "clamp_gen.py": ClampSettings}
+_TRAINERS: Trainers = {_ROOT / "clamp_gen.py": ClampSettings, _ROOT / "ngpt_train.py": NGPTSettings}
 _DEFAULT_QUEUE = Path("width_queue.txt")
 _MOST_JOBS = 4_096
+_ASKS_FOR_GPU = re.compile(r"(--gres[= ]\S*gpu|--gpus|(^| )-G)(?!\S*[:=]0( |$))")
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ def _survey(queue: Path, flags: Flags) -> int:
     count = Counter(state for _, state in states)
     done = count["finished"] + count["diverged"]
     summary = progress(done, count["running"], len(pending), seconds, len(_slots(flags)))
-    gpu = bool(flags.gpus) or "gpu" in (flags.gres or "")
+    options = _sbatch_options(flags)
+    gpu = bool(flags.gpus or _ASKS_FOR_GPU.search(" ".join(options)))
     if flags.status:
         for job, state in states:
             if state not in ("new", "finished") or not job.settings:
@@ -125,7 +128,7 @@ def _survey(queue: Path, flags: Flags) -> int:
             )
         print(f"{len(jobs)} runs: {summary}", file=sys.stderr)
     elif pending:
-        slurm.submit(pending, _sbatch_options(flags), throttle=flags.jobs, gpu=gpu)
+        slurm.submit(pending, options, throttle=flags.jobs, gpu=gpu)
     else:
         print(f"nothing to submit: {summary}")
     return 2 if problems else 0

@@ -91,11 +91,27 @@ def test_status_and_dry_run_change_nothing(capsys):
         assert sorted(Path().rglob("*")) == before
 
 
+@pytest.mark.parametrize(
+    ("option", "on_gpu"),
+    [
+        ("--gres=gpu:a100:1", True),
+        ("--sbatch=--gpus=1", True),
+        ("--gres=gpu:0", False),
+        ("--partition=gpu", False),
+    ],
+)
+def test_a_gpu_asked_of_slurm_is_used(option, on_gpu, capsys):
+    Path("queue").write_text(TINY)
+    assert worker.main(["queue", "--slurm", "--dry_run", option]) == 0
+    assert ("--device cuda" in capsys.readouterr().out) == on_gpu
+
+
 def test_it_waits_for_a_run_that_another_process_has(capsys):
     log = made_up_log(None, last=500, status="running")
-    with FileLock(log.with_suffix(".lock")):
-        threading.Timer(1.5, made_up_log, [1000]).start()
-        assert drain("--seed 0")[0] == 0
+    lock = FileLock(log.with_suffix(".lock"), thread_local=False)
+    lock.acquire()
+    threading.Timer(2, lambda: (made_up_log(1000), lock.release())).start()
+    assert drain("--seed 0")[0] == 0
     assert "waiting for" in capsys.readouterr().out and not log.with_suffix(".out").exists()
 
 

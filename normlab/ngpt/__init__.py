@@ -1,0 +1,1 @@
+"""The nGPT experiment: corpus, model, engines and verdicts."""

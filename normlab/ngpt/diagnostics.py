@@ -1,0 +1,45 @@
+"""What an nGPT run measures besides its training loss."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from normlab.ngpt.fast import FastEngine
+from normlab.ngpt.model import NGPT, Gain, PlainEngine
+
+
+@torch.no_grad()
+def mean_loss(engine: FastEngine | PlainEngine, groups: Iterable[Tensor], batch_size: int) -> float:
+    """Per character, over groups of windows that may differ in length."""
+    batches = [batch for windows in groups for batch in windows.split(batch_size)]
+    device = engine.model.embedding.device
+    total = sum(float(engine.loss(batch.to(device))) * batch[:, 1:].numel() for batch in batches)
+    return total / sum(batch[:, 1:].numel() for batch in batches)
+
+
+@torch.no_grad()
+def gains(model: NGPT) -> dict[str, float]:
+    return {name: float(part()) for name, part in model.named_modules() if isinstance(part, Gain)}
+
+
+@torch.no_grad()
+def turning_angles(model: NGPT, windows: Tensor) -> dict[str, float]:
+    """The mean angle, in degrees, by which each sub-module turns the hidden state."""
+    subs = {
+        f"layers.{name}": sub for name, sub in model.layers.named_modules() if name.count(".") == 1
+    }
+    states: list[Tensor] = []  # what each sub-module reads, then what the last layer returns
+    hooks = [
+        sub.register_forward_pre_hook(lambda _, h: states.append(h[0])) for sub in subs.values()
+    ]
+    hooks.append(model.layers[-1].register_forward_hook(lambda _, __, h: states.append(h)))
+    chords = []
+    for window in windows.to(model.embedding.device):
+        states.clear()
+        model(window[None, :-1])
+        chords.append(torch.cat(states).diff(dim=0).norm(dim=-1))
+    for hook in hooks:
+        hook.remove()
+    angles = 2 * (torch.cat(chords, dim=1) / 2).clamp(max=1).asin().rad2deg()
+    return dict(zip(subs, angles.mean(dim=1).tolist(), strict=True))

@@ -1,0 +1,143 @@
+"""The flags of an nGPT run, their checks and its tag. Free of torch."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from normlab.cli import require
+from normlab.ngpt import corpus
+from normlab.runs.settings import check_ranges, make_tag, settle_machine_flags, stored_flags
+
+_LIMITS = {
+    "width": (1, 16_384),
+    "depth": (1, 1_024),
+    "heads": (1, 1_024),
+    "head_dim": (2, 1_024),
+    "context": (2, 65_536),
+    "batch_size": (1, 65_536),
+    "lr": (1e-12, 1e6),
+    "epochs": (1, 10**7),
+    "steps_per_epoch": (1, 10**7),
+    "seed": (0, 2**32 - 1),
+}
+_MOST_PARAMETERS = 2 * 10**9
+_MOST_ACTIVATIONS = 5 * 10**10
+
+
+@dataclass(frozen=True)
+class NGPTSettings:
+    """Train one simplified nGPT on a text, character by character."""
+
+    experiment: ClassVar[str] = "ngpt"
+    recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
+
+    width: int = 64
+    """The size of the hidden state."""
+    depth: int = 4
+    """Layers."""
+    heads: int = 8
+    """Attention heads."""
+    head_dim: int = 8
+    """The size of each head; even, since rotary positions turn pairs."""
+    context: int = 512
+    """Characters in a window."""
+    batch_size: int = 16
+    """Windows in a step."""
+    lr: float = 1e-2
+    """The peak learning rate. The schedule starts and ends at a hundredth of it."""
+    epochs: int = 100
+    """Rows of the log."""
+    steps_per_epoch: int = 10
+    """Steps between the log's rows."""
+    seed: int = 0
+    """Sets the initial weights and the batches."""
+    text: Path | None = None
+    """Your own text. Unless given: the file that NORMLAB_CORPUS names, or Pride and Prejudice."""
+    encoding: str = "utf-8-sig"
+    """Of --text."""
+    keep_boilerplate: bool = False
+    """Keep Project Gutenberg's header, credits and licence."""
+    engine: Literal["fast", "plain"] | None = None
+    """Fused CPU kernels, or plain PyTorch. Unless given: fast on the CPU, plain elsewhere."""
+    device: str = "cpu"
+    """A PyTorch device, such as cpu, cuda or cuda:1."""
+    threads: int = 1
+    """CPU threads for PyTorch and BLAS; the fast engine's own kernels use one."""
+    log_dir: Path = Path("logs/ngpt")
+    """Where the log, record, checkpoint and weights go."""
+    force: bool = False
+    """Start again, after moving an earlier log, record and weights into old/."""
+
+    def __post_init__(self) -> None:
+        settle_machine_flags(self)
+        text = self.text or os.environ.get("NORMLAB_CORPUS")
+        object.__setattr__(self, "text", Path(text) if text else None)
+        object.__setattr__(self, "lr", float(self.lr))
+        check_ranges(self, _LIMITS)
+        require(
+            self.head_dim % 2 == 0,
+            f"--head_dim {self.head_dim} is odd; rotary positions need an even one",
+        )
+        inner = self.heads * self.head_dim
+        require(
+            self.depth * self.width * (8 * self.width + 4 * inner) <= _MOST_PARAMETERS,
+            f"past the limit of {_MOST_PARAMETERS:,} parameters; lower --width or --depth",
+        )
+        require(
+            self.batch_size * self.context * self.depth * (12 * self.width + 6 * inner)
+            <= _MOST_ACTIVATIONS,
+            f"past the limit of {_MOST_ACTIVATIONS:,} activations; lower --batch_size or --context",
+        )
+        _ = self.tag  # which reads a user's text, and checks it
+
+    def read_text(self) -> str:
+        if self.text:
+            text = corpus.read_corpus(self.text, self.encoding, self.keep_boilerplate)
+        else:
+            text = corpus.novel(self.keep_boilerplate)
+        held_out = len(text) - corpus.training_length(len(text))
+        require(
+            held_out >= self.context,
+            f"{self.text or 'the novel'} is too short: its held-out fifth has {held_out} "
+            f"characters, fewer than --context {self.context}",
+        )
+        return text
+
+    @functools.cached_property
+    def text_sha256(self) -> str:
+        """Known beforehand for the novel, so that reports and queues need not fetch it."""
+        if self.text:
+            return corpus.sha256(self.read_text())
+        return corpus.NOVEL_SHA256[self.keep_boilerplate]
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    @property
+    def warmup_steps(self) -> int:
+        return self.steps // 10
+
+    @property
+    def tag(self) -> str:
+        prefix = f"ngpt_w{self.width}_d{self.depth}_seed{self.seed}"
+        text = (
+            ""
+            if self.text_sha256 == corpus.NOVEL_SHA256[False]
+            else f"_text{self.text_sha256[:12]}"
+        )
+        return (
+            make_tag(prefix, self, leave_out=["width", "depth", "seed", "text", "encoding"]) + text
+        )
+
+    def config(self) -> dict[str, Any]:
+        """The settings as the record holds them."""
+        flags = stored_flags(self)
+        del flags["text"], flags["encoding"]
+        return flags | {"text_sha256": self.text_sha256}
+
+    def extends(self, record: dict[str, Any]) -> bool:
+        """Never: another length has another schedule, and so is another run."""
+        return False

@@ -1,0 +1,39 @@
+"""A trained model in one file, with its vocabulary and settings."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from normlab.cli import UserError, require
+from normlab.ngpt.data import Vocabulary
+from normlab.ngpt.model import NGPT
+from normlab.runs import tensors
+from normlab.runs.files import FORMAT
+
+
+def build_model(vocabulary: Vocabulary, config: dict[str, Any]) -> NGPT:
+    shape = {name: config[name] for name in ("width", "depth", "heads", "head_dim", "context")}
+    return NGPT(len(vocabulary), **shape)
+
+
+def save_weights(path: Path, model: NGPT, vocabulary: Vocabulary, config: dict[str, Any]) -> None:
+    weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+    tensors.save(path, {"config": config, "vocabulary": vocabulary.characters, "weights": weights})
+
+
+def load_weights(path: str | Path) -> tuple[NGPT, Vocabulary]:
+    """The plain model, on the CPU, and its vocabulary, from a run's TAG.weights.pt."""
+    require(
+        Path(path).is_file(),
+        f"there is no file {path}; weights are not in git, so train into another --log_dir",
+    )
+    saved = tensors.load(Path(path))
+    if not saved or not {"config", "vocabulary", "weights"} <= saved.keys():
+        raise UserError(f"{path} is damaged, or is not a run's TAG.weights.pt")
+    require(saved["format"] <= FORMAT, f"{path} needs a newer normlab")
+    vocabulary = Vocabulary(saved["vocabulary"])
+    with torch.random.fork_rng(devices=[]):  # loading should not use up the caller's random numbers
+        model = build_model(vocabulary, saved["config"])
+    model.load_state_dict(saved["weights"])
+    return model, vocabulary

@@ -1,0 +1,143 @@
+"""Texts as people have them, and the download, which is served from loopback."""
+
+import hashlib
+import http.server
+import math
+import threading
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pooch
+import pytest
+import torch
+
+from normlab.cli import UserError
+from normlab.ngpt import corpus
+from normlab.ngpt.data import Data
+from normlab.ngpt.settings import NGPTSettings
+
+STORY = "A CAFÉ\n\n" + "Zoë read; the end of it was near.\n" * 20
+EBOOK = (
+    "A header\n*** START OF THIS PROJECT GUTENBERG EBOOK A ***\n\n"
+    "Produced by some\nvolunteers\n\n\n"
+    f"{STORY}\n\nEnd of the Project Gutenberg EBook of A\n"
+    "*** END OF THIS PROJECT GUTENBERG ***\nLicence\n"
+)
+
+
+def settings_for(content, **flags):
+    Path("text").write_bytes(content)
+    return NGPTSettings(text=Path("text"), **{"context": 8} | flags)
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        (STORY.replace("\n", "\r\n").encode("utf-8-sig"), "utf-8-sig"),
+        (STORY.replace("\n", "\r").rstrip().encode("utf-8-sig"), "utf-8"),
+        (unicodedata.normalize("NFD", STORY).encode(), "utf-8-sig"),
+        (STORY.encode("cp1252"), "cp1252"),
+        (STORY.encode("utf-16"), "utf-16"),
+        (EBOOK.encode(), "utf-8-sig"),
+    ],
+)
+def test_one_text_however_saved(content, encoding):
+    settings = settings_for(content, encoding=encoding)
+    assert settings.read_text() == STORY
+    assert (
+        settings.tag
+        == f"ngpt_w64_d4_seed0_context8_text{hashlib.sha256(STORY.encode()).hexdigest()[:12]}"
+    )
+
+
+def test_boilerplate_can_be_kept():
+    assert settings_for(EBOOK.encode(), keep_boilerplate=True).read_text() == EBOOK
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "cause"),
+    [
+        (b" \n", {}, "empty"),
+        (b"too short", {}, "--context"),
+        (b"\x7fELF\0\0\1" * 50, {}, "binary"),
+        (STORY.encode("cp1252"), {}, "--encoding"),
+        (STORY.encode("utf-16"), {}, "--encoding"),
+        (STORY.encode(), {"encoding": "klingon"}, "--encoding klingon"),
+        (STORY.encode(), {"head_dim": 7}, "odd"),
+        (STORY.encode(), {"width": 16_000, "depth": 99}, "limit"),
+    ],
+)
+def test_refusals(content, flags, cause):
+    with pytest.raises(UserError, match=cause):
+        settings_for(content, **flags)
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """Serves `body` as the novel, with no Debian to fall back on, and counts its `requests`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        body, requests = EBOOK.encode(), 0
+
+        def do_GET(self):
+            Handler.requests += 1
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(EBOOK.encode())))
+            self.end_headers()
+            self.wfile.write(self.body)
+
+    def no_debian():
+        raise FileNotFoundError("no apt-get")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path / name)
+        monkeypatch.setattr(corpus, "_URL", f"http://127.0.0.1:{httpd.server_port}/1342.txt")
+        monkeypatch.setattr(corpus, "_URL_SHA256", corpus.sha256(EBOOK))
+        monkeypatch.setattr(
+            corpus, "NOVEL_SHA256", {False: corpus.sha256(STORY), True: corpus.sha256(EBOOK)}
+        )
+        monkeypatch.setattr(corpus, "from_debian", no_debian)
+        yield Handler
+        httpd.shutdown()
+
+
+def test_runs_that_start_at_once_share_one_download(server):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(corpus.novel, [False, True] * 2)) == [STORY, EBOOK] * 2
+    assert server.requests == 1
+    Path("normlab/1342.txt").write_text("a damaged cache")
+    assert corpus.novel(False) == STORY and server.requests == 2
+
+
+@pytest.mark.parametrize(
+    "body", [EBOOK.encode()[:99], b"<html>Sorry</html>".ljust(len(EBOOK.encode()))]
+)
+def test_a_bad_download_is_never_trained_on(server, body, monkeypatch):
+    server.body = body
+    with pytest.raises(UserError, match=r"(?s)127\.0\.0\.1.*no apt-get.*NORMLAB_CORPUS"):
+        corpus.novel(False)
+    monkeypatch.setattr(corpus, "from_debian", lambda: STORY)
+    assert corpus.novel(False) == corpus.novel(False) == STORY and server.requests == 2
+    with pytest.raises(UserError, match="no boilerplate"):
+        corpus.novel(True)
+
+
+@pytest.mark.parametrize("length", [40, 41, 45, 46, 333, 9000])
+def test_windows_cover_the_held_out_fifth_once_and_batches_avoid_it(length):
+    data = Data("".join(map(chr, range(100, 100 + length))), context=8)  # token n is at place n
+    cut = int(0.8 * length)
+    targets = torch.cat([windows[:, 1:].flatten() for windows in data.held_out_windows()])
+    assert targets.tolist() == list(range(cut + 1, length))
+    starts = data.validation_windows()[:, 0]
+    assert len(set(starts.tolist())) == min(64, max(1, (length - cut - 1) // 8))
+    batch = data.batch(500, seed=0, step=3)
+    assert batch.shape == (500, 9) and batch.max() < cut and (batch.diff() == 1).all()
+
+
+def test_bigram_loss_by_hand():
+    # It trains on aabaabaabaab: a is followed by 4 a and 4 b, and b by 3 a. Then come b, a, b.
+    expected = -(math.log((3 + 1) / (3 + 2)) + math.log((4 + 1) / (8 + 2))) / 2
+    assert Data("aab" * 4 + "bab", context=2).bigram_loss() == pytest.approx(expected)
