@@ -15,7 +15,7 @@ from normlab.clamp.settings import ClampSettings
 from normlab.cli import Argv, UserError, command, parse_flags, read_text, require
 from normlab.ngpt.settings import NGPTSettings
 from normlab.runs import slurm
-from normlab.runs.queue import Trainers, parse_queue
+from normlab.runs.queue import Job, Trainers, parse_queue
 from normlab.runs.worker import Worker, job_state, progress
 
 _ROOT = Path(__file__).resolve().parents[1]
@@ -92,6 +92,13 @@ def _sbatch_options(flags: Flags) -> list[str]:
     return [f"--{name}={value}" for name, value in named.items() if value] + more
 
 
+def _as_queue_line(job: Job, gpu: bool) -> str:
+    _, script, *args = job.command(gpu=gpu)
+    if job.settings:
+        return f"{shlex.join([job.script.name, *args])}  # {job.name}"
+    return shlex.join([script, *args])
+
+
 def _survey(queue: Path, flags: Flags) -> int:
     """Look at every run once, for --status, --dry_run and --slurm."""
     jobs, problems = parse_queue(read_text(queue), queue, _TRAINERS, flags.log_dir)
@@ -121,11 +128,7 @@ def _survey(queue: Path, flags: Flags) -> int:
         print(f"{len(jobs)} runs: {summary}")
     elif flags.dry_run:
         for job in pending:
-            _, script, *args = job.command(gpu=gpu)
-            print(
-                shlex.join([job.script.name if job.settings else script, *args])
-                + (f"  # {job.name}" if job.settings else "")
-            )
+            print(_as_queue_line(job, gpu))
         print(f"{len(jobs)} runs: {summary}", file=sys.stderr)
     elif pending:
         slurm.submit(pending, options, throttle=flags.jobs, gpu=gpu)

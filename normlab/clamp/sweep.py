@@ -1,26 +1,20 @@
 """From folders of clamp logs to one table with a row per run, sorted into variants."""
 
 import contextlib
-import dataclasses
-import re
-import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 import pandas as pd
 
-from normlab.clamp.settings import GOAL_ACC, SHORT_NAMES, ClampSettings, count_parameters
-from normlab.cli import UserError, parse_flags_quickly, read_text, require
+from normlab.clamp.settings import GOAL_ACC, count_parameters
+from normlab.clamp.variants import NAMED_VARIANTS, Config, config_of, queue_flags, variant_name
+from normlab.cli import UserError, read_text, require
 from normlab.runs.logs import Log, scan
-from normlab.runs.settings import MACHINE_FLAGS, spell
+from normlab.runs.settings import spell
 from normlab.tables import csv_lines, parse_csv
 
-Config = dict[str, Any]
-
-NAMED_VARIANTS = {(256, 64): "ref", (128, 64): "A", (512, 64): "B", (256, 32): "C", (256, 128): "D"}
 DOSE_COLUMNS = [
     *("variant", "d_hid", "d_emb", "N", "eps", "seed", "T", "censored", "min_grad_rms"),
     *("logit_std_at_min_grad", "step_frac_sat", "step_grad_cross", "final_max_logit"),
@@ -28,8 +22,6 @@ DOSE_COLUMNS = [
 ]
 FREE_COLUMNS = ["init_norm", "step_test_50", "wc_50", "step_test_99", "wc_99", "max_norm"]
 
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(ClampSettings)}
-_WITHIN_A_VARIANT = {"norm", "eps", "seed", "steps", "stop_after", *MACHINE_FLAGS}
 _MEASURED = ["norm_total", "grad_rms", "logit_std", "max_logit", "frac_sat"]
 
 
@@ -55,6 +47,11 @@ def read_sweep(folders: Iterable[Path], eps: float) -> tuple[pd.DataFrame, list[
             empty = pd.DataFrame({"step": []})
             runs.append(_describe(Log(path, empty, None, "unfinished"), eps, []))
 
+    return _tabulate(runs, eps, notes), notes
+
+
+def _tabulate(runs: list[dict[str, Any]], eps: float, notes: list[str]) -> pd.DataFrame:
+    """Give free runs their variants, keep the longest of repeated runs, and sort."""
     clamped = [run for run in runs if run["clamp"] != "none"]
     variants = {run["variant"]: run for run in clamped}
     free = []
@@ -79,7 +76,7 @@ def read_sweep(folders: Iterable[Path], eps: float) -> tuple[pd.DataFrame, list[
     table["rank"] = table["variant"].map(order).fillna(len(order))
     keys = ["rank", "variant", "N", "eps", "seed", "wd"]
     table = table[~doubles].sort_values(keys, ascending=[key != "eps" for key in keys])
-    return table.drop(columns=["rank", "done"]).reset_index(drop=True), notes
+    return table.drop(columns=["rank", "done"]).reset_index(drop=True)
 
 
 def read_result(path: Path, columns: Iterable[str]) -> pd.DataFrame:
@@ -91,41 +88,6 @@ def read_result(path: Path, columns: Iterable[str]) -> pd.DataFrame:
         numeric = name in table and (table.empty or pd.api.types.is_numeric_dtype(table[name]))
         require(numeric, f"{path} needs numbers in a column `{name}`; run width_summarize.py again")
     return table.assign(variant=table["variant"].str.strip())
-
-
-def config_of(log: Log) -> Config:
-    """Every setting: from the record, or for older logs from the file name."""
-    if log.record:
-        experiment = log.record["experiment"]
-        require(
-            experiment == ClampSettings.experiment, f"is a log of another experiment, {experiment}"
-        )
-        config = _DEFAULTS | log.record["config"]
-        # An edited copy of the trainer may have more flags, or more choices, than ours.
-        for name, default in (_DEFAULTS | {"norm": 0.0, "wd": 0.0}).items():
-            if type(default) in (int, float) and name != "stop_after":
-                is_number = isinstance(config[name], int | float)
-                optional = name == "wd" or (name == "norm" and config["clamp"] == "none")
-                require(
-                    is_number or (optional and config[name] is None),
-                    f"has a damaged record (bad `{name}`)",
-                )
-        wd = float(config["clamp"] == "none") if config["wd"] is None else config["wd"]
-        return config | {"wd": wd, "recipe": log.record["recipe"]}
-    names = {short: name for name, short in SHORT_NAMES.items()} | {"T": "temp"}
-    flag = "|".join(sorted([*_DEFAULTS, *names], key=len, reverse=True))
-    setting = rf"_({flag})([^_]+)"
-    match = re.fullmatch(
-        rf"(none|total)([^_]+)(_lr[^_]+_T[^_]+_seed\d+(?:{setting})+)", log.path.stem
-    )
-    if match is None:
-        raise UserError("has no record, and its name is not a run's tag")
-    argv = ["--clamp", match[1]] + (["--norm", match[2]] if match[1] != "none" else [])
-    argv += [f"--{names.get(name, name)}={value}" for name, value in re.findall(setting, match[3])]
-    try:
-        return dataclasses.asdict(parse_flags_quickly(ClampSettings, argv)) | {"recipe": 1}
-    except UserError as error:
-        raise UserError(f"has no record, and its name is not a run's tag ({error})") from None
 
 
 def complete_columns(rows: pd.DataFrame, config: Config) -> pd.DataFrame:
@@ -151,9 +113,9 @@ def _describe(log: Log, eps: float, notes: list[str]) -> dict[str, Any]:
         "tag": tag,
         "status": status,
         "has_record": log.record is not None,
-        "variant": _variant_name(config),
-        "model": _variant_name(config | {"clamp": "none"}),
-        "flags": _queue_flags(config),
+        "variant": variant_name(config),
+        "model": variant_name(config | {"clamp": "none"}),
+        "flags": queue_flags(config),
         "nparam": _nparam(config),
         "N": float(config["norm"] or 0),
         **{name: config[name] for name in ("d_hid", "d_emb", "clamp", "wd", "eps", "seed")},
@@ -197,28 +159,3 @@ def _measure(rows: pd.DataFrame, eps: float) -> dict[str, Any]:
         "wc_99": first(grokked, "norm_total"),
         "max_norm": rows["norm_total"].max(),
     }
-
-
-def _differences(config: Config) -> Config:
-    """The settings that set this run's variant apart from ref."""
-    if config["clamp"] == "none":
-        config = config | {"clamp": "total", "wd": 0}
-    ref = _DEFAULTS | {"clamp": "total", "wd": 0, "recipe": 1}
-    names = sorted(config.keys() - _WITHIN_A_VARIANT)
-    return {name: config[name] for name in names if config[name] != ref.get(name)}
-
-
-def _variant_name(config: Config) -> str:
-    d_hid, d_emb = config["d_hid"], config["d_emb"]
-    name = NAMED_VARIANTS.get((d_hid, d_emb), f"h{d_hid}_e{d_emb}")
-    for flag, value in _differences(config).items():
-        if flag not in ("d_hid", "d_emb"):
-            name += f"_{flag}{spell(value)}"
-    return quote(name, safe="+")
-
-
-def _queue_flags(config: Config) -> str:
-    """What a queue line needs, beside N, eps and seed, to add a run to this variant."""
-    flags = {"clamp": "total"} | _differences(config)
-    flags.pop("recipe", None)
-    return shlex.join(word for name, value in flags.items() for word in (f"--{name}", spell(value)))

@@ -47,6 +47,7 @@ class Run:
         self._written = bytearray()  # the log so far
         self._saved_at = self._began = time.monotonic()
         self._commit = _commit()
+        self._device_kind = torch.device(settings.device).type  # any GPU may go on from another
 
     def start(self, **parts: Any) -> tuple[int, dict[str, Any]]:
         """Restore `parts`, which have a `state_dict`. Return the step, and a dict for the rest."""
@@ -97,7 +98,7 @@ class Run:
             os.fsync(file.fileno())
         state = {
             "engine": self.settings.engine,
-            "device": torch.device(self.settings.device).type,
+            "device": self._device_kind,
             "step": self._step,
             "memo": self._memo_then,
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
@@ -109,24 +110,19 @@ class Run:
         self._saved_at = time.monotonic()
 
     def _load_checkpoint(self) -> dict[str, Any] | None:
-        path, settings = run_file(self.settings, ".ckpt"), self.settings
-        saved = tensors.load(path)
-        if not saved or "log_sha256" not in saved:
+        path = run_file(self.settings, ".ckpt")
+        saved = tensors.load(path) or {}
+        so_far = self._log.read_bytes()[: saved.get("log_bytes")]
+        if "log_sha256" not in saved:
             problem = "is damaged" if path.exists() else "is missing"
-        elif (saved["engine"], saved["device"]) != (
-            settings.engine,
-            torch.device(settings.device).type,
-        ):
+        elif (saved["engine"], saved["device"]) != (self.settings.engine, self._device_kind):
             problem = f"is from the {saved['engine']} engine on {saved['device']}"
-        elif (
-            hashlib.sha256(so_far := self._log.read_bytes()[: saved["log_bytes"]]).hexdigest()
-            != saved["log_sha256"]
-        ):
+        elif saved["log_sha256"] != hashlib.sha256(so_far).hexdigest():
             problem = "does not match the log"
         else:
             self._written += so_far
             return saved
-        print(f"{settings.tag}: starting again, since its checkpoint {problem}")
+        print(f"{self.settings.tag}: starting again, since its checkpoint {problem}")
         return None
 
     def _set_aside(self) -> None:
