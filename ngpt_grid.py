@@ -93,6 +93,8 @@ def _read_runs(cells: list[NGPTSettings]) -> tuple[pd.DataFrame, dict[str, pd.Da
                 require(not lacking, f"the log of {settings.tag} lacks {lacking}")
                 logs[settings.tag] = rows
             if state == "finished":
+                recorded = isinstance(record["outcome"].get("bigram_loss"), float)
+                require(recorded, f"the record of {settings.tag} lacks its bigram_loss")
                 measured = verdicts.measure(rows)
                 run |= (
                     record["outcome"] | measured if measured["finite"] else {"status": "diverged"}
@@ -137,9 +139,11 @@ def _report(base: NGPTSettings, cells: list[NGPTSettings], flags: Flags) -> None
     runs, logs = _read_runs(cells)
     require(logs, f"no logs of this grid in {base.log_dir}; train it, or name another --log_dir")
     judged = verdicts.judge(runs)
+    names = ("heads", "head_dim", "context", "batch_size", "lr", "epochs", "steps_per_epoch")
+    shared = ", ".join(f"{name} {getattr(base, name)}" for name in names)
     parts = [
         "# The nGPT grid",
-        f"Written by `ngpt_grid.py`, for {base.steps:,} steps on the text with SHA-256 "
+        f"Written by `ngpt_grid.py`, for {shared} on the text with SHA-256 "
         f"{base.text_sha256[:12]}. Losses are in nats per character. Converged loss is the mean "
         f"`val_loss` of the last {verdicts.CONVERGED_EPOCHS} epochs, and held-out loss is over the "
         "whole held-out text at the end.",

@@ -40,6 +40,8 @@ class Flags:
 
     def __post_init__(self) -> None:
         require(self.prompt, "--prompt is empty; leave it out to start from a new line")
+        undecoded = any("\udc80" <= character <= "\udcff" for character in self.prompt)
+        require(not undecoded, "--prompt is not text in this locale; set PYTHONUTF8=1")
         require(0 <= self.length <= 10**7, "--length must be from 0 to 10,000,000")
         require(0 <= self.temperature < math.inf, "--temperature must be 0 or more")
         require(self.top_k is None or self.top_k >= 1, "--top_k must be 1 or more")

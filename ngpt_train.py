@@ -14,6 +14,7 @@ import torch
 from tqdm import tqdm
 
 from normlab.cli import Argv, command, parse_flags
+from normlab.ngpt.corpus import NOVEL_SHA256
 from normlab.ngpt.data import Data
 from normlab.ngpt.diagnostics import gains, mean_loss, turning_angles
 from normlab.ngpt.fast import checked_engine
@@ -36,6 +37,8 @@ def _learning_rate(settings: NGPTSettings, step: int) -> float:
 
 def _train(settings: NGPTSettings, run: Run) -> None:
     data = Data(settings.read_text(), settings.context)
+    if settings.text_sha256 not in NOVEL_SHA256.values():
+        print(f"training on {settings.text}, which is not the default text")
     validation = data.validation_windows()
     torch.manual_seed(settings.seed)
     model = build_model(data.vocabulary, settings.config()).to(settings.device)

@@ -51,6 +51,11 @@ def test_one_text_however_saved(content, encoding):
     )
 
 
+def test_every_book_in_a_file_is_kept():
+    wrapped = EBOOK.replace("EBOOK A ***", "EBOOK A\nLONG TITLE ***")
+    assert settings_for((EBOOK + wrapped).encode()).read_text() == f"{STORY}\n{STORY}"
+
+
 def test_boilerplate_can_be_kept():
     assert settings_for(EBOOK.encode(), keep_boilerplate=True).read_text() == EBOOK
 
@@ -64,6 +69,7 @@ def test_boilerplate_can_be_kept():
         (STORY.encode("cp1252"), {}, "--encoding"),
         (STORY.encode("utf-16"), {}, "--encoding"),
         (STORY.encode(), {"encoding": "klingon"}, "--encoding klingon"),
+        (STORY.encode(), {"keep_boilerplate": True}, "no Gutenberg boilerplate"),
         (STORY.encode(), {"head_dim": 7}, "odd"),
         (STORY.encode(), {"width": 16_000, "depth": 99}, "limit"),
     ],

@@ -126,6 +126,10 @@ def test_sampling(capsys):
     assert wild[0] == wild[1] != wild[2]
     assert "last 24" in sample("--prompt", TEXT[:99]).err
     assert "'Z'" in sample("--prompt", "Zoo", status=2).err
+    assert "locale" in sample("--prompt", "na\udcc3\udcafve", status=2).err
+    for change in ({"recipe": 2}, {"weights": {}}):
+        torch.save(torch.load(weights) | change, "other.pt")
+        assert ngpt_sample.main(["other.pt"]) == 2 and "another version" in capsys.readouterr().err
     Path(weights).write_bytes(Path(weights).read_bytes()[:-99])
     assert "damaged" in sample(status=2).err
 
@@ -169,8 +173,10 @@ def test_the_grid_trains_what_is_missing_and_reports_the_rest(capsys):
     table, markdown = report()
     assert table["converged_loss"][1] == pytest.approx(pd.read_csv(log)["val_loss"].mean())
     assert "width helps: pass" in markdown and "no spike: pass" in markdown
-    edit_record(log, recipe=2)
-    assert report("--report_only")[0]["verdict"][1] == "unreadable"
+    assert "context 24" in markdown
+    for damage in ({"outcome": {}}, {"recipe": 2}):
+        edit_record(log, **damage)
+        assert report("--report_only")[0]["verdict"][1] == "unreadable"
     assert fig_curves.main([str(log), "--format", "svg"]) == 0
     assert "learning rate" in Path("results/fig_curves.svg").read_text()
 

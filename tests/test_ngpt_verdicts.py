@@ -34,6 +34,11 @@ def judge(*changed):
             "inconclusive pass pass pass",
         ),
         ([run((32, 8), 1.9), run((32, 8), 2.0, seed=1)], "fail pass pass pass"),
+        ([run((32, 4), 1.9), run((32, 4), 2.0, seed=1)], "pass pass pass pass"),
+        (
+            [run((32, 8), 1.6), run((32, 12), 1.3), run((32, 12), 1.7, seed=1)],
+            "fail pass pass pass",
+        ),
         ([run((64, 4), 1.5)], "pass fail pass pass"),
         ([run((64, 4), 1.3, val_loss=[0.06, 0.12, 0.16])], "pass pass fail pass"),
         ([run((64, 4), 1.3, val_loss=[0.04, 0.08, 0.12, 0.16])], "pass pass pass pass"),

@@ -31,12 +31,12 @@ _DEBIAN_PACKAGE = "r-cran-janeaustenr"
 _MOST_BYTES = 200_000_000
 
 _HEADER_END = re.compile(
-    r"^\*\*\* ?START OF TH(IS|E) PROJECT GUTENBERG.*\s*"
-    r"((Produced by|E-?text prepared by).*(\n.+)*)?",  # the credits
+    r"^\*\*\* ?START OF TH(?:IS|E) PROJECT GUTENBERG.*(?:\n.+\*\*\*)?\s*"  # the title may wrap
+    r"(?:(?:Produced by|E-?text prepared by).*(?:\n.+)*)?",  # the credits
     re.MULTILINE | re.IGNORECASE,
 )
 _FOOTER = re.compile(
-    r"^(\*\*\* ?)?End of (th(e|is) )?Project Gutenberg", re.MULTILINE | re.IGNORECASE
+    r"^(?:\*\*\* ?)?End of (?:the |this )?Project Gutenberg", re.MULTILINE | re.IGNORECASE
 )
 
 
@@ -68,12 +68,12 @@ def _read(path: Path, encoding: str, keep_boilerplate: bool, _version: object) -
         raise UserError(f"--encoding {encoding} is not a known text encoding") from None
     require("\0" not in text, f"{path} is binary, or not {encoding} text; {advice}")
     text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
-    if not keep_boilerplate:
-        if header := _HEADER_END.search(text):
-            text = text[header.end() :]
-        if footer := _FOOTER.search(text):
-            text = text[: footer.start()]
     require(text.strip(), f"{path} is empty")
+    books = _HEADER_END.split(text)[1:] or [text]
+    story = "\n\n".join(_FOOTER.split(book)[0].strip() for book in books)
+    if keep_boilerplate:
+        require(story != text.strip(), f"--keep_boilerplate: {path} has no Gutenberg boilerplate")
+    text = text if keep_boilerplate else story
     return text.strip() + "\n"
 
 

@@ -73,6 +73,8 @@ class NGPTSettings:
     def __post_init__(self) -> None:
         settle_machine_flags(self)
         text = self.text or os.environ.get("NORMLAB_CORPUS")
+        if text and not self.text:
+            require(Path(text).is_file(), f"NORMLAB_CORPUS names {text}, which is not a file")
         object.__setattr__(self, "text", Path(text) if text else None)
         object.__setattr__(self, "lr", float(self.lr))
         check_ranges(self, _LIMITS)

@@ -74,14 +74,14 @@ def judge(runs: pd.DataFrame) -> list[Verdict]:
 
 def _depth(runs: pd.DataFrame) -> Verdict:
     by_cell = runs.groupby(["width", "depth"])["converged_loss"]
-    seed_spread = (by_cell.max() - by_cell.min()).groupby("width").max()
+    seed_spread = by_cell.max() - by_cell.min()
     found = []
     for width, losses in cell_losses(runs).iterrows():
         for (shallow, base), (deep, loss) in itertools.combinations(losses.dropna().items(), 2):
-            gap, spread = loss - base, seed_spread[width]
+            gap, spread = loss - base, max(seed_spread[width, shallow], seed_spread[width, deep])
             evidence = f"at width {width}, depth {deep} is {gap:+.3f} from depth {shallow}"
             evidence += f", and seeds differ by {spread:.3f}" if spread else ""
-            blurred = spread >= max(gap, DEPTH_PENALTY)
+            blurred = spread >= max(gap, DEPTH_PENALTY) and gap + spread > DEPTH_PENALTY
             found.append((gap > DEPTH_PENALTY and not blurred, blurred, gap, evidence))
     if not found:
         return Verdict("no depth penalty", "not tested", "no width has two depths")
@@ -103,9 +103,12 @@ def _width(runs: pd.DataFrame) -> Verdict:
 
 
 def _spike(runs: pd.DataFrame) -> Verdict:
+    rise, jump = (
+        cell(runs[name].clip(lower=0).max(), ".3f") for name in ("val_rise", "train_jump")
+    )
     evidence = (
-        f"val_loss rises by at most {cell(runs['val_rise'].max(), '.3f')} (limit {VAL_RISE}), "
-        f"and a step's loss by {cell(runs['train_jump'].max(), '.3f')} (limit {TRAIN_JUMP})"
+        f"the largest rise of val_loss is {rise} (limit {VAL_RISE}), "
+        f"and of a step's loss {jump} (limit {TRAIN_JUMP})"
     )
     return _unless_any("no spike", runs[spikes(runs)], evidence)
 

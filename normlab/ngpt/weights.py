@@ -8,6 +8,7 @@ import torch
 from normlab.cli import UserError, require
 from normlab.ngpt.data import Vocabulary
 from normlab.ngpt.model import NGPT
+from normlab.ngpt.settings import NGPTSettings
 from normlab.runs import tensors
 from normlab.runs.files import FORMAT
 
@@ -19,21 +20,30 @@ def build_model(vocabulary: Vocabulary, config: dict[str, Any]) -> NGPT:
 
 def save_weights(path: Path, model: NGPT, vocabulary: Vocabulary, config: dict[str, Any]) -> None:
     weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
-    tensors.save(path, {"config": config, "vocabulary": vocabulary.characters, "weights": weights})
+    about = {"recipe": NGPTSettings.recipe, "config": config, "vocabulary": vocabulary.characters}
+    tensors.save(path, about | {"weights": weights})
 
 
 def load_weights(path: str | Path) -> tuple[NGPT, Vocabulary]:
     """The plain model, on the CPU, and its vocabulary, from a run's TAG.weights.pt."""
     require(
         Path(path).is_file(),
-        f"there is no file {path}; weights are not in git, so train into another --log_dir",
+        f"there is no file {path}; name a TAG.weights.pt, which training writes and git ignores",
     )
     saved = tensors.load(Path(path))
-    if not saved or not {"config", "vocabulary", "weights"} <= saved.keys():
+    if not saved or not {"recipe", "config", "vocabulary", "weights"} <= saved.keys():
         raise UserError(f"{path} is damaged, or is not a run's TAG.weights.pt")
     require(saved["format"] <= FORMAT, f"{path} needs a newer normlab")
     vocabulary = Vocabulary(saved["vocabulary"])
     with torch.random.fork_rng(devices=[]):  # loading should not use up the caller's random numbers
         model = build_model(vocabulary, saved["config"])
+    shapes = [
+        {name: w.shape for name, w in part.items()}
+        for part in (saved["weights"], model.state_dict())
+    ]
+    require(
+        saved["recipe"] == NGPTSettings.recipe and shapes[0] == shapes[1],
+        f"{path} was trained with another version of the model; use that code, or train again",
+    )
     model.load_state_dict(saved["weights"])
     return model, vocabulary
