@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
 Vec = Any  # LANES floats; exists only inside kernels
+Pair = tuple[Vec, Vec]
 
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8
@@ -131,6 +132,18 @@ def item(_: Any, array: Any, row: Any, column: Any) -> Any:
 
 
 @intrinsic
+def vector_rows(_: Any, array: Any) -> Any:
+    """A contiguous (n, LANES) array, with its strides made constants that fold into addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        view, size = context.make_array(array)(context, builder, values[0]), cgutils.intp_t
+        view.strides = cgutils.pack_array(builder, [size(4 * LANES), size(4)])
+        return view._getvalue()
+
+    return array.copy(layout="A")(array), generate
+
+
+@intrinsic
 def keep_rolled(_: Any) -> Any:
     """Stop LLVM from unrolling the enclosing loop, which would spill its registers."""
 
@@ -231,7 +244,7 @@ def exp2(x: Vec) -> Vec:
 
 
 @inline
-def fma_pair(x: float, y: tuple[Vec, Vec], z: tuple[Vec, Vec]) -> tuple[Vec, Vec]:
+def fma_pair(x: float, y: Pair, z: Pair) -> Pair:
     return fma(x, y[0], z[0]), fma(x, y[1], z[1])
 
 
@@ -241,35 +254,48 @@ def matmul(a: Array, b: Array, out: Array, add: bool) -> None:
 
     On blocks that fit the cache this beats BLAS, which would repack its operands on every call.
     """
-    last = len(a) - 1
-    for j in range(0, out.shape[1], TILE):
-        for i in range(0, len(a), 6):
-            # Six rows of two vectors fill AVX2's registers. Rows past the end repeat the last.
-            i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-            i4, i5 = min(i + 4, last), min(i + 5, last)
-            s0 = s1 = s2 = s3 = s4 = s5 = (splat(0), splat(0))
-            for k in range(a.shape[1]):
-                keep_rolled()
-                row = (load(b, k, j), load(b, k, j + LANES))
-                s0 = fma_pair(item(a, i, k), row, s0)
-                s1 = fma_pair(item(a, i1, k), row, s1)
-                s2 = fma_pair(item(a, i2, k), row, s2)
-                s3 = fma_pair(item(a, i3, k), row, s3)
-                s4 = fma_pair(item(a, i4, k), row, s4)
-                s5 = fma_pair(item(a, i5, k), row, s5)
-            _put(out, i, j, s0, add, last)
-            _put(out, i + 1, j, s1, add, last)
-            _put(out, i + 2, j, s2, add, last)
-            _put(out, i + 3, j, s3, add, last)
-            _put(out, i + 4, j, s4, add, last)
-            _put(out, i + 5, j, s5, add, last)
+    # Six rows of one tile fill AVX2's registers, and of two tiles AVX-512's.
+    in_pairs = out.shape[1] - out.shape[1] % (2 * TILE) if LANES == 16 else 0
+    for j in range(0, in_pairs, 2 * TILE):
+        _columns(a, b, out, j, add, True)
+    for j in range(in_pairs, out.shape[1], TILE):
+        _columns(a, b, out, j, add, False)
 
 
 @inline
-def _put(out: Array, i: int, j: int, pair: tuple[Vec, Vec], add: bool, last: int) -> None:
-    if i <= last:
-        left, right = pair
-        if add:
-            left, right = left + load(out, i, j), right + load(out, i, j + LANES)
-        store(out, i, j, left)
-        store(out, i, j + LANES, right)
+def _columns(a: Array, b: Array, out: Array, j: int, add: bool, two_tiles: bool) -> None:
+    last = len(a) - 1
+    for i in range(0, len(a), 6):
+        # Rows past the end repeat the last.
+        i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        i4, i5 = min(i + 4, last), min(i + 5, last)
+        s0 = s1 = s2 = s3 = s4 = s5 = t0 = t1 = t2 = t3 = t4 = t5 = (splat(0), splat(0))
+        for k in range(a.shape[1]):
+            keep_rolled()
+            left = load(b, k, j), load(b, k, j + LANES)
+            right = (load(b, k, j + TILE), load(b, k, j + TILE + LANES)) if two_tiles else left
+            s0, t0 = _fma_four(item(a, i, k), left, right, s0, t0)
+            s1, t1 = _fma_four(item(a, i1, k), left, right, s1, t1)
+            s2, t2 = _fma_four(item(a, i2, k), left, right, s2, t2)
+            s3, t3 = _fma_four(item(a, i3, k), left, right, s3, t3)
+            s4, t4 = _fma_four(item(a, i4, k), left, right, s4, t4)
+            s5, t5 = _fma_four(item(a, i5, k), left, right, s5, t5)
+        _put(out, i, j, (s0, s1, s2, s3, s4, s5), len(a) - i, add)
+        if two_tiles:
+            _put(out, i, j + TILE, (t0, t1, t2, t3, t4, t5), len(a) - i, add)
+
+
+@inline
+def _fma_four(x: float, left: Pair, right: Pair, s: Pair, t: Pair) -> tuple[Pair, Pair]:
+    return fma_pair(x, left, s), fma_pair(x, right, t)
+
+
+@inline
+def _put(out: Array, i: int, j: int, rows: tuple[Pair, ...], count: int, add: bool) -> None:
+    for r in range(6):
+        if r < count:
+            left, right = rows[r]
+            if add:
+                left, right = left + load(out, i + r, j), right + load(out, i + r, j + LANES)
+            store(out, i + r, j, left)
+            store(out, i + r, j + LANES, right)

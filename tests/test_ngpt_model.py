@@ -90,14 +90,14 @@ def test_no_later_character_changes_an_earlier_logit():
         assert changed.tolist() == [t >= position for t in range(9)]
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(24))
 def test_the_fast_engine_matches_the_plain_one(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(fast, "_TOKENS_AT_A_TIME", 80)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 4)
     shape = {"width": [3, 10, 32], "depth": [1, 3], "heads": [1, 3], "head_dim": [2, 6, 8, 20]}
     model = small_model(seed, **{name: rng.choice(sizes) for name, sizes in shape.items()})
-    windows = torch.randint(11, (3, 1 + [1, 7, 16, 33, 64, 101][seed % 6]))
-    s_qk = [None, 150, -20][seed // 6]  # e^150 is past float32
+    windows = torch.randint(11, (3, 1 + [1, 7, 33, 64, 101, 150][seed % 6]))
+    s_qk = [None, 150, -20, 39.9][seed // 6]  # e^150 is past float32
     if s_qk:
         gain = model.layers[0].attention.s_qk
         gain.stored.data.fill_(s_qk / gain.factor)

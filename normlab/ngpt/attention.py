@@ -1,8 +1,8 @@
 """Causal attention for small heads, as numba kernels that never store a whole score matrix.
 
-Arrays are (feature, token), with sequences of `length` tokens side by side; `length` is a multiple
-of `TILE`. The forward pass puts a tile of queries in the lanes, and the backward pass a tile of
-keys, so that nearly every sum runs down a lane instead of across a vector.
+They take one sequence in chunks (see `dense.py`), and work through it a head at a time, on square
+tiles of LANES queries by LANES keys. The forward pass puts queries in the lanes and the backward
+pass keys, so that sums run down a lane instead of across a vector.
 """
 
 from typing import NamedTuple
@@ -10,99 +10,115 @@ from typing import NamedTuple
 import numpy as np
 
 from normlab import simd
-from normlab.simd import (
-    LANES,
-    TILE,
-    Array,
-    Vec,
-    fma,
-    fma_pair,
-    inline,
-    item,
-    kernel,
-    load,
-    splat,
-    store,
-)
-
-Pair = tuple[Vec, Vec]  # one row of a tile
+from normlab.simd import LANES, Array, Vec, fma, inline, item, kernel, load, splat, store
+from normlab.simd import vector_rows as rows
 
 _LOG2_E = float(np.log2(np.e))  # scores are kept in base 2, where exp is cheapest
-_LEAST = -72.0  # weights under 2^-72 of the largest are raised to it, clear of subnormal floats
+_LEAST = -72.0  # smaller weights are raised to 2^-72, clear of subnormal floats
+_SAFE_SCALE = 40.0  # up to here e^score fits a float, so no query's largest score is needed
 
 
 class Scratch(NamedTuple):
-    """For one head of one sequence. Rows past head_dim stay zero."""
+    """For one head. Each array's rows are vectors, and features past head_dim stay zero."""
 
-    q: Array
+    q: Array  # the features of the first LANES tokens, then those of the next
     k: Array
     v: Array
     d_out: Array
-    k_rows: Array  # (token, feature)
-    d_q_rows: Array
-    weights: Array  # (token, TILE)
-    d_scores: Array
+    k_by_token: Array  # the first LANES features of each token, then the next
+    d_q_by_token: Array
     per_query: Array
+    weights: Array  # one tile
+    d_scores: Array
+    sums: Array  # the features of LANES tokens
+    more_sums: Array
     lanes: Array  # 0, 1, 2, ...
 
 
 def scratch(head_dim: int, length: int) -> Scratch:
-    by_feature = [simd.padded(-(-head_dim // 4) * 4, length) for _ in range(4)]
-    by_token = [np.zeros((length, -(-head_dim // LANES) * LANES), np.float32) for _ in range(2)]
-    tiles = [simd.padded(1, length * TILE).reshape(length, TILE) for _ in range(2)]
-    arrays = [*by_feature, *by_token, *tiles, simd.padded(2, length)]
-    return Scratch._make([*arrays, np.arange(TILE, dtype=np.float32)[None]])
+    features, tiles = -(-head_dim // 8) * 8, length // LANES
+    sizes = [tiles * features] * 4 + [length * -(-head_dim // LANES)] * 2
+    sizes += [2 * tiles, LANES, LANES, features, features]
+    arrays = [simd.padded(1, n * LANES)[0, : n * LANES].reshape(n, LANES) for n in sizes]
+    return Scratch._make([*arrays, np.arange(LANES, dtype=np.float32)[None]])
 
 
 @inline
-def _product(a: Array, i: int, b: Array, j: int, start: int, stop: int) -> tuple[Pair, ...]:
-    """a[i : i + 4, start:stop] @ b[start:stop, j : j + TILE]"""
-    s0 = s1 = s2 = s3 = (splat(0), splat(0))
-    for k in range(start, stop):
-        simd.keep_rolled()
-        row = _get(b, k, j)
-        s0, s1 = fma_pair(item(a, i, k), row, s0), fma_pair(item(a, i + 1, k), row, s1)
-        s2, s3 = fma_pair(item(a, i + 2, k), row, s2), fma_pair(item(a, i + 3, k), row, s3)
-    return s0, s1, s2, s3
+def _product(
+    out: Array, o: int, a: Array, i: int, j: int, b: Array, k: int, m: int, n: int, add: bool
+) -> None:
+    """out[o : o + m] = a[i : i + m, j : j + n] @ b[k : k + n], or +=. Both sizes are in eights."""
+    for r in range(0, m, 8):
+        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = splat(0)
+        at, row = o + r, i + r
+        if add:
+            s0, s1, s2, s3 = _load_four(out, at)
+            s4, s5, s6, s7 = _load_four(out, at + 4)
+        for group in range(0, n, 8):
+            simd.keep_rolled()
+            for step in range(8):
+                c, x = j + group + step, load(b, k + group + step, 0)
+                s0, s1 = fma(item(a, row, c), x, s0), fma(item(a, row + 1, c), x, s1)
+                s2, s3 = fma(item(a, row + 2, c), x, s2), fma(item(a, row + 3, c), x, s3)
+                s4, s5 = fma(item(a, row + 4, c), x, s4), fma(item(a, row + 5, c), x, s5)
+                s6, s7 = fma(item(a, row + 6, c), x, s6), fma(item(a, row + 7, c), x, s7)
+        _store_four(out, at, s0, s1, s2, s3)
+        _store_four(out, at + 4, s4, s5, s6, s7)
 
 
 @inline
-def _get(array: Array, i: int, j: int) -> Pair:
-    return load(array, i, j), load(array, i, j + LANES)
+def _load_four(array: Array, i: int) -> tuple[Vec, Vec, Vec, Vec]:
+    return load(array, i, 0), load(array, i + 1, 0), load(array, i + 2, 0), load(array, i + 3, 0)
 
 
 @inline
-def _set(array: Array, i: int, j: int, pair: Pair) -> None:
-    store(array, i, j, pair[0])
-    store(array, i, j + LANES, pair[1])
+def _store_four(array: Array, i: int, a: Vec, b: Vec, c: Vec, d: Vec) -> None:
+    store(array, i, 0, a)
+    store(array, i + 1, 0, b)
+    store(array, i + 2, 0, c)
+    store(array, i + 3, 0, d)
 
 
 @inline
-def _product_into(out: Array, a: Array, b: Array, j: int, start: int, stop: int) -> None:
-    """out[start:stop] = a[:, start:stop].T @ b[:, j : j + TILE]"""
-    a_rows = a.T
-    for i in range(start, stop, 4):
-        r0, r1, r2, r3 = _product(a_rows, i, b, j, 0, len(a))
-        _set(out, i, 0, r0)
-        _set(out, i + 1, 0, r1)
-        _set(out, i + 2, 0, r2)
-        _set(out, i + 3, 0, r3)
+def _dots(out: Array, x: Array, x_tile: int, y: Array, y_tile: int, size: int) -> None:
+    """out[i] = the product of token i of x's tile with each token of y's."""
+    _product(out, 0, x.T, 0, x_tile * size, y, y_tile * size, LANES, size, False)
 
 
 @inline
-def _mix_into(out: Array, j: int, a: Array, tile: Array, start: int, stop: int, by: Pair) -> None:
-    """out[:, j : j + TILE] = a[:, start:stop] @ tile[start:stop] * by"""
-    for i in range(0, len(out), 4):
-        rows = _product(a, i, tile, 0, start, stop)
-        for r in range(min(4, len(out) - i)):
-            _set(out, i + r, j, (rows[r][0] * by[0], rows[r][1] * by[1]))
+def _mix(sums: Array, x: Array, tile: int, weights: Array) -> None:
+    """sums += the tokens of x's tile, each times its row of weights."""
+    _product(sums, 0, x, tile * len(sums), 0, weights, 0, len(sums), LANES, True)
 
 
 @inline
-def _copy(out: Array, source: Array, start: int, scale: float) -> None:
-    for i in range(len(source)):
-        for j in range(0, out.shape[1], LANES):
-            store(out, i, j, load(source, i, start + j) * scale)
+def _gather(out: Array, chunks: Array, top: int, head_dim: int, scale: float) -> None:
+    """From the features that start at `top`."""
+    width = chunks.shape[2]
+    tiles = len(chunks) * width // LANES
+    size = len(out) // tiles
+    for c in range(len(chunks)):
+        chunk = chunks[c]
+        for i in range(head_dim):
+            for t in range(0, width, LANES):
+                store(out, (c * width + t) // LANES * size + i, 0, load(chunk, top + i, t) * scale)
+
+
+@inline
+def _scatter(chunks: Array, tile: int, top: int, head_dim: int, sums: Array, scale: Vec) -> None:
+    """One tile's sums go to the features that start at `top`, and are set to zero."""
+    c, t = divmod(tile * LANES, chunks.shape[2])
+    for i in range(head_dim):
+        store(chunks[c], top + i, t, load(sums, i, 0) * scale)
+        store(sums, i, 0, splat(0))
+
+
+@inline
+def _gather_head(s: Scratch, qkv: Array, top: int, head_dim: int, scale: float) -> None:
+    third = qkv.shape[1] // 3
+    _gather(s.q, qkv, top, head_dim, scale * _LOG2_E)
+    _gather(s.k, qkv, top + third, head_dim, 1.0)
+    _gather(s.v, qkv, top + 2 * third, head_dim, 1.0)
 
 
 @inline
@@ -110,119 +126,100 @@ def _weight(score: Vec, shift: Vec) -> Vec:
     return simd.exp2(simd.maximum(score - shift, _LEAST))
 
 
-@inline
-def _mask(tile: Array, start: int, lanes: Array, sign: int, value: float) -> None:
-    """On the diagonal tile, overwrite lanes before (sign 1) or after (sign -1) each row's own."""
-    for r in range(TILE):
-        for j in (0, LANES):
-            hidden = (load(lanes, 0, j) - r) * sign
-            store(tile, start + r, j, simd.if_less(hidden, 0, value, load(tile, start + r, j)))
-
-
 @kernel
-def forward(q: Array, k: Array, v: Array, out: Array, log_sums: Array, s: Scratch) -> None:
-    """out = softmax(q . k) v. `log_sums` is (head, token), and is kept for `backward`."""
-    head_dim, length, weights = len(q) // len(log_sums), len(s.weights), s.weights
+def forward(qkv: Array, scale: float, out: Array, log_sums: Array, s: Scratch) -> None:
+    """out = softmax(scale q . k) v, for unit q and k. `log_sums` is (head, token)."""
+    q, k, v, weights, sums = rows(s.q), rows(s.k), rows(s.v), rows(s.weights), rows(s.sums)
+    head_dim, size, lanes = out.shape[1] // len(log_sums), len(sums), load(s.lanes, 0, 0)
     for head in range(len(log_sums)):
-        own = slice(head * head_dim, (head + 1) * head_dim)
-        for start in range(0, q.shape[1], length):
-            _copy(s.q, q[own], start, _LOG2_E)
-            _copy(s.k, k[own], start, 1)
-            _copy(s.v, v[own], start, 1)
-            for first in range(0, length, TILE):  # of the queries
-                keys = first + TILE
-                _product_into(weights, s.k, s.q, first, 0, keys)
-                _mask(weights, first, s.lanes, 1, -np.inf)
-                top0, top1 = _get(weights, 0, 0)
-                for key in range(0, keys, 2):
-                    (a0, a1), (b0, b1) = _get(weights, key, 0), _get(weights, key + 1, 0)
-                    top0 = simd.maximum(top0, simd.maximum(a0, b0))
-                    top1 = simd.maximum(top1, simd.maximum(a1, b1))
-                sum0 = sum1 = splat(0)
-                for key in range(0, keys, 2):
-                    (a0, a1), (b0, b1) = _get(weights, key, 0), _get(weights, key + 1, 0)
-                    a0, a1, b0, b1 = (
-                        _weight(a0, top0),
-                        _weight(a1, top1),
-                        _weight(b0, top0),
-                        _weight(b1, top1),
-                    )
-                    _set(weights, key, 0, (a0, a1))
-                    _set(weights, key + 1, 0, (b0, b1))
-                    sum0, sum1 = sum0 + (a0 + b0), sum1 + (a1 + b1)
-                _mask(weights, first, s.lanes, 1, 0)
-                _mix_into(out[own], start + first, s.v, weights, 0, keys, (1 / sum0, 1 / sum1))
-                _set(s.per_query, 0, 0, (sum0, sum1))
-                _set(log_sums, head, start + first, (top0, top1))
-                for lane in range(TILE):
-                    log_sums[head, start + first + lane] += np.log2(s.per_query[0, lane])
+        _gather_head(s, qkv, head * head_dim, head_dim, scale)
+        for queries in range(len(q) // size):
+            shift = total = splat(0)
+            if not abs(scale) <= _SAFE_SCALE:
+                shift = splat(-np.inf)
+                for keys in range(queries + 1):
+                    _dots(weights, k, keys, q, queries, size)
+                    for key in range(LANES):
+                        larger = simd.maximum(load(weights, key, 0), shift)
+                        shift = simd.if_less(lanes, (keys - queries) * LANES + key, shift, larger)
 
-
-@inline
-def _add_to_d_q(d_q: Array, d_scores: Array, k_rows: Array, first: int) -> None:
-    """d_q[first:] += d_scores[first:] @ k_rows[first : first + TILE], features in the lanes."""
-    for j in range(0, d_q.shape[1], LANES):
-        for i in range(first, len(d_q), 2):
-            # Two sums a row, so that the additions do not wait for each other.
-            a0, a1, b0, b1 = load(d_q, i, j), splat(0), load(d_q, i + 1, j), splat(0)
-            for n in range(0, TILE, 2):
-                even, odd = load(k_rows, first + n, j), load(k_rows, first + n + 1, j)
-                a0, a1 = fma(item(d_scores, i, n), even, a0), fma(item(d_scores, i, n + 1), odd, a1)
-                b0 = fma(item(d_scores, i + 1, n), even, b0)
-                b1 = fma(item(d_scores, i + 1, n + 1), odd, b1)
-            store(d_q, i, j, a0 + a1)
-            store(d_q, i + 1, j, b0 + b1)
+            for keys in range(queries + 1):
+                _dots(weights, k, keys, q, queries, size)
+                for key in range(LANES):
+                    weight = _weight(load(weights, key, 0), shift)
+                    if keys == queries:
+                        weight = simd.if_less(lanes, key, 0, weight)
+                    store(weights, key, 0, weight)
+                    total += weight
+                _mix(sums, v, keys, weights)
+            _scatter(out, queries, head * head_dim, head_dim, sums, 1 / total)
+            store(weights, 0, 0, total)
+            for lane in range(LANES):
+                weights[0, lane] = np.log2(weights[0, lane])
+            store(log_sums, head, queries * LANES, load(weights, 0, 0) + shift)
 
 
 @kernel
 def backward(
-    q: Array,
-    k: Array,
-    v: Array,
-    out: Array,
-    log_sums: Array,
-    d_out: Array,
-    d_qkv: Array,
-    s: Scratch,
-) -> None:
-    head_dim, length = len(q) // len(log_sums), len(s.weights)
-    weights, d_scores, per_query = s.weights, s.d_scores, s.per_query
-    ones, ln_2 = (splat(1), splat(1)), (splat(1 / _LOG2_E), splat(1 / _LOG2_E))
+    qkv: Array, scale: float, out: Array, log_sums: Array, d_out: Array, d_qkv: Array, s: Scratch
+) -> float:
+    """Fills `d_qkv`, and returns the gradient of `scale`."""
+    q, k, v, d_mixed = rows(s.q), rows(s.k), rows(s.v), rows(s.d_out)
+    weights, d_scores, means = rows(s.weights), rows(s.d_scores), rows(s.per_query)
+    k_by_token, d_q, d_k, d_v = (
+        rows(s.k_by_token),
+        rows(s.d_q_by_token),
+        rows(s.sums),
+        rows(s.more_sums),
+    )
+    third, size, lanes = out.shape[1], len(d_k), load(s.lanes, 0, 0)
+    head_dim, tiles, width = third // len(log_sums), len(q) // size, out.shape[2]
+    length, d_scale = tiles * LANES, 0.0
     for head in range(len(log_sums)):
-        own = slice(head * head_dim, (head + 1) * head_dim)
-        d_q, d_k, d_v = d_qkv[0, own], d_qkv[1, own], d_qkv[2, own]
-        for start in range(0, q.shape[1], length):
-            _copy(s.q, q[own], start, _LOG2_E)
-            _copy(s.k, k[own], start, 1)
-            _copy(s.v, v[own], start, 1)
-            _copy(s.d_out, d_out[own], start, 1)
-            for j in range(0, length, LANES):
-                mean = splat(0)  # of d_out . v under the query's weights
-                for i in range(head_dim):
-                    mean = fma(load(s.d_out, i, j), load(out, own.start + i, start + j), mean)
-                store(per_query, 0, j, mean)
-            for j in range(length):
-                for i in range(head_dim):
-                    s.k_rows[j, i] = item(s.k, i, j)
-            s.d_q_rows[:] = 0
-
-            for first in range(0, length, TILE):  # of the keys
-                _product_into(weights, s.q, s.k, first, first, length)
-                _product_into(d_scores, s.d_out, s.v, first, first, length)
-                for query in range(first, length):
-                    shift, mean = (
-                        item(log_sums, head, start + query),
-                        splat(item(per_query, 0, query)),
-                    )
-                    (w0, w1), (d0, d1) = _get(weights, query, 0), _get(d_scores, query, 0)
-                    w0, w1 = _weight(w0, shift), _weight(w1, shift)
-                    _set(weights, query, 0, (w0, w1))
-                    _set(d_scores, query, 0, (w0 * (d0 - mean), w1 * (d1 - mean)))
-                _mask(weights, first, s.lanes, -1, 0)
-                _mask(d_scores, first, s.lanes, -1, 0)
-                _mix_into(d_v, start + first, s.d_out, weights, first, length, ones)
-                _mix_into(d_k, start + first, s.q, d_scores, first, length, ln_2)
-                _add_to_d_q(s.d_q_rows, d_scores, s.k_rows, first)
+        top = head * head_dim
+        _gather_head(s, qkv, top, head_dim, scale)
+        _gather(d_mixed, d_out, top, head_dim, 1.0)
+        for tile in range(tiles):
+            c, t = divmod(tile * LANES, width)
+            mean = splat(0)  # of d_out . v under the query's weights
             for i in range(head_dim):
-                for j in range(length):
-                    d_q[i, start + j] = item(s.d_q_rows, j, i)
+                mean = fma(load(d_out[c], top + i, t), load(out[c], top + i, t), mean)
+                first = i // LANES * length + tile * LANES
+                for lane in range(LANES):
+                    s.k_by_token[first + lane, i % LANES] = item(k, tile * size + i, lane)
+            store(means, tile, 0, mean)
+        for i in range(len(d_q)):
+            store(d_q, i, 0, splat(0))
+
+        for keys in range(tiles):
+            for queries in range(keys, tiles):
+                _dots(weights, q, queries, k, keys, size)
+                _dots(d_scores, d_mixed, queries, v, keys, size)
+                for query in range(LANES):
+                    log_sum = item(log_sums, head, queries * LANES + query)
+                    weight = _weight(load(weights, query, 0), log_sum)
+                    if keys == queries:
+                        weight = simd.if_less(query, lanes, 0, weight)
+                    store(weights, query, 0, weight)
+                    d_weight = load(d_scores, query, 0) - item(means, queries, query)
+                    store(d_scores, query, 0, weight * d_weight)
+                _mix(d_v, d_mixed, queries, weights)
+                _mix(d_k, q, queries, d_scores)
+                for first in range(0, len(d_q), length):
+                    to, of = first + queries * LANES, first + keys * LANES
+                    _product(d_q, to, d_scores, 0, 0, k_by_token, of, LANES, LANES, True)
+            _scatter(d_qkv, keys, top + third, head_dim, d_k, splat(1 / _LOG2_E))
+            _scatter(d_qkv, keys, top + 2 * third, head_dim, d_v, splat(1))
+
+        along_q = splat(0)
+        for tile in range(tiles):
+            c, t = divmod(tile * LANES, width)
+            for i in range(head_dim):
+                first = i // LANES * length + tile * LANES
+                for lane in range(LANES):
+                    s.sums[i, lane] = item(d_q, first + lane, i % LANES)
+            for i in range(head_dim):
+                along_q = fma(load(d_k, i, 0), load(qkv[c], top + i, t), along_q)
+            _scatter(d_qkv, tile, top, head_dim, d_k, splat(scale))
+        d_scale += simd.lane_sum(along_q)
+    return d_scale

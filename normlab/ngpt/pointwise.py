@@ -1,128 +1,139 @@
 """The small per-token steps of nGPT, each fused into one numba kernel per direction.
 
-Arrays are (feature, token) with a multiple of `LANES` tokens, so each lane holds one token and
-the code reads as the formula for one.
+They take one sequence in chunks (see `dense.py`). Each lane holds one token, so the code reads as
+the formula for one. Through u = Norm(x), a gradient g becomes (g - u (u . g)) / |x|.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from normlab import simd
 from normlab.simd import LANES, Array, Vec, fma, inline, kernel, load, splat, store
 
+Tokens = NDArray[np.int64]  # (chunk, token)
+
 
 @inline
-def _inverse_norm(squares: Vec) -> Vec:
-    return 1 / simd.maximum(simd.sqrt(squares), 1e-12)
+def _dot(x: Array, y: Array, t: int) -> Vec:
+    total = splat(0)
+    for i in range(len(x)):
+        total = fma(load(x, i, t), load(y, i, t), total)
+    return total
+
+
+@inline
+def _inverse_norm(x: Array, t: int) -> Vec:
+    return 1 / simd.maximum(simd.sqrt(_dot(x, x, t)), 1e-12)
 
 
 @kernel
-def gelu(x: Array, out: Array, slope: Array) -> None:
-    """x Phi(x) and its derivative. Phi is Abramowitz and Stegun's 26.2.17, good to 7.5e-8."""
-    for i in range(len(x)):
-        for t in range(0, x.shape[1], LANES):
-            u = load(x, i, t)
-            size = simd.maximum(u, 0 - u)
-            log2_density = fma(u * u, -0.5 / np.log(2.0), -0.5 * np.log2(2 * np.pi))
-            density = simd.exp2(simd.maximum(log2_density, -60))
-            r = 1 / fma(size, 0.2316419, 1)
-            series = fma(fma(fma(r, 1.330274429, -1.821255978), r, 1.781477937), r, -0.356563782)
-            tail = fma(series, r, 0.319381530) * (r * density)
-            phi = simd.if_less(u, 0, tail, 1 - tail)
-            store(out, i, t, u * phi)
-            store(slope, i, t, fma(u, density, phi))
+def embed(table: Array, tokens: Tokens, h: Array) -> None:
+    for c in range(len(tokens)):
+        for t in range(tokens.shape[1]):
+            for i in range(h.shape[1]):
+                h[c, i, t] = table[tokens[c, t], i]
 
 
-@inline
-def _add_products(sums: Array, row: int, x: Array, y: Array) -> None:
-    """Token by token, x . y. It goes along rows, since a column crowds few sets of the cache."""
-    for i in range(len(x)):
-        for t in range(0, x.shape[1], LANES):
-            store(sums, row, t, fma(load(x, i, t), load(y, i, t), load(sums, row, t)))
+@kernel
+def embed_backward(d_table: Array, tokens: Tokens, d_h: Array) -> None:
+    for c in range(len(tokens)):
+        for t in range(tokens.shape[1]):
+            for i in range(d_h.shape[1]):
+                d_table[tokens[c, t], i] += d_h[c, i, t]
 
 
 @kernel
 def update(h: Array, y: Array, alpha: float, out: Array, inverse_norms: Array) -> None:
-    """out = Norm(h + alpha * (Norm(y) - h)). Each 1 / norm goes to the zeroed `inverse_norms`."""
-    tokens = range(0, h.shape[1], LANES)
-    _add_products(inverse_norms, 0, y, y)
-    for t in tokens:
-        store(inverse_norms, 0, t, _inverse_norm(load(inverse_norms, 0, t)))
-    for i in range(len(h)):
-        for t in tokens:
-            z = fma(
-                fma(load(y, i, t), load(inverse_norms, 0, t), 0 - load(h, i, t)),
-                alpha,
-                load(h, i, t),
-            )
-            store(out, i, t, z)
-            store(inverse_norms, 1, t, fma(z, z, load(inverse_norms, 1, t)))
-    for t in tokens:
-        store(inverse_norms, 1, t, _inverse_norm(load(inverse_norms, 1, t)))
-    for i in range(len(h)):
-        for t in tokens:
-            store(out, i, t, load(out, i, t) * load(inverse_norms, 1, t))
+    """out = Norm(h + alpha * (Norm(y) - h)). Each 1 / norm is kept in `inverse_norms`."""
+    for c in range(len(h)):
+        old, step, new = h[c], y[c], out[c]
+        for t in range(0, h.shape[2], LANES):
+            of_y = _inverse_norm(step, t)
+            for i in range(len(old)):
+                store(new, i, t, fma(load(step, i, t), of_y * alpha, load(old, i, t) * (1 - alpha)))
+            of_sum = _inverse_norm(new, t)
+            for i in range(len(old)):
+                store(new, i, t, load(new, i, t) * of_sum)
+            store(inverse_norms[c], 0, t, of_y)
+            store(inverse_norms[c], 1, t, of_sum)
 
 
 @kernel
 def update_backward(
-    y: Array,
-    alpha: float,
-    out: Array,
-    inverse_norms: Array,
-    d_out: Array,
-    d_h: Array,
-    d_y: Array,
-    dots: Array,
+    y: Array, alpha: float, out: Array, inverse_norms: Array, d_h: Array, d_y: Array
 ) -> None:
-    """Through u = Norm(x), a gradient g becomes (g - u (u . g)) / |x|. `dots` is zeroed room."""
-    tokens = range(0, y.shape[1], LANES)
-    _add_products(dots, 1, out, d_out)
-    for i in range(len(y)):
-        for t in tokens:
-            d_z = (load(d_out, i, t) - load(out, i, t) * load(dots, 1, t)) * load(
-                inverse_norms, 1, t
-            )
-            store(d_h, i, t, d_z * (1 - alpha))
-            store(d_y, i, t, d_z)
-            store(dots, 0, t, fma(d_z, load(y, i, t), load(dots, 0, t)))
-    for i in range(len(y)):
-        for t in tokens:
-            inverse = load(inverse_norms, 0, t)
-            along = load(y, i, t) * inverse * (load(dots, 0, t) * inverse)
-            store(d_y, i, t, (load(d_y, i, t) - along) * (inverse * alpha))
+    """`d_h` comes in as the gradient of `out`."""
+    for c in range(len(y)):
+        step, new, d_old, d_step = y[c], out[c], d_h[c], d_y[c]
+        for t in range(0, y.shape[2], LANES):
+            of_y, of_sum = load(inverse_norms[c], 0, t), load(inverse_norms[c], 1, t)
+            along = _dot(new, d_old, t)
+            for i in range(len(new)):
+                store(d_old, i, t, (load(d_old, i, t) - load(new, i, t) * along) * of_sum)
+            along = _dot(step, d_old, t) * of_y
+            for i in range(len(new)):
+                d_sum = load(d_old, i, t)
+                store(d_step, i, t, (d_sum - load(step, i, t) * of_y * along) * (of_y * alpha))
+                store(d_old, i, t, d_sum * (1 - alpha))
 
 
 @kernel
-def unit_rotary(x: Array, cos: Array, sin: Array, out: Array, inverse_norms: Array) -> None:
-    """Per head, Norm(rotate(x)). `cos` and `sin` are (head_dim / 2, token)."""
-    half = len(cos)
-    for head in range(len(inverse_norms)):
-        top = 2 * half * head
-        for t in range(0, x.shape[1], LANES):
-            squares = splat(0)
-            for i in range(top, top + 2 * half):
-                squares = fma(load(x, i, t), load(x, i, t), squares)
-            inverse = _inverse_norm(squares)
-            store(inverse_norms, head, t, inverse)
-            for i in range(half):
-                a, b = load(x, top + i, t) * inverse, load(x, top + half + i, t) * inverse
-                store(out, top + i, t, a * load(cos, i, t) - b * load(sin, i, t))
-                store(out, top + half + i, t, a * load(sin, i, t) + b * load(cos, i, t))
+def unit_rotary(qkv: Array, cos: Array, sin: Array, inverse_norms: Array) -> None:
+    """In place, Norm(rotate(x)) for each head of q and k: one per row of `inverse_norms`."""
+    half = cos.shape[1]
+    for c in range(len(qkv)):
+        for head in range(inverse_norms.shape[1]):
+            x = qkv[c, 2 * half * head : 2 * half * (head + 1)]
+            for t in range(0, x.shape[1], LANES):
+                inverse = _inverse_norm(x, t)
+                store(inverse_norms[c], head, t, inverse)
+                for i in range(half):
+                    a, b = load(x, i, t) * inverse, load(x, half + i, t) * inverse
+                    store(x, i, t, a * load(cos[c], i, t) - b * load(sin[c], i, t))
+                    store(x, half + i, t, a * load(sin[c], i, t) + b * load(cos[c], i, t))
 
 
 @kernel
 def unit_rotary_backward(
-    cos: Array, sin: Array, out: Array, inverse_norms: Array, d_out: Array, d_x: Array
+    qkv: Array, cos: Array, sin: Array, inverse_norms: Array, d_qkv: Array
 ) -> None:
-    half = len(cos)
-    for head in range(len(inverse_norms)):
-        top = 2 * half * head
-        for t in range(0, out.shape[1], LANES):
-            dot, inverse = splat(0), load(inverse_norms, head, t)
-            for i in range(top, top + 2 * half):
-                dot = fma(load(out, i, t), load(d_out, i, t), dot)
-            for i in range(half):
-                a = (load(d_out, top + i, t) - load(out, top + i, t) * dot) * inverse
-                b = (load(d_out, top + half + i, t) - load(out, top + half + i, t) * dot) * inverse
-                store(d_x, top + i, t, a * load(cos, i, t) + b * load(sin, i, t))
-                store(d_x, top + half + i, t, b * load(cos, i, t) - a * load(sin, i, t))
+    half = cos.shape[1]
+    for c in range(len(qkv)):
+        for head in range(inverse_norms.shape[1]):
+            own = slice(2 * half * head, 2 * half * (head + 1))
+            x, d_x = qkv[c, own], d_qkv[c, own]
+            for t in range(0, x.shape[1], LANES):
+                along, inverse = _dot(x, d_x, t), load(inverse_norms[c], head, t)
+                for i in range(half):
+                    a = (load(d_x, i, t) - load(x, i, t) * along) * inverse
+                    b = (load(d_x, half + i, t) - load(x, half + i, t) * along) * inverse
+                    store(d_x, i, t, a * load(cos[c], i, t) + b * load(sin[c], i, t))
+                    store(d_x, half + i, t, b * load(cos[c], i, t) - a * load(sin[c], i, t))
+
+
+@kernel
+def cross_entropy(logits: Array, targets: Tokens, room: Array) -> float:
+    """The summed loss, with the logits turned into its gradient. A negative target is padding."""
+    loss = 0.0
+    for c in range(len(logits)):
+        z = logits[c]
+        for t in range(z.shape[1]):
+            room[0, t] = targets[c, t] >= 0
+            room[1, t] = z[targets[c, t], t]
+        for t in range(0, z.shape[1], LANES):
+            top, total = load(z, 0, t), splat(0)
+            for i in range(len(z)):
+                top = simd.maximum(load(z, i, t), top)
+            for i in range(len(z)):
+                store(z, i, t, simd.exp(simd.maximum(load(z, i, t) - top, -50)))
+                total += load(z, i, t)
+            share = load(room, 0, t) / total
+            for i in range(len(z)):
+                store(z, i, t, load(z, i, t) * share)
+            store(room, 0, t, total)
+            store(room, 1, t, top - load(room, 1, t))
+        for t in range(z.shape[1]):
+            if targets[c, t] >= 0:
+                loss += np.log(room[0, t]) + room[1, t]
+                z[targets[c, t], t] -= 1
+    return loss

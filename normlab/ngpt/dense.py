@@ -1,0 +1,98 @@
+"""nGPT's matrix products and its MLP, as numba kernels.
+
+Every kernel of the fast engine takes one sequence as (chunk, feature, token), with CHUNK tokens in
+a chunk, so that what one product writes is still in cache for the next.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from normlab import simd
+from normlab.simd import LANES, Array, fma, inline, item, kernel, load, matmul, store
+
+CHUNK = 64
+
+
+class Matrix(NamedTuple):
+    """A weight matrix, which reads the hidden state or writes to it."""
+
+    read: Array  # (n, width)
+    write: Array  # the same, transposed
+    grad: Array  # (n, width)
+
+
+def chunks(count: int, features: int) -> Array:
+    return simd.padded(count * features, CHUNK).reshape(count, features, CHUNK)
+
+
+@kernel
+def product(matrix: Array, x: Array, out: Array, add: bool) -> None:
+    for c in range(len(x)):
+        matmul(matrix, x[c], out[c], add)
+
+
+@inline
+def _add_to_grad(grad: Array, x: Array, h: Array, room: Array) -> None:
+    """grad += x @ h.T, for one chunk. `room` is at least (CHUNK, width)."""
+    for i in range(len(h)):
+        for t in range(CHUNK):
+            room[t, i] = item(h, i, t)
+    matmul(x, room, grad, True)
+
+
+@kernel
+def add_to_grad(grad: Array, x: Array, h: Array, room: Array) -> None:
+    for c in range(len(x)):
+        _add_to_grad(grad, x[c], h[c], room)
+
+
+@inline
+def _gelu(x: Array, out: Array, gradient: Array | None) -> None:
+    """out = x Phi(x), and `gradient` passes back through it.
+
+    Phi is Abramowitz and Stegun's 26.2.17, good to 7.5e-8.
+    """
+    for i in range(len(x)):
+        for t in range(0, CHUNK, LANES):
+            u = load(x, i, t)
+            size = simd.maximum(u, 0 - u)
+            log2_density = fma(u * u, -0.5 / np.log(2.0), -0.5 * np.log2(2 * np.pi))
+            density = simd.exp2(simd.maximum(log2_density, -60))
+            r = 1 / fma(size, 0.2316419, 1)
+            series = fma(fma(fma(r, 1.330274429, -1.821255978), r, 1.781477937), r, -0.356563782)
+            tail = fma(series, r, 0.319381530) * (r * density)
+            phi = simd.if_less(u, 0, tail, 1 - tail)
+            store(out, i, t, u * phi)
+            if gradient is not None:
+                store(gradient, i, t, load(gradient, i, t) * fma(u, density, phi))
+
+
+@kernel
+def mlp(up: Matrix, down: Matrix, h: Array, u: Array, out: Array, hidden: Array) -> None:
+    """u = up h, and out = down GELU(u). `hidden` is room for two chunks of u."""
+    for c in range(len(h)):
+        matmul(up.read, h[c], u[c], False)
+        _gelu(u[c], hidden[0], None)
+        matmul(down.write, hidden[0], out[c], False)
+
+
+@kernel
+def mlp_backward(
+    up: Matrix,
+    down: Matrix,
+    h: Array,
+    u: Array,
+    d_out: Array,
+    d_h: Array,
+    hidden: Array,
+    room: Array,
+) -> None:
+    """Adds to `d_h`. GELU is computed again, which costs less than fetching it from memory."""
+    active, d_u = hidden[0], hidden[1]
+    for c in range(len(h)):
+        matmul(down.read, d_out[c], d_u, False)
+        _gelu(u[c], active, d_u)
+        _add_to_grad(down.grad, active, d_out[c], room)
+        _add_to_grad(up.grad, d_u, h[c], room)
+        matmul(up.write, d_u, d_h[c], True)
