@@ -23,11 +23,12 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
 Vec = Any  # LANES floats; exists only inside kernels
-Pair = tuple[Vec, Vec]
 
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-LANES = 16 if "+avx512f" in _FEATURES else 8
-TILE = 2 * LANES  # columns that `matmul` computes at once
+ROOMY = "+avx512f" in _FEATURES  # registers of 16 floats instead of 8, and 32 of them instead of 16
+LANES = (
+    32 if ROOMY else 16
+)  # two registers, so that each scalar that is fetched does twice the work
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
 _ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer n, and leaves n + 127 in the low bits
@@ -51,8 +52,8 @@ def compile_lock() -> FileLock:
 
 
 def padded(rows: int, columns: int) -> Array:
-    """Zeros, widened to whole tiles, with rows that start on a cache line."""
-    width = -(-columns // TILE) * TILE
+    """Zeros, widened to whole vectors, with rows that start on a cache line."""
+    width = -(-columns // LANES) * LANES
     # An odd number of lines, so that a column spreads over the cache's sets. Never just the width,
     # since numba would compile again for a contiguous array.
     stride = (width + 16) | 16
@@ -129,6 +130,19 @@ def item(_: Any, array: Any, row: Any, column: Any) -> Any:
         return builder.load(cgutils.get_item_pointer(context, builder, array, view, values[1:]))
 
     return types.float32(array, types.intp, types.intp), generate
+
+
+@intrinsic
+def load_repeated(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """array[row, column : column + LANES // 8], eight times over."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        few = ir.VectorType(ir.FloatType(), LANES // 8)
+        address = builder.bitcast(_address(context, builder, signature, values), few.as_pointer())
+        x = builder.load(address, align=4)
+        return builder.shuffle_vector(x, x, _INTS([lane % few.count for lane in range(LANES)]))
+
+    return _vec(array, types.intp, types.intp), generate
 
 
 @intrinsic
@@ -243,59 +257,44 @@ def exp2(x: Vec) -> Vec:
     return fma(fma(fit, r, 0.693147188), r, 1.00000008) * _low_bits_as_exponent(shifted)
 
 
-@inline
-def fma_pair(x: float, y: Pair, z: Pair) -> Pair:
-    return fma(x, y[0], z[0]), fma(x, y[1], z[1])
-
-
 @kernel
 def matmul(a: Array, b: Array, out: Array, add: bool) -> None:
     """out = a @ b, or out += a @ b. `a` may have any strides; `b` and `out` are `padded`.
 
     On blocks that fit the cache this beats BLAS, which would repack its operands on every call.
     """
-    # Six rows of one tile fill AVX2's registers, and of two tiles AVX-512's.
-    in_pairs = out.shape[1] - out.shape[1] % (2 * TILE) if LANES == 16 else 0
-    for j in range(0, in_pairs, 2 * TILE):
+    # Six rows of one vector fill AVX2's registers, and of two vectors AVX-512's.
+    in_pairs = out.shape[1] - out.shape[1] % (2 * LANES) if ROOMY else 0
+    for j in range(0, in_pairs, 2 * LANES):
         _columns(a, b, out, j, add, True)
-    for j in range(in_pairs, out.shape[1], TILE):
+    for j in range(in_pairs, out.shape[1], LANES):
         _columns(a, b, out, j, add, False)
 
 
 @inline
-def _columns(a: Array, b: Array, out: Array, j: int, add: bool, two_tiles: bool) -> None:
+def _columns(a: Array, b: Array, out: Array, j: int, add: bool, pair: bool) -> None:
     last = len(a) - 1
     for i in range(0, len(a), 6):
         # Rows past the end repeat the last.
         i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
         i4, i5 = min(i + 4, last), min(i + 5, last)
-        s0 = s1 = s2 = s3 = s4 = s5 = t0 = t1 = t2 = t3 = t4 = t5 = (splat(0), splat(0))
+        s0 = s1 = s2 = s3 = s4 = s5 = t0 = t1 = t2 = t3 = t4 = t5 = splat(0)
         for k in range(a.shape[1]):
             keep_rolled()
-            left = load(b, k, j), load(b, k, j + LANES)
-            right = (load(b, k, j + TILE), load(b, k, j + TILE + LANES)) if two_tiles else left
-            s0, t0 = _fma_four(item(a, i, k), left, right, s0, t0)
-            s1, t1 = _fma_four(item(a, i1, k), left, right, s1, t1)
-            s2, t2 = _fma_four(item(a, i2, k), left, right, s2, t2)
-            s3, t3 = _fma_four(item(a, i3, k), left, right, s3, t3)
-            s4, t4 = _fma_four(item(a, i4, k), left, right, s4, t4)
-            s5, t5 = _fma_four(item(a, i5, k), left, right, s5, t5)
+            x, y = load(b, k, j), load(b, k, j + LANES * pair)
+            s0, t0 = fma(item(a, i, k), x, s0), fma(item(a, i, k), y, t0)
+            s1, t1 = fma(item(a, i1, k), x, s1), fma(item(a, i1, k), y, t1)
+            s2, t2 = fma(item(a, i2, k), x, s2), fma(item(a, i2, k), y, t2)
+            s3, t3 = fma(item(a, i3, k), x, s3), fma(item(a, i3, k), y, t3)
+            s4, t4 = fma(item(a, i4, k), x, s4), fma(item(a, i4, k), y, t4)
+            s5, t5 = fma(item(a, i5, k), x, s5), fma(item(a, i5, k), y, t5)
         _put(out, i, j, (s0, s1, s2, s3, s4, s5), len(a) - i, add)
-        if two_tiles:
-            _put(out, i, j + TILE, (t0, t1, t2, t3, t4, t5), len(a) - i, add)
+        if pair:
+            _put(out, i, j + LANES, (t0, t1, t2, t3, t4, t5), len(a) - i, add)
 
 
 @inline
-def _fma_four(x: float, left: Pair, right: Pair, s: Pair, t: Pair) -> tuple[Pair, Pair]:
-    return fma_pair(x, left, s), fma_pair(x, right, t)
-
-
-@inline
-def _put(out: Array, i: int, j: int, rows: tuple[Pair, ...], count: int, add: bool) -> None:
+def _put(out: Array, i: int, j: int, rows: tuple[Vec, ...], count: int, add: bool) -> None:
     for r in range(6):
         if r < count:
-            left, right = rows[r]
-            if add:
-                left, right = left + load(out, i + r, j), right + load(out, i + r, j + LANES)
-            store(out, i + r, j, left)
-            store(out, i + r, j + LANES, right)
+            store(out, i + r, j, rows[r] + load(out, i + r, j) if add else rows[r])

@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from normlab import simd
-from normlab.simd import LANES, Array, Vec, fma, inline, item, kernel, load, splat, store
+from normlab.simd import LANES, ROOMY, Array, Vec, fma, inline, item, kernel, load, splat, store
 from normlab.simd import vector_rows as rows
 
 _LOG2_E = float(np.log2(np.e))  # scores are kept in base 2, where exp is cheapest
 _LEAST = -72.0  # smaller weights are raised to 2^-72, clear of subnormal floats
 _SAFE_SCALE = 40.0  # up to here e^score fits a float, so no query's largest score is needed
+_SET, _ADD, _ADD_PACKED = range(3)  # what `_product` does with `out`
+_PACK = LANES // 8
 
 
 class Scratch(NamedTuple):
@@ -25,8 +27,8 @@ class Scratch(NamedTuple):
     k: Array
     v: Array
     d_out: Array
-    k_by_token: Array  # the first LANES features of each token, then the next
-    d_q_by_token: Array
+    k_packed: Array  # see `_pack`
+    d_q_packed: Array
     per_query: Array
     weights: Array  # one tile
     d_scores: Array
@@ -37,33 +39,46 @@ class Scratch(NamedTuple):
 
 def scratch(head_dim: int, length: int) -> Scratch:
     features, tiles = -(-head_dim // 8) * 8, length // LANES
-    sizes = [tiles * features] * 4 + [length * -(-head_dim // LANES)] * 2
-    sizes += [2 * tiles, LANES, LANES, features, features]
+    sizes = [tiles * features] * 5 + [length * features // 8]
+    sizes += [tiles, LANES, LANES, features, features]
     arrays = [simd.padded(1, n * LANES)[0, : n * LANES].reshape(n, LANES) for n in sizes]
     return Scratch._make([*arrays, np.arange(LANES, dtype=np.float32)[None]])
 
 
 @inline
 def _product(
-    out: Array, o: int, a: Array, i: int, j: int, b: Array, k: int, m: int, n: int, add: bool
+    out: Array, o: int, a: Array, i: int, j: int, b: Array, k: int, m: int, n: int, mode: int
 ) -> None:
-    """out[o : o + m] = a[i : i + m, j : j + n] @ b[k : k + n], or +=. Both sizes are in eights."""
-    for r in range(0, m, 8):
+    """out[o : o + m] = a[i : i + m, j : j + n] @ b[k : k + n]. Both sizes are in eights."""
+    for r in range(0, m, 8 if ROOMY else 4):
         s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = splat(0)
-        at, row = o + r, i + r
-        if add:
-            s0, s1, s2, s3 = _load_four(out, at)
-            s4, s5, s6, s7 = _load_four(out, at + 4)
-        for group in range(0, n, 8):
+        if mode != _SET:
+            s0, s1, s2, s3 = _load_four(out, o + r)
+            if ROOMY:
+                s4, s5, s6, s7 = _load_four(out, o + r + 4)
+        for eight in range(0, n, 8):
             simd.keep_rolled()
             for step in range(8):
-                c, x = j + group + step, load(b, k + group + step, 0)
-                s0, s1 = fma(item(a, row, c), x, s0), fma(item(a, row + 1, c), x, s1)
-                s2, s3 = fma(item(a, row + 2, c), x, s2), fma(item(a, row + 3, c), x, s3)
-                s4, s5 = fma(item(a, row + 4, c), x, s4), fma(item(a, row + 5, c), x, s5)
-                s6, s7 = fma(item(a, row + 6, c), x, s6), fma(item(a, row + 7, c), x, s7)
-        _store_four(out, at, s0, s1, s2, s3)
-        _store_four(out, at + 4, s4, s5, s6, s7)
+                c, x = j + eight + step, load(b, k + eight + step, 0)
+                s0, s1, s2, s3 = _add_to_four(s0, s1, s2, s3, a, i + r, c, x, mode)
+                if ROOMY:
+                    s4, s5, s6, s7 = _add_to_four(s4, s5, s6, s7, a, i + r + 4, c, x, mode)
+        _store_four(out, o + r, s0, s1, s2, s3)
+        if ROOMY:
+            _store_four(out, o + r + 4, s4, s5, s6, s7)
+
+
+@inline
+def _add_to_four(
+    s0: Vec, s1: Vec, s2: Vec, s3: Vec, a: Array, i: int, j: int, x: Vec, mode: int
+) -> tuple[Vec, Vec, Vec, Vec]:
+    s0, s1 = fma(_factor(a, i, j, mode), x, s0), fma(_factor(a, i + 1, j, mode), x, s1)
+    return s0, s1, fma(_factor(a, i + 2, j, mode), x, s2), fma(_factor(a, i + 3, j, mode), x, s3)
+
+
+@inline
+def _factor(a: Array, i: int, j: int, mode: int) -> Vec:
+    return simd.load_repeated(a, i, j * _PACK) if mode == _ADD_PACKED else splat(item(a, i, j))
 
 
 @inline
@@ -82,13 +97,13 @@ def _store_four(array: Array, i: int, a: Vec, b: Vec, c: Vec, d: Vec) -> None:
 @inline
 def _dots(out: Array, x: Array, x_tile: int, y: Array, y_tile: int, size: int) -> None:
     """out[i] = the product of token i of x's tile with each token of y's."""
-    _product(out, 0, x.T, 0, x_tile * size, y, y_tile * size, LANES, size, False)
+    _product(out, 0, x.T, 0, x_tile * size, y, y_tile * size, LANES, size, _SET)
 
 
 @inline
 def _mix(sums: Array, x: Array, tile: int, weights: Array) -> None:
     """sums += the tokens of x's tile, each times its row of weights."""
-    _product(sums, 0, x, tile * len(sums), 0, weights, 0, len(sums), LANES, True)
+    _product(sums, 0, x, tile * len(sums), 0, weights, 0, len(sums), LANES, _ADD)
 
 
 @inline
@@ -119,6 +134,31 @@ def _gather_head(s: Scratch, qkv: Array, top: int, head_dim: int, scale: float) 
     _gather(s.q, qkv, top, head_dim, scale * _LOG2_E)
     _gather(s.k, qkv, top + third, head_dim, 1.0)
     _gather(s.v, qkv, top + 2 * third, head_dim, 1.0)
+
+
+@inline
+def _pack(out: Array, k: Array) -> None:
+    """Make each row hold eight features of _PACK keys.
+
+    A query's gradient sums over keys, so it wants features in the lanes, and eight are too few.
+    """
+    for first in range(0, len(k), 8):
+        for row in range(8):
+            for lane in range(LANES):
+                out[first + row, lane] = item(k, first + lane // _PACK, row * _PACK + lane % _PACK)
+
+
+@inline
+def _unpack(out: Array, d_q: Array, tile: int) -> None:
+    """Sum each feature's _PACK lanes, and put one tile's queries back in the lanes."""
+    for first in range(0, len(out), 8):
+        for query in range(LANES):
+            row = (tile * len(out) + first) * _PACK + query
+            for i in range(8):
+                total = item(d_q, row, i * _PACK)
+                for lane in range(1, _PACK):
+                    total += item(d_q, row, i * _PACK + lane)
+                out[first + i, query] = total
 
 
 @inline
@@ -166,15 +206,15 @@ def backward(
     """Fills `d_qkv`, and returns the gradient of `scale`."""
     q, k, v, d_mixed = rows(s.q), rows(s.k), rows(s.v), rows(s.d_out)
     weights, d_scores, means = rows(s.weights), rows(s.d_scores), rows(s.per_query)
-    k_by_token, d_q, d_k, d_v = (
-        rows(s.k_by_token),
-        rows(s.d_q_by_token),
+    k_packed, d_q, d_k, d_v = (
+        rows(s.k_packed),
+        rows(s.d_q_packed),
         rows(s.sums),
         rows(s.more_sums),
     )
     third, size, lanes = out.shape[1], len(d_k), load(s.lanes, 0, 0)
     head_dim, tiles, width = third // len(log_sums), len(q) // size, out.shape[2]
-    length, d_scale = tiles * LANES, 0.0
+    d_scale = 0.0
     for head in range(len(log_sums)):
         top = head * head_dim
         _gather_head(s, qkv, top, head_dim, scale)
@@ -184,10 +224,8 @@ def backward(
             mean = splat(0)  # of d_out . v under the query's weights
             for i in range(head_dim):
                 mean = fma(load(d_out[c], top + i, t), load(out[c], top + i, t), mean)
-                first = i // LANES * length + tile * LANES
-                for lane in range(LANES):
-                    s.k_by_token[first + lane, i % LANES] = item(k, tile * size + i, lane)
             store(means, tile, 0, mean)
+        _pack(k_packed, k)
         for i in range(len(d_q)):
             store(d_q, i, 0, splat(0))
 
@@ -205,19 +243,16 @@ def backward(
                     store(d_scores, query, 0, weight * d_weight)
                 _mix(d_v, d_mixed, queries, weights)
                 _mix(d_k, q, queries, d_scores)
-                for first in range(0, len(d_q), length):
-                    to, of = first + queries * LANES, first + keys * LANES
-                    _product(d_q, to, d_scores, 0, 0, k_by_token, of, LANES, LANES, True)
+                for i in range(0, size, 8):
+                    to, of = (queries * size + i) * _PACK, keys * size + i
+                    _product(d_q, to, d_scores, 0, 0, k_packed, of, LANES, 8, _ADD_PACKED)
             _scatter(d_qkv, keys, top + third, head_dim, d_k, splat(1 / _LOG2_E))
             _scatter(d_qkv, keys, top + 2 * third, head_dim, d_v, splat(1))
 
         along_q = splat(0)
         for tile in range(tiles):
             c, t = divmod(tile * LANES, width)
-            for i in range(head_dim):
-                first = i // LANES * length + tile * LANES
-                for lane in range(LANES):
-                    s.sums[i, lane] = item(d_q, first + lane, i % LANES)
+            _unpack(d_k, d_q, tile)
             for i in range(head_dim):
                 along_q = fma(load(d_k, i, 0), load(qkv[c], top + i, t), along_q)
             _scatter(d_qkv, tile, top, head_dim, d_k, splat(scale))
