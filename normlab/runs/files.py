@@ -124,7 +124,9 @@ def inspect(settings: Settings) -> tuple[State, Record]:
         )
         if record["status"] == "running":
             return "unfinished", record
-        state = state_of(record, read_log(log, record))
+        # Parsing takes 5 ms a log, and is needed only for one that is not as its run left it.
+        as_left = read_text(log).endswith(f"\n{record.get('last_row')}\n")
+        state = record["status"] if as_left else state_of(record, read_log(log, record))
     except UserError as error:
         raise UserError(f"{error}; use --force to start again, or another --log_dir") from None
     return ("unfinished" if state == "finished" and settings.extends(record) else state), record
