@@ -121,3 +121,11 @@ def test_an_edited_model_stops_the_fast_engine(monkeypatch):
     monkeypatch.setattr(MLP, "forward", lambda self, h: self.write(self.read(h).relu()))
     with pytest.raises(UserError, match="--engine plain"):
         fast.checked_engine(small_model(), windows)
+
+
+def test_a_matrix_of_another_shape_never_reaches_the_kernels():
+    model = small_model()
+    mlp = model.layers[-1].mlp
+    mlp.read = torch.nn.Linear(mlp.read.in_features, 2 * mlp.read.out_features, bias=False)
+    with pytest.raises(UserError, match="another shape.*--engine plain"):
+        fast.checked_engine(model, torch.arange(10)[None])

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numba
 import numpy as np
 import pytest
@@ -30,3 +35,12 @@ def test_exp_is_accurate():
     exp_in_place(y)
     assert y[0, 0] == 1 and np.isnan(y[0, 1])
     np.testing.assert_allclose(y, np.exp(x.astype(float)), rtol=2**-23)
+
+
+def test_the_kernels_hold_on_a_processor_without_avx():
+    """This also covers the narrow vectors that AVX2 and Arm get."""
+    here = Path(__file__).parent
+    files = [here / f"test_{name}.py" for name in ("simd", "clamp_engines", "ngpt_model")]
+    chosen = "matches_numpy or accurate or odd_shapes or matches_the_plain_one"
+    command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *files]
+    subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)

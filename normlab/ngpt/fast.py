@@ -115,11 +115,12 @@ class _Thread:
         ]
         self.embedded, self.logits = chunks(count, width), chunks(count, vocab_size)
         self.d_s_qk = np.zeros(len(layers))
+        self.grads: list[Any] = [*(matrix.grad for matrix in self.matrices), self.d_s_qk]
 
     def summed_loss(self, windows: Tensor, s_qk: list[float], backward: bool) -> float:
         (embedding, output), space, loss = self.matrices[:2], self.space, 0.0
         if backward:
-            for grad in [self.d_s_qk, *(matrix.grad for matrix in self.matrices)]:
+            for grad in self.grads:
                 grad[:] = 0
         # Padding comes last, so no real token attends to it, and it has no target.
         tokens, targets = np.zeros((space.count, CHUNK), int), np.full((space.count, CHUNK), -1)
@@ -159,11 +160,8 @@ class FastEngine:
         """Set every parameter's `.grad`, and return the loss."""
         matrices, s_qk = _weights(self.model)
         loss = self._mean_loss(windows, matrices, s_qk, backward=True)
-        shares = ([*(m.grad for m in one.matrices), one.d_s_qk] for one in self._threads)
-        grads = [
-            sum(map(torch.from_numpy, parts)) / windows[:, 1:].numel()
-            for parts in zip(*shares, strict=True)
-        ]
+        shares = zip(*(thread.grads for thread in self._threads), strict=True)
+        grads = [torch.from_numpy(sum(parts) / windows[:, 1:].numel()) for parts in shares]
         self.model.zero_grad()
         torch.autograd.backward([*matrices, s_qk], grads)
         return loss

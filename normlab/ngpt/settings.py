@@ -64,7 +64,7 @@ class NGPTSettings:
     device: str = "cpu"
     """A PyTorch device, such as cpu, cuda or cuda:1."""
     threads: int = 1
-    """CPU threads for PyTorch and BLAS; the fast engine's own kernels use one."""
+    """CPU threads. They share out a batch's windows, so their number moves the last digits."""
     log_dir: Path = Path("logs/ngpt")
     """Where the log, record, checkpoint and weights go."""
     force: bool = False
