@@ -20,7 +20,7 @@ from normlab.simd import LANES, Array, inline, kernel, load, matmul, padded, spl
 
 Indices = NDArray[np.int64]
 
-_BLOCK = 192
+_BLOCK = 48
 # Probabilities under e^-64 count as 0. They cannot move a weight, and would lead to subnormal
 # floats, which many processors handle a hundred times slower.
 _LEAST_LOGIT = -64.0
@@ -47,7 +47,15 @@ def _forward_block(pairs: Indices, buf: _Buffers, temp: float) -> None:
         a, b = pairs[i, 0], p + pairs[i, 1]
         for j in range(0, hidden.shape[1], LANES):
             store(hidden, i, j, simd.maximum(load(table, a, j) + load(table, b, j), 0))
-    matmul(hidden[:n], buf.w_out_t, logits, False)
+    # A few classes past the last whole vector, such as the 97th, are cheaper one by one.
+    together = p - p % LANES if p % LANES <= LANES // 8 else p
+    matmul(hidden[:n], buf.w_out_t, logits[:, :together], False)
+    for i in range(n):
+        for c in range(together, p):
+            sums = splat(0)
+            for j in range(0, hidden.shape[1], LANES):
+                sums = simd.fma(load(hidden, i, j), load(buf.w_out, c, j), sums)
+            logits[i, c] = simd.lane_sum(sums)
     for i in range(n):
         for j in range(0, logits.shape[1], LANES):
             store(logits, i, j, (load(logits, i, j) + load(b_out, 0, j)) * (1 / temp))
