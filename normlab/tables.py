@@ -13,7 +13,7 @@ from normlab.cli import UserError, require
 
 def csv_lines(text: str, column: str, source: object) -> tuple[list[str], str]:
     """The lines from the header that names `column` on, less blank ones, and their separator."""
-    lines = [line for line in text.splitlines() if line.strip(' ,;\t"')]
+    lines = [line for line in text.splitlines() if line.strip(' ,;\t"`')]
     for start, line in enumerate(lines):
         for separator in ",;\t":
             names = [name.strip().strip('" ').lower() for name in line.split(separator)]

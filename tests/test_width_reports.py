@@ -69,6 +69,7 @@ RESAVES = {
     "capitals": str.upper,
     "blank rows": lambda text: text.replace("\n", "\n\n,,,\n"),
     "title": lambda text: "Loss by step, first try\n\n" + text,
+    "Markdown fence": lambda text: f"```csv\n{text}```\n",
     "no final newline": str.rstrip,
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "BOM": lambda text: "\ufeff" + text,
@@ -237,6 +238,14 @@ def test_figures_say_what_the_logs_hold(sweep):
     assert "never" in Path("results/fig_width_timing.svg").read_text()
     curves = Path("results/fig_curves.svg").read_text()
     assert all(words in curves for words in ("eps 1e-08", "eps 1e-12", "(unfinished)"))
+
+
+def test_variants_renamed_to_numbers_are_drawn(sweep):
+    summarize()
+    for path in Path("results").glob("*.csv"):
+        path.write_text(path.read_text().replace("\nref,", "\n256,"))
+    assert fig_width_knee.main(["--format", "svg"]) == 0
+    assert "256 (d_hid 256" in Path("results/fig_width_knee.svg").read_text()
 
 
 def test_reproduction_scores_by_hand():

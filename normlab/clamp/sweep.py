@@ -87,7 +87,7 @@ def read_result(path: Path, columns: Iterable[str]) -> pd.DataFrame:
     for name in columns:
         numeric = name in table and (table.empty or pd.api.types.is_numeric_dtype(table[name]))
         require(numeric, f"{path} needs numbers in a column `{name}`; run width_summarize.py again")
-    return table.assign(variant=table["variant"].str.strip())
+    return table.assign(variant=table["variant"].astype(str).str.strip())
 
 
 def complete_columns(rows: pd.DataFrame, config: Config) -> pd.DataFrame:
