@@ -20,12 +20,16 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from normlab import plot
 from normlab.clamp import knee
+from normlab.clamp.intervals import SCALES, Interval
+from normlab.clamp.report import interval_cell
 from normlab.clamp.sweep import read_result
 from normlab.cli import Argv, command, parse_flags, require
 from normlab.plot import AQUA, BLUE, GREY, ORANGE, YELLOW
 
 _RUN_COLUMNS = ["N", "eps", "seed", "T", "censored", "min_grad_rms", "step_grad_cross"]
 _KNEE_COLUMNS = ["d_hid", "d_emb", "init_norm", "wc_50", "wc_99", "knee", "provisional"]
+_KNEE_COLUMNS += [column for name in ("knee", *SCALES) for column in Interval().columns(name)]
+_DARK_AQUA = "#1B8A8A"
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,12 @@ def _knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: 
     figure, axes = plot.panels(len(knees) + 1)
     for ax, variant in zip(axes, knees.itertuples(), strict=False):
         own = runs[runs["variant"] == variant.variant]
-        ax.axvspan(variant.wc_99, variant.wc_50, color=AQUA, alpha=0.25, linewidth=0)
-        ax.axvline(variant.init_norm, color=YELLOW, linestyle="--")
+        wc_99, wc_50, init_norm = (_headline(variant, n) for n in ("wc_99", "wc_50", "init_norm"))
+        ax.axvspan(wc_99, wc_50, color=AQUA, alpha=0.25, linewidth=0)
+        ax.axvline(init_norm, color=YELLOW, linestyle="--")
+        for name, height, colour in (("knee", 0.1, "black"), ("wc_50", 0.04, _DARK_AQUA)):
+            ends = getattr(variant, f"{name}_low"), getattr(variant, f"{name}_high")
+            ax.plot(ends, [height] * 2, "|-", color=colour, transform=ax.get_xaxis_transform())
         for value, colour in ((baseline, ORANGE), (eps, BLUE)):
             arm = own[knee.at_eps(own, value)]
             _draw_seeds(ax, arm["N"], arm["T"], arm["censored"] == 1, colour)
@@ -56,13 +64,9 @@ def _knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: 
         _key("^", "censored: T is larger"),
         Patch(color=AQUA, alpha=0.25, linewidth=0, label="free run: $W_c$(0.99) to $W_c$(0.5)"),
         Line2D([], [], color=YELLOW, linestyle="--", label="free run: norm at initialisation"),
-        Line2D(
-            [],
-            [],
-            color="black",
-            linestyle=":",
-            label=f"knee: first slow-down ≥ {knee.KNEE_RATIO}×",
-        ),
+        Line2D([], [], color="black", linestyle=":", label=f"knee: {knee.KNEE_RATIO}× slower"),
+        Line2D([], [], color="black", marker="|", label="95% interval of the knee"),
+        Line2D([], [], color=_DARK_AQUA, marker="|", label="95% interval of $W_c$(0.5)"),
     )
     return figure
 
@@ -146,15 +150,21 @@ def _draw_seeds(
     ax.plot(norms[censored], steps[censored], "^", color=colour, markersize=6)
 
 
+def _headline(variant: Any, name: str) -> float:
+    """The mean over seeds, where they give an interval."""
+    mean = getattr(variant, f"{name}_mean")
+    return mean if pd.notna(mean) else getattr(variant, name)
+
+
 def _label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> None:
     """Every panel gets the same logarithmic axis of steps, and its own knee."""
+    ax.axvline(_headline(variant, "knee"), color="black", linestyle=":", linewidth=1.2)
     found = "no knee"
-    if pd.notna(variant.knee):
-        ax.axvline(variant.knee, color="black", linestyle=":", linewidth=1.2)
+    if pd.notna(variant.knee_mean):
+        found = f"knee {interval_cell(variant, 'knee')}"
+    elif pd.notna(variant.knee):
         found = f"knee {variant.knee:g}" + "?" * int(variant.provisional)
-    title = f"{variant.variant} (d_hid {variant.d_hid}, d_emb {variant.d_emb}): {found}"
-    if len(title) > 45:
-        title = title.replace(" (", "\n(")
+    title = f"{variant.variant} (d_hid {variant.d_hid}, d_emb {variant.d_emb})\n{found}"
     steps = list(all_steps[all_steps > 0]) or [1]
     ax.set_ylim(min(steps) / 1.25, max(steps) * 1.25)
     ax.set(yscale="log", title=title, xlabel="clamped weight norm, N", ylabel=ylabel)

@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import shlex
 import sys
-import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -64,18 +63,6 @@ class Flags:
             0 < runs <= _MOST_RUNS,
             f"--widths, --depths and --seeds must make 1 to {_MOST_RUNS:,} runs",
         )
-
-
-def _train(lines: list[str], flags: Flags) -> int:
-    options = [
-        f"--{name}={value}"
-        for name in ("jobs", "gpus")
-        if (value := getattr(flags, name)) is not None
-    ]
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        queue = Path(folder, "ngpt_grid.txt")
-        queue.write_text("\n".join(lines), encoding="utf-8")
-        return worker.main([str(queue), *options])
 
 
 def _read_runs(cells: list[NGPTSettings]) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
@@ -191,7 +178,7 @@ def main(argv: Argv = None) -> int:
         print(*lines, sep="\n")
         return 0
     # The largest first, so that no core idles through one long run at the end.
-    status = 0 if flags.report_only else _train(lines[::-1], flags)
+    status = 0 if flags.report_only else worker.run_lines(lines[::-1], flags.jobs, flags.gpus)
     if status in (0, 1):  # a failed run is shown as such; an interrupt just stops
         _report(base, cells, flags)
     return status

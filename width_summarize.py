@@ -3,6 +3,7 @@
     python width_summarize.py --log_dir logs --out_dir results
 
 Prints the main table, and writes width_dose_response.csv, width_knees.csv and width_tables.md.
+With --suggest it prints the queue lines that would narrow each knee most, and writes nothing.
 """
 
 import math
@@ -14,8 +15,9 @@ from typing import Any
 import pandas as pd
 
 from normlab import tables
-from normlab.clamp import knee, report
-from normlab.clamp.sweep import DOSE_COLUMNS, FREE_COLUMNS, read_sweep
+from normlab.clamp import intervals, knee, report
+from normlab.clamp.search import Search
+from normlab.clamp.sweep import DOSE_COLUMNS, FREE_COLUMNS, finished, read_sweep
 from normlab.cli import Argv, command, make_folder, parse_flags, require
 from normlab.runs.settings import spell
 
@@ -36,6 +38,8 @@ class Flags:
     """The eps that it is compared with."""
     table_format: str = "simple"
     """Of the printed table: one of tabulate's, such as github or latex_booktabs."""
+    suggest: bool = False
+    """Print the next queue lines toward five seeds, each bracketed to one norm unit."""
 
     def __post_init__(self) -> None:
         tables.check_format(self.table_format)
@@ -45,14 +49,25 @@ class Flags:
         require(self.eps != self.baseline_eps, "--eps and --baseline_eps must differ")
 
 
-def _finished(runs: pd.DataFrame, *, free: bool = False) -> pd.DataFrame:
-    return runs[(runs["status"] == "finished") & ((runs["clamp"] == "none") == free)]
+def _compared(runs: pd.DataFrame, flags: Flags) -> pd.DataFrame:
+    return runs[(runs["clamp"] != "none") & runs["eps"].isin([flags.eps, flags.baseline_eps])]
+
+
+def _suggest(runs: pd.DataFrame, flags: Flags) -> None:
+    for name, own in runs.groupby("variant", sort=False):
+        run = own.iloc[-1]  # a clamped one, if there is any
+        search = Search(run["flags"], run["free_flags"], flags.eps, flags.baseline_eps)
+        free = own[(own["clamp"] == "none") & (own["wd"] == 1)]
+        if lines := search.next_lines(_compared(own, flags), free):
+            print(f"\n# {name}", *lines, sep="\n")  # the queue may lack a final line end
+        else:
+            print(f"{name}: nothing more to run", file=sys.stderr)
 
 
 def _summarize_variant(runs: pd.DataFrame, flags: Flags) -> tuple[dict[str, Any], list[str]]:
     """Its row of width_knees.csv, and what would settle a provisional knee."""
-    clamped, free = _finished(runs), _finished(runs, free=True)
-    compared = runs[(runs["clamp"] != "none") & runs["eps"].isin([flags.eps, flags.baseline_eps])]
+    clamped, free = finished(runs), finished(runs, free=True)
+    compared = _compared(runs, flags)
     by_norm = knee.ratios(clamped, flags.eps, flags.baseline_eps)
     found = knee.find_knee(by_norm, tuple(compared["N"][compared["status"] == "unfinished"]))
 
@@ -71,6 +86,8 @@ def _summarize_variant(runs: pd.DataFrame, flags: Flags) -> tuple[dict[str, Any]
         row[f"knee_over_{scale}"] = found.norm / row[scale]
     row |= {"free_T": free_run["T"], "free_censored": free_run["censored"]}
     row |= {"eps": flags.eps, "baseline_eps": flags.baseline_eps}
+    by_seed = intervals.brackets(knee.pair_runs(clamped, flags.eps, flags.baseline_eps))
+    row |= intervals.estimates(by_seed, free[free["wd"] == 1])
 
     notes = [
         f"{row['variant']}: N = {spell(norm)} is undecided; {advice}"
@@ -83,6 +100,8 @@ def _summarize_variant(runs: pd.DataFrame, flags: Flags) -> tuple[dict[str, Any]
         )
     elif math.isnan(found.last_below):
         notes.append(f"{row['variant']}: no N is known to be below the knee, which may lie lower")
+    if reason := intervals.why_none(by_seed):
+        notes.append(f"{row['variant']}: no interval, since {reason}; --suggest names the runs")
     return row, notes
 
 
@@ -94,16 +113,16 @@ def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
 
     if (unfinished := runs[runs["status"] == "unfinished"]).size:
         return [f"finish or mend {tag}" for tag in unfinished["tag"]]
-    finished = _finished(runs)
-    pairs = knee.pair_runs(finished, flags.eps, flags.baseline_eps)
+    done = finished(runs)
+    pairs = knee.pair_runs(done, flags.eps, flags.baseline_eps)
     if pairs.empty:
-        run = next(finished.itertuples())
+        run = next(done.itertuples())
         if (runs["seed"] == run.seed).sum() > 1:
             return [f"the partner of {run.tag} diverged, so try another seed"]
         return [
             f"queue {queue_line(run, flags.baseline_eps if run.eps == flags.eps else flags.eps)}"
         ]
-    censored = finished[(finished["censored"] == 1) & finished["seed"].isin(pairs["seed"])]
+    censored = done[(done["censored"] == 1) & done["seed"].isin(pairs["seed"])]
     if censored.empty:
         return ["its baseline groks at step 0, so it has no ratio"]
     log_every = runs["log_every"].iloc[0]
@@ -118,7 +137,7 @@ def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
 
 def _markdown(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flags) -> str:
     eps, baseline = spell(flags.eps), spell(flags.baseline_eps)
-    timing = knee.timing(_finished(runs), flags.eps, flags.baseline_eps)
+    timing = knee.timing(finished(runs), flags.eps, flags.baseline_eps)
     parts = [
         "# The width sweep",
         "Written by `width_summarize.py`. T is the first logged step with test accuracy >= 0.99; "
@@ -126,8 +145,19 @@ def _markdown(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: 
         f"does not exist or was not logged. The ratio is mean T at eps {eps} over mean T at eps "
         f"{baseline}, over the seeds that have both.",
         "## Knees",
-        f"The knee is the smallest N whose ratio is known to be at least {knee.KNEE_RATIO}. "
-        + _LAST_COLUMNS,
+        f"Each seed's own ratio reaches {knee.KNEE_RATIO} between two norms that were run. The "
+        "knee is the mean over seeds, with a 95% interval that covers both their spread and those "
+        "gaps. W_c is from the same seeds' free runs.",
+        tables.render(map(report.interval_row, knees.itertuples())),
+        "### By seed",
+        tables.render(report.bracket_rows(finished(runs), flags.eps, flags.baseline_eps)),
+        "### By the ratio and the test accuracy that define them",
+        "`grid` marks a grid knee, where the seeds give no interval.",
+        tables.render(report.sensitivity_rows(finished(runs), flags.eps, flags.baseline_eps)),
+        "## Grid knees",
+        f"The grid knee is the smallest N whose ratio is known to be at least {knee.KNEE_RATIO}. "
+        "Norms that were run for one seed alone pull it toward the earliest seed. The free run "
+        "here is the lowest seed's. " + _LAST_COLUMNS,
         tables.render(map(report.main_row, knees.itertuples())),
         *(["## Notes", tables.bullets(notes)] if notes else []),
         "## Timing",
@@ -144,13 +174,13 @@ def _markdown(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: 
         parts += [
             f"## {name} (d_hid {d_hid}, d_emb {d_emb})",
             "### Free runs",
-            tables.render(map(report.free_row, _finished(variant, free=True).itertuples())),
+            tables.render(map(report.free_row, finished(variant, free=True).itertuples())),
             "### By norm",
             f"The columns after the ratio are means over the eps {eps} runs that have the value, "
             "geometric for `grad_rms`.",
-            tables.render(report.norm_rows(_finished(variant), flags.eps, flags.baseline_eps)),
+            tables.render(report.norm_rows(finished(variant), flags.eps, flags.baseline_eps)),
             "### By run",
-            tables.render(map(report.run_row, _finished(variant).itertuples())),
+            tables.render(map(report.run_row, finished(variant).itertuples())),
         ]
     return "\n\n".join(parts) + "\n"
 
@@ -162,6 +192,8 @@ def main(argv: Argv = None) -> None:
     repeats = sum(word.replace("-", "_").startswith("__log_dir") for word in words) > 1
     require(not repeats, "give --log_dir once, with every folder after it: --log_dir a b")
     runs, notes = read_sweep(flags.log_dir, flags.eps)
+    if flags.suggest:
+        return _suggest(runs, flags)
     summaries = [
         _summarize_variant(variant, flags) for _, variant in runs.groupby("variant", sort=False)
     ]
@@ -170,11 +202,13 @@ def main(argv: Argv = None) -> None:
     markdown = _markdown(runs, knees, notes, flags)
 
     make_folder(flags.out_dir, "--out_dir")
-    for name, table in (("dose_response", _finished(runs)[DOSE_COLUMNS]), ("knees", knees)):
+    for name, table in (("dose_response", finished(runs)[DOSE_COLUMNS]), ("knees", knees)):
         table.to_csv(flags.out_dir / f"width_{name}.csv", index=False, float_format="%.13g")
     (flags.out_dir / "width_tables.md").write_text(markdown, encoding="utf-8")
 
-    # Only the table goes to stdout, so that it can be piped into a paper.
+    # Only tables go to stdout, so that it can be piped into a paper.
+    if knees["knee_mean"].notna().any():
+        print(tables.render(map(report.interval_row, knees.itertuples()), flags.table_format), "\n")
     print(tables.render(map(report.main_row, knees.itertuples()), flags.table_format), flush=True)
     print(
         "", _LAST_COLUMNS, *notes, f"wrote the tables to {flags.out_dir}", sep="\n", file=sys.stderr

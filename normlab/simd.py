@@ -26,9 +26,7 @@ Vec = Any  # LANES floats; exists only inside kernels
 
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 ROOMY = "+avx512f" in _FEATURES  # registers of 16 floats instead of 8, and 32 of them instead of 16
-LANES = (
-    32 if ROOMY else 16
-)  # two registers, so that each scalar that is fetched does twice the work
+LANES = 32 if ROOMY else 16  # two registers, so that each scalar fetched does twice the work
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
 _ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer n, and leaves n + 127 in the low bits
@@ -255,6 +253,18 @@ def exp2(x: Vec) -> Vec:
     # The polynomial that meets 2^r at six Chebyshev points of [-1/2, 1/2].
     fit = fma(fma(fma(r, 0.00133908634, 0.00967603192), r, 0.0555035711), r, 0.240221075)
     return fma(fma(fit, r, 0.693147188), r, 1.00000008) * _low_bits_as_exponent(shifted)
+
+
+@inline
+def gelu(x: Vec) -> tuple[Vec, Vec]:
+    """x Phi(x) and its slope. Phi is Abramowitz and Stegun's 26.2.17, good to 7.5e-8."""
+    log2_density = fma(x * x, -0.5 / np.log(2.0), -0.5 * np.log2(2 * np.pi))
+    density = exp2(maximum(log2_density, -60))
+    r = 1 / fma(maximum(x, 0 - x), 0.2316419, 1)
+    series = fma(fma(fma(r, 1.330274429, -1.821255978), r, 1.781477937), r, -0.356563782)
+    tail = fma(series, r, 0.319381530) * (r * density)
+    phi = if_less(x, 0, tail, 1 - tail)
+    return x * phi, fma(x, density, phi)
 
 
 @kernel

@@ -1,10 +1,13 @@
 """The program behind width_worker.sh, and the one module that knows every trainer."""
 
+import contextlib
 import os
 import re
 import shlex
 import sys
+import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -148,6 +151,16 @@ def main(argv: Argv = None) -> int:
     if flags.status or flags.dry_run or flags.slurm:
         return _survey(queue, flags)
     return Worker(queue, _TRAINERS, flags.log_dir, _slots(flags)).drain()
+
+
+def run_lines(lines: Sequence[str], jobs: int | None, gpus: str | None) -> int:
+    """For scripts that make their own queue. All output goes to stderr."""
+    given = {"jobs": jobs, "gpus": gpus}
+    options = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        queue = Path(folder, "queue.txt")
+        queue.write_text("\n".join(lines), encoding="utf-8")
+        return main([str(queue), *options])
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def made_up_log(grok_step, *, last=None, status="finished", folder="logs", recor
     rows["grad_rms"] = 10 ** (-4 - rows["step"] / 195)  # under 1e-9 from step 1000
     rows["logit_std"] = 0.5 + rows["step"] / 1000
     path = Path(folder, settings.tag + ".csv")
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     rows.to_csv(path, index=False)
     if record:
         config = {k: v for k, v in asdict(settings).items() if k not in ("log_dir", "force")}

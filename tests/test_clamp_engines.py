@@ -35,12 +35,13 @@ def test_gradients_and_logits_match_autograd_on_odd_shapes(seed):
         d_emb=rng.choice([1, 3, 20]),
         temp=rng.choice([0.5, 1, 3]),
         op=rng.choice(["add", "sub", "mul"]),
+        activation=rng.choice(["relu", "gelu"]),
         train_frac=rng.uniform(0.3, 0.9),
         seed=seed,
     )
     torch.manual_seed(seed)
     model, (train, test) = MLP(settings), make_task(settings)
-    fast, plain = checked_engine(model, train), PlainEngine(model, train)
+    fast, plain = checked_engine(model, train, exact_grad=seed % 2 == 1), PlainEngine(model, train)
     torch.testing.assert_close(gradient(fast), gradient(plain), rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(fast.logits(test.pairs), plain.logits(test.pairs))
 
@@ -81,6 +82,51 @@ def test_collapsed_gradient_keeps_float32_rounding(memorised):
     for name in plain:
         assert relative_error(fast[name], plain[name]) < 1e-4
         assert relative_error(fast[name], exact[name]) > 0.3
+
+
+@pytest.mark.parametrize("engine", [FastEngine, PlainEngine])
+def test_exact_grad_is_float64s_where_float32_has_collapsed(memorised, engine):
+    model, train = sharpened(*memorised, least_margin=22), memorised[1]
+    got = gradient(engine(model, train, exact_grad=True))
+    exact = gradient(PlainEngine(copy.deepcopy(model).double(), train))
+    assert max(relative_error(got[name], exact[name]) for name in exact) < 1e-3
+
+
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_the_other_protocol_follows_a_textbook_loop(engine):
+    flags = "--p 11 --d_hid 19 --d_emb 5 --activation gelu --init fan_in --lr 0.01 --wd 2"
+    flags += " --no_decay_biases --clamp matrices --norm 9 --clamp_from 7 --log_every 1"
+    flags += f" --eps 1e-2 --eps_switch_step 12 --eps_after 1e-6 --steps 20 --engine {engine}"
+    assert clamp_gen.main(flags.split()) == 0
+    log = pd.read_csv(next(Path("logs").glob("*.csv")))
+
+    torch.manual_seed(0)
+    settings = ClampSettings(p=11, d_hid=19, d_emb=5, init="fan_in")
+    (emb, w1, b1, w2, b2), (train, _) = MLP(settings).parameters(), make_task(settings)
+    groups = [{"params": [emb, w1, w2], "weight_decay": 2}, {"params": [b1, b2], "weight_decay": 0}]
+    optimizer, rows = torch.optim.AdamW(groups, 0.01, (0.9, 0.98), 1e-2), []
+    for step in range(21):
+        if step >= 7:
+            factor = 9 / torch.cat([w.data.flatten() for w in (emb, w1, w2)]).norm()
+            for weight in (emb, w1, w2):
+                weight.data *= factor
+        if step == 12:
+            optimizer.param_groups[0]["eps"] = optimizer.param_groups[1]["eps"] = 1e-6
+        optimizer.zero_grad()
+        logits = F.gelu(emb[train.pairs].flatten(1) @ w1.T + b1) @ w2.T + b2
+        (loss := F.cross_entropy(logits, train.labels)).backward()
+        rows.append([loss.item(), torch.cat([w2.data.flatten(), b2.data]).norm().item()])
+        optimizer.step()
+    np.testing.assert_allclose(log[["train_loss", "norm_out"]], rows, rtol=1e-4)
+
+
+def test_fan_in_gives_each_unit_an_input_of_norm_one():
+    torch.manual_seed(0)
+    model = MLP(ClampSettings(d_emb=128, init="fan_in"))
+    for layer in (model.emb, model.hidden, model.out):
+        assert layer.weight.detach().square().sum(1).mean() == pytest.approx(1, abs=0.04)
+        assert layer.weight.detach().abs().max() > 3 * layer.weight.detach().std()  # not uniform
+    assert not model.hidden.bias.any() and not model.out.bias.any()
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
@@ -144,7 +190,7 @@ def test_a_run_logs_what_a_textbook_loop_computes(engine, norm):
 def test_the_clamp_scales_all_parameters_by_one_factor():
     model = MLP(ClampSettings(p=5))
     before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    clamp_norm(model, 3.0)
+    clamp_norm(list(model.parameters()), 3.0)
     after = torch.nn.utils.parameters_to_vector(model.parameters())
     torch.testing.assert_close(after, before * 3 / before.norm())
 

@@ -130,6 +130,12 @@ def test_a_run_stops_after_it_groks():
     assert train(f"{GROKS} --stop_after 25 --steps 99999")[1] == record
 
 
+def test_stop_acc_sets_the_goal():
+    log, record = train(f"{TINY} --stop_acc 0.03 --stop_after 10 --seed 1")
+    assert record["outcome"]["T"] == log["step"][log["test_acc"] >= 0.03].iloc[0]
+    assert record["last_step"] == record["outcome"]["T"] + 10 and log["test_acc"].max() < 0.99
+
+
 def test_stop_after_never_uses_any_budget():
     for steps in (300, 400):
         record = train(f"{GROKS} --stop_after never --steps {steps}")[1]
@@ -161,6 +167,11 @@ def test_a_diverged_run_fails_and_is_not_censored(engine):
         *((f"--train_frac {share}", "empty") for share in ("0", "1", "0.00001", "nan")),
         ("--clamp total", "needs a --norm"),
         ("--norm 50", "needs --clamp"),
+        ("--clamp matrices", "needs a --norm"),
+        ("--clamp_from 5", "needs --clamp"),
+        ("--eps_after 1e-8", "need each other"),
+        ("--eps_switch_step 5 --eps_after 0", "--eps_after"),
+        ("--stop_acc 90", "--stop_acc"),
         ("--p 100000", "--p"),
         ("--p 1999", "limit"),
         ("--d_hid 60000 --d_emb 9000", "limit"),

@@ -44,9 +44,9 @@ def measure(
         "train_acc": _share(logits.argmax(1) == train.labels),
         "test_loss": float(torch.nn.functional.cross_entropy(test_logits, test.labels)),
         "test_acc": _share(test_logits.argmax(1) == test.labels),
-        "norm_total": float(weight_norm(model)),
+        "norm_total": float(weight_norm(model.parameters())),
         **{
-            f"norm_{name}": float(weight_norm(getattr(model, name)))
+            f"norm_{name}": float(weight_norm(getattr(model, name).parameters()))
             for name in ("emb", "hidden", "out")
         },
         "grad_norm": grad_norm,

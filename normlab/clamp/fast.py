@@ -34,19 +34,32 @@ class _Buffers(NamedTuple):
     d_w_out: Array
     b_out: Array
     d_b_out: Array
-    hidden: Array  # these three hold one block of rows
+    hidden: Array  # these four hold one block of rows
+    slopes: Array  # of GELU
     d_hidden: Array
     logits: Array
 
 
+class _Options(NamedTuple):
+    temp: float
+    gelu: bool
+    exact_grad: bool
+
+
 @inline
-def _forward_block(pairs: Indices, buf: _Buffers, temp: float) -> None:
+def _forward_block(pairs: Indices, buf: _Buffers, options: _Options) -> None:
     n, p = len(pairs), len(buf.w_out)
     table, hidden, logits, b_out = buf.table, buf.hidden, buf.logits, buf.b_out
     for i in range(n):
         a, b = pairs[i, 0], p + pairs[i, 1]
         for j in range(0, hidden.shape[1], LANES):
-            store(hidden, i, j, simd.maximum(load(table, a, j) + load(table, b, j), 0))
+            x = load(table, a, j) + load(table, b, j)
+            if options.gelu:
+                value, slope = simd.gelu(x)
+                store(hidden, i, j, value)
+                store(buf.slopes, i, j, slope)
+            else:
+                store(hidden, i, j, simd.maximum(x, 0))
     # A few classes past the last whole vector, such as the 97th, are cheaper one by one.
     together = p - p % LANES if p % LANES <= LANES // 8 else p
     matmul(hidden[:n], buf.w_out_t, logits[:, :together], False)
@@ -58,11 +71,11 @@ def _forward_block(pairs: Indices, buf: _Buffers, temp: float) -> None:
             logits[i, c] = simd.lane_sum(sums)
     for i in range(n):
         for j in range(0, logits.shape[1], LANES):
-            store(logits, i, j, (load(logits, i, j) + load(b_out, 0, j)) * (1 / temp))
+            store(logits, i, j, (load(logits, i, j) + load(b_out, 0, j)) * (1 / options.temp))
 
 
 @inline
-def _softmax_minus_onehot(logits: Array, i: int, label: int, scale: float) -> None:
+def _softmax_minus_onehot(logits: Array, i: int, label: int, scale: float, exact: bool) -> None:
     width = logits.shape[1]
     tops = load(logits, i, 0)
     for j in range(LANES, width, LANES):
@@ -78,30 +91,36 @@ def _softmax_minus_onehot(logits: Array, i: int, label: int, scale: float) -> No
     true_class = logits[i, label] / total - np.float32(1)
     for j in range(0, width, LANES):
         store(logits, i, j, load(logits, i, j) * (scale / total))
-    logits[i, label] = true_class * scale
+    if exact:
+        logits[i, label], sums = 0, splat(0)
+        for j in range(0, width, LANES):
+            sums += load(logits, i, j)
+        logits[i, label] = -simd.lane_sum(sums)
+    else:
+        logits[i, label] = true_class * scale
 
 
 @kernel
-def _forward(pairs: Indices, buf: _Buffers, temp: float, out: Array) -> None:
+def _forward(pairs: Indices, buf: _Buffers, options: _Options, out: Array) -> None:
     for start in range(0, len(pairs), _BLOCK):
         block = pairs[start : start + _BLOCK]
-        _forward_block(block, buf, temp)
+        _forward_block(block, buf, options)
         for i in range(len(block)):
             for j in range(out.shape[1]):
                 out[start + i, j] = buf.logits[i, j]
 
 
 @kernel
-def _backward(pairs: Indices, labels: Indices, buf: _Buffers, temp: float) -> None:
-    p, scale = len(buf.w_out), 1 / (len(pairs) * temp)
+def _backward(pairs: Indices, labels: Indices, buf: _Buffers, options: _Options) -> None:
+    p, scale = len(buf.w_out), 1 / (len(pairs) * options.temp)
     hidden, d_hidden, d_logits = buf.hidden, buf.d_hidden, buf.logits
     d_table, d_b_out = buf.d_table, buf.d_b_out
     for start in range(0, len(pairs), _BLOCK):
         block = pairs[start : start + _BLOCK]
         n = len(block)
-        _forward_block(block, buf, temp)
+        _forward_block(block, buf, options)
         for i in range(n):
-            _softmax_minus_onehot(d_logits, i, labels[start + i], scale)
+            _softmax_minus_onehot(d_logits, i, labels[start + i], scale, options.exact_grad)
         for j in range(0, d_logits.shape[1], LANES):
             sums = splat(0)
             for i in range(n):
@@ -112,7 +131,10 @@ def _backward(pairs: Indices, labels: Indices, buf: _Buffers, temp: float) -> No
         for i in range(n):
             a, b = block[i, 0], p + block[i, 1]
             for j in range(0, hidden.shape[1], LANES):
-                d = simd.if_less(0, load(hidden, i, j), load(d_hidden, i, j), 0)
+                if options.gelu:
+                    d = load(d_hidden, i, j) * load(buf.slopes, i, j)
+                else:
+                    d = simd.if_less(0, load(hidden, i, j), load(d_hidden, i, j), 0)
                 store(d_table, a, j, load(d_table, a, j) + d)
                 store(d_table, b, j, load(d_table, b, j) + d)
 
@@ -120,8 +142,9 @@ def _backward(pairs: Indices, labels: Indices, buf: _Buffers, temp: float) -> No
 class FastEngine:
     """A stand-in for `PlainEngine` that works on the same model's parameters."""
 
-    def __init__(self, model: MLP, train: Split) -> None:
+    def __init__(self, model: MLP, train: Split, exact_grad: bool = False) -> None:
         self.model = model
+        self._options = _Options(float(model.temp), model.activation == "gelu", exact_grad)
         by_a = train.pairs[:, 0].argsort(stable=True)  # so that a row of A stays in cache
         self._pairs, self._labels = train.pairs[by_a].numpy(), train.labels[by_a].numpy()
         self._weights = {name: w.detach().numpy() for name, w in model.named_parameters()}
@@ -137,6 +160,7 @@ class FastEngine:
             b_out=padded(2, p),  # numba would compile again for a single, contiguous row
             d_b_out=padded(2, p),
             hidden=padded(_BLOCK, d_hid),
+            slopes=padded(_BLOCK, d_hid),
             d_hidden=padded(_BLOCK, d_hid),
             logits=padded(_BLOCK, p),
         )
@@ -159,7 +183,7 @@ class FastEngine:
     def logits(self, pairs: Tensor) -> Tensor:
         self._read_weights()
         out = torch.empty(len(pairs), self.model.out.out_features)
-        _forward(pairs.contiguous().numpy(), self._buf, float(self.model.temp), out.numpy())
+        _forward(pairs.contiguous().numpy(), self._buf, self._options, out.numpy())
         return out
 
     @np.errstate(all="ignore")
@@ -169,7 +193,7 @@ class FastEngine:
         p, d_hid = self.model.out.weight.shape
         self._read_weights()
         buf.d_table[:] = buf.d_w_out[:] = buf.d_b_out[:] = 0
-        _backward(self._pairs, self._labels, buf, float(self.model.temp))
+        _backward(self._pairs, self._labels, buf, self._options)
         d_a, d_b = buf.d_table[:p, :d_hid], buf.d_table[p:, :d_hid]
         grads = {
             "emb.weight": d_a @ self._halves[0] + d_b @ self._halves[1],
@@ -183,9 +207,9 @@ class FastEngine:
 
 
 @fitting()
-def checked_engine(model: MLP, train: Split) -> FastEngine:
+def checked_engine(model: MLP, train: Split, exact_grad: bool = False) -> FastEngine:
     """The fast engine, once it has matched the plain one both fresh and saturated."""
-    engine, plain = FastEngine(model, train), PlainEngine(model, train)
+    engine, plain = FastEngine(model, train, exact_grad), PlainEngine(model, train, exact_grad)
     check_gradients(model, engine.backward, plain.backward)
     logits = plain.logits(train.pairs)
     if not (engine.logits(train.pairs) - logits).norm() <= 1e-4 * logits.norm():
@@ -200,7 +224,6 @@ def checked_engine(model: MLP, train: Split) -> FastEngine:
         probe, clear = copy.deepcopy(model), Split(train.pairs[rows], top.indices[rows, 0])
         for weight in probe.out.parameters():
             weight.data *= stretch
-        check_gradients(
-            probe, FastEngine(probe, clear).backward, PlainEngine(probe, clear).backward
-        )
+        steps = [kind(probe, clear, exact_grad).backward for kind in (FastEngine, PlainEngine)]
+        check_gradients(probe, steps[0], steps[1])
     return engine

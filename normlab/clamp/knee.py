@@ -58,12 +58,14 @@ def ratios(runs: pd.DataFrame, eps: float, baseline_eps: float) -> pd.DataFrame:
     return pd.DataFrame(rows, index=norms, columns=["seeds", "ratio", "bound"])
 
 
-def find_knee(by_norm: pd.DataFrame, unfinished: tuple[float, ...] = ()) -> Knee:
-    """The smallest N whose ratio is known to reach `KNEE_RATIO`. `unfinished` holds norms."""
+def find_knee(
+    by_norm: pd.DataFrame, unfinished: tuple[float, ...] = (), threshold: float = KNEE_RATIO
+) -> Knee:
+    """The smallest N whose ratio is known to reach the threshold. `unfinished` holds norms."""
     rows = list(by_norm.itertuples())
-    above = [row.Index for row in rows if known_at_least(row.ratio, row.bound, KNEE_RATIO)]
+    above = [row.Index for row in rows if known_at_least(row.ratio, row.bound, threshold)]
     knee = min(above, default=math.inf)
-    below = {row.Index for row in rows if known_below(row.ratio, row.bound, KNEE_RATIO)}
+    below = {row.Index for row in rows if known_below(row.ratio, row.bound, threshold)}
     undecided = (set(by_norm.index) - below) | set(unfinished)
     return Knee(
         norm=knee if above else math.nan,

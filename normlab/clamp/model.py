@@ -1,9 +1,11 @@
 """The task and the MLP in plain PyTorch. This file is the definition; `fast.py` only copies it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from normlab.clamp.settings import ClampSettings
 
@@ -26,33 +28,47 @@ def make_task(settings: ClampSettings) -> tuple[Split, Split]:
 class MLP(nn.Module):
     def __init__(self, settings: ClampSettings) -> None:
         super().__init__()
-        self.temp = settings.temp
+        self.temp, self.activation = settings.temp, settings.activation
         self.emb = nn.Embedding(settings.p, settings.d_emb)
         self.hidden = nn.Linear(2 * settings.d_emb, settings.d_hid)
         self.out = nn.Linear(settings.d_hid, settings.p)
+        if settings.init == "fan_in":
+            for matrix in matrices(self):
+                nn.init.normal_(matrix, std=matrix.shape[1] ** -0.5)
+            for bias in biases(self):
+                nn.init.zeros_(bias)
 
     def forward(self, pairs: Tensor) -> Tensor:
         both = self.emb(pairs).flatten(1)
-        return self.out(torch.relu(self.hidden(both))) / self.temp
+        activate = F.gelu if self.activation == "gelu" else F.relu
+        return self.out(activate(self.hidden(both))) / self.temp
 
 
-def weight_norm(module: nn.Module) -> Tensor:
-    """The L2 norm of all its parameters together, biases too."""
-    return torch.stack([w.detach().square().sum() for w in module.parameters()]).sum().sqrt()
+def matrices(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in model.parameters() if weight.ndim > 1]
+
+
+def biases(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in model.parameters() if weight.ndim <= 1]
+
+
+def weight_norm(weights: Iterable[Tensor]) -> Tensor:
+    """The L2 norm of them all together."""
+    return torch.stack([weight.detach().square().sum() for weight in weights]).sum().sqrt()
 
 
 @torch.no_grad()
-def clamp_norm(model: nn.Module, norm: float) -> None:
-    factor = norm / weight_norm(model)
-    for weight in model.parameters():
+def clamp_norm(weights: list[nn.Parameter], norm: float) -> None:
+    factor = norm / weight_norm(weights)
+    for weight in weights:
         weight.mul_(factor)
 
 
 class PlainEngine:
     """Logits and the training gradient by autograd, on any device."""
 
-    def __init__(self, model: MLP, train: Split) -> None:
-        self.model, self.train = model, train
+    def __init__(self, model: MLP, train: Split, exact_grad: bool = False) -> None:
+        self.model, self.train, self.exact_grad = model, train, exact_grad
 
     @torch.no_grad()
     def logits(self, pairs: Tensor) -> Tensor:
@@ -61,4 +77,9 @@ class PlainEngine:
     def backward(self) -> None:
         """Set every parameter's `.grad`."""
         self.model.zero_grad()
-        nn.functional.cross_entropy(self.model(self.train.pairs), self.train.labels).backward()
+        logits, labels = self.model(self.train.pairs), self.train.labels
+        if self.exact_grad:
+            # The loss is the same, but the true class now gets minus the sum of the others' terms.
+            margins = logits - logits.gather(1, labels[:, None])
+            logits = margins.scatter(1, labels[:, None], 0.0)
+        F.cross_entropy(logits, labels).backward()

@@ -1,16 +1,19 @@
 """The width sweep's tables as people read them: bounds, dashes and rounding."""
 
+import itertools
 from typing import Any
 
 import pandas as pd
 
-from normlab.clamp import knee
+from normlab.clamp import intervals, knee
 from normlab.runs.settings import spell
 from normlab.tables import cell
 
 Row = dict[str, object]
 
 _SIGNS = {"exact": "", "lower": ">=", "upper": "<="}
+_ENDS = intervals.Interval._fields
+_THRESHOLDS, _PERCENTS = (1.25, knee.KNEE_RATIO, 2), (90, 95, 99)
 
 
 def time_cell(steps: float, censored: object) -> str:
@@ -19,6 +22,63 @@ def time_cell(steps: float, censored: object) -> str:
 
 def ratio_cell(ratio: float, bound: str) -> str:
     return f"{_SIGNS[bound]}{ratio:.2f}" if bound in _SIGNS else "undetermined"
+
+
+def interval_cell(row: Any, name: str, spec: str = ".1f") -> str:
+    """From the attributes that `Interval.columns` names."""
+    return interval_text(
+        intervals.Interval(*(getattr(row, f"{name}_{end}") for end in _ENDS)), spec
+    )
+
+
+def interval_text(interval: intervals.Interval, spec: str = ".1f") -> str:
+    mean, low, high = (cell(value, spec) for value in interval)
+    return f"{mean} [{low}, {high}]" if pd.notna(interval.mean) else "-"
+
+
+def interval_row(variant: Any) -> Row:
+    """From a row of width_knees.csv."""
+    return {
+        "variant": variant.variant,
+        "seeds": variant.seeds,
+        "knee": interval_cell(variant, "knee"),
+        "W_c(0.5)": interval_cell(variant, "wc_50"),
+        "W_c(0.99)": interval_cell(variant, "wc_99"),
+        "knee/W_c(0.5)": interval_cell(variant, "knee_over_wc_50", ".2f"),
+        "knee/W_c(0.99)": interval_cell(variant, "knee_over_wc_99", ".2f"),
+        "knee/init": interval_cell(variant, "knee_over_init_norm", ".2f"),
+    }
+
+
+def bracket_cell(low: float, high: float) -> str:
+    if pd.isna(low):
+        return "undecided" if pd.isna(high) else f"<={cell(high)}"
+    return f">{cell(low)}" if pd.isna(high) else f"{cell(low)} to {cell(high)}"
+
+
+def bracket_rows(runs: pd.DataFrame, eps: float, baseline_eps: float) -> list[Row]:
+    pairs, rows = knee.pair_runs(runs, eps, baseline_eps), []
+    for name, own in pairs.groupby("variant", sort=False):
+        row: Row = {"variant": name} | {f"seed {n}": "-" for n in sorted(set(pairs["seed"]))}
+        for seed, low, high in intervals.brackets(own).itertuples():
+            row[f"seed {seed}"] = bracket_cell(low, high)
+        rows.append(row)
+    return rows
+
+
+def sensitivity_rows(runs: pd.DataFrame, eps: float, baseline_eps: float) -> list[Row]:
+    rows = []
+    for (name, own), percent in itertools.product(runs.groupby("variant", sort=False), _PERCENTS):
+        own = intervals.at_accuracy(own, percent)
+        pairs, by_norm = (table(own, eps, baseline_eps) for table in (knee.pair_runs, knee.ratios))
+        row: Row = {"variant": name, "accuracy": percent / 100}
+        for threshold in _THRESHOLDS:
+            found = intervals.knee_interval(intervals.brackets(pairs, threshold))
+            on_grid = knee.find_knee(by_norm, threshold=threshold).norm
+            instead = f"grid {cell(on_grid)}" if pd.notna(on_grid) else "none"
+            row[f"ratio {threshold:g}"] = interval_text(found) if pd.notna(found.mean) else instead
+        rows.append(row)
+    return rows
 
 
 def main_row(variant: Any) -> Row:
@@ -37,7 +97,8 @@ def main_row(variant: Any) -> Row:
         "W_c(0.5)": cell(variant.wc_50, ".1f"),
         "W_c(0.99)": cell(variant.wc_99, ".1f"),
         "free T": time_cell(variant.free_T, variant.free_censored == 1),
-        "knee (ratio)": (at_knee if found else "none") + (", provisional" * variant.provisional),
+        "grid knee (ratio)": (at_knee if found else "none")
+        + (", provisional" * variant.provisional),
         "last below": at_below if below else "none",
         "knee/W_c(0.5)": cell(variant.knee_over_wc_50, ".2f"),
         "knee/W_c(0.99)": cell(variant.knee_over_wc_99, ".2f"),

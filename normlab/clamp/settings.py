@@ -1,13 +1,11 @@
 """The flags of a clamp run, their checks and its tag. Free of torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from normlab.cli import require
 from normlab.runs.settings import check_ranges, make_tag, settle_machine_flags, spell, stored_flags
-
-GOAL_ACC = 0.99  # the test accuracy at which a run has grokked
 
 _LIMITS = {
     "p": (2, 2_000),
@@ -17,17 +15,20 @@ _LIMITS = {
     "steps": (0, 10**9),
     "log_every": (1, 10**9),
     "stop_after": (0, 10**9),
+    "stop_acc": (1e-6, 1),
+    "clamp_from": (0, 10**9),
+    "eps_switch_step": (1, 10**9),
     # These keep clear of float32's ends.
     "norm": (1e-6, 1e9),
     "temp": (1e-6, 1e9),
     "eps": (1e-36, 1e9),
+    "eps_after": (1e-36, 1e9),
     "lr": (0, 1e30),
     "wd": (0, 1e9),
 }
 _MOST_PARAMETERS = 10**8
 _MOST_ACTIVATIONS = 2 * 10**9
 SHORT_NAMES = {"eps": "eps", "p": "p", "d_hid": "h", "d_emb": "e"}
-_FLOAT_FLAGS = ("train_frac", "norm", "wd", "lr", "beta1", "beta2", "eps", "temp")
 
 
 def count_parameters(p: int, d_hid: int, d_emb: int) -> int:
@@ -51,16 +52,24 @@ class ClampSettings:
     """Hidden units."""
     d_emb: int = 64
     """The size of each number's embedding."""
+    activation: Literal["relu", "gelu"] = "relu"
+    """Of the hidden layer."""
+    init: Literal["torch", "fan_in"] = "torch"
+    """PyTorch's default; or weights N(0, 1/fan_in), embedding N(0, 1/d_emb) and zero biases."""
     temp: float = 1.0
     """Logits are divided by this."""
     seed: int = 0
     """Sets the split and the initial weights."""
-    clamp: Literal["none", "total"] = "none"
-    """With total, all parameters are scaled to --norm before the first step and after each."""
+    clamp: Literal["none", "total", "matrices"] = "none"
+    """What is scaled to --norm before each step: nothing, all parameters, or all but the biases."""
     norm: float | None = None
-    """The total L2 norm N that the clamp holds."""
+    """The L2 norm N that the clamp holds."""
+    clamp_from: int = 0
+    """Train freely for this many steps first."""
     wd: float | None = None
     """AdamW's weight decay. Unless given: 1 when free, 0 when clamped."""
+    no_decay_biases: bool = False
+    """Leave the biases out of weight decay."""
     lr: float = 1e-3
     """AdamW's learning rate."""
     beta1: float = 0.9
@@ -69,10 +78,18 @@ class ClampSettings:
     """AdamW's decay of the mean squared gradient."""
     eps: float = 1e-8
     """AdamW's eps."""
+    eps_switch_step: int | None = None
+    """After this many steps, eps becomes --eps_after."""
+    eps_after: float | None = None
+    """The eps from --eps_switch_step on."""
+    exact_grad: bool = False
+    """Take the true class's gradient as minus the sum of the others', which cannot round to 0."""
     steps: int = 12_000
     """The budget. A larger one continues a run that used up its own."""
+    stop_acc: float = 0.99
+    """The run's goal: T is the first logged step with at least this test accuracy."""
     stop_after: int | Literal["never"] = 250
-    """Stop this many steps after the first logged test accuracy >= 0.99."""
+    """Stop this many steps after T."""
     log_every: int = 50
     """Steps between the log's rows."""
     engine: Literal["fast", "plain"] | None = None
@@ -90,14 +107,21 @@ class ClampSettings:
         settle_machine_flags(self)
         if self.wd is None:
             object.__setattr__(self, "wd", 1.0 if self.clamp == "none" else 0.0)
-        for name in _FLOAT_FLAGS:
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, float(getattr(self, name)))
+        for field in fields(self):
+            if field.type in (float, float | None) and getattr(self, field.name) is not None:
+                object.__setattr__(self, field.name, float(getattr(self, field.name)))
         check_ranges(self, _LIMITS)
         for name in ("beta1", "beta2"):
             require(0 <= getattr(self, name) < 1, f"--{name} must be at least 0 and less than 1")
         require(self.clamp == "none" or self.norm, f"--clamp {self.clamp} needs a --norm")
-        require(self.clamp != "none" or not self.norm, "--norm needs --clamp total")
+        for name in ("norm", "clamp_from"):
+            require(
+                self.clamp != "none" or not getattr(self, name), f"--{name} needs --clamp total"
+            )
+        require(
+            (self.eps_switch_step is None) == (self.eps_after is None),
+            "--eps_switch_step and --eps_after need each other",
+        )
         require(
             0 < self.train_frac < 1 and 0 < self.n_train < self.p**2,
             f"--train_frac {self.train_frac} leaves the training or the test set empty at "
@@ -122,6 +146,11 @@ class ClampSettings:
     @property
     def nparam(self) -> int:
         return count_parameters(self.p, self.d_hid, self.d_emb)
+
+    def eps_at(self, step: int) -> float:
+        """Of the update that follows `step` others."""
+        switched = self.eps_switch_step and step >= self.eps_switch_step
+        return self.eps_after if switched and self.eps_after else self.eps
 
     @property
     def tag(self) -> str:

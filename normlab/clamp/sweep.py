@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from normlab.clamp.settings import GOAL_ACC, count_parameters
+from normlab.clamp.settings import count_parameters
 from normlab.clamp.variants import NAMED_VARIANTS, Config, config_of, queue_flags, variant_name
 from normlab.cli import UserError, read_text, require
 from normlab.runs.logs import Log, scan
@@ -18,17 +18,18 @@ from normlab.tables import csv_lines, parse_csv
 DOSE_COLUMNS = [
     *("variant", "d_hid", "d_emb", "N", "eps", "seed", "T", "censored", "min_grad_rms"),
     *("logit_std_at_min_grad", "step_frac_sat", "step_grad_cross", "final_max_logit"),
-    *("final_test_acc", "last_step", "tag"),
+    *("final_test_acc", "last_step", "tag", "step_test_90", "step_test_95"),
 ]
 FREE_COLUMNS = ["init_norm", "step_test_50", "wc_50", "step_test_99", "wc_99", "max_norm"]
 
 _MEASURED = ["norm_total", "grad_rms", "logit_std", "max_logit", "frac_sat"]
 
 
-def read_sweep(folders: Iterable[Path], eps: float) -> tuple[pd.DataFrame, list[str]]:
+def read_sweep(folders: Iterable[Path], eps: float | None) -> tuple[pd.DataFrame, list[str]]:
     """The runs, and notes on all that is not a finished run with a record.
 
-    A free run at `eps` has a row in each variant that it matches.
+    A free run at `eps` has a row in each variant that it matches. With no `eps`, that holds
+    for every free run, and each run's crossing is of its own eps.
     """
     logs, unreadable = scan(folders)
     runs: list[dict[str, Any]] = []
@@ -50,13 +51,13 @@ def read_sweep(folders: Iterable[Path], eps: float) -> tuple[pd.DataFrame, list[
     return _tabulate(runs, eps, notes), notes
 
 
-def _tabulate(runs: list[dict[str, Any]], eps: float, notes: list[str]) -> pd.DataFrame:
+def _tabulate(runs: list[dict[str, Any]], eps: float | None, notes: list[str]) -> pd.DataFrame:
     """Give free runs their variants, keep the longest of repeated runs, and sort."""
     clamped = [run for run in runs if run["clamp"] != "none"]
     variants = {run["variant"]: run for run in clamped}
     free = []
     for run in runs:
-        if run["clamp"] == "none" and run["eps"] == eps:
+        if run["clamp"] == "none" and eps in (None, run["eps"]):
             homes = [home for home in variants.values() if home["model"] == run["model"]] or [run]
             free += [run | {"variant": home["variant"]} for home in homes]
         elif run["clamp"] == "none":
@@ -77,6 +78,15 @@ def _tabulate(runs: list[dict[str, Any]], eps: float, notes: list[str]) -> pd.Da
     keys = ["rank", "variant", "N", "eps", "seed", "wd"]
     table = table[~doubles].sort_values(keys, ascending=[key != "eps" for key in keys])
     return table.drop(columns=["rank", "done"]).reset_index(drop=True)
+
+
+def no_runs() -> pd.DataFrame:
+    """What `read_sweep` would give before the first log."""
+    return pd.DataFrame(columns=[*DOSE_COLUMNS, *FREE_COLUMNS, "clamp", "wd", "status"])
+
+
+def finished(runs: pd.DataFrame, *, free: bool = False) -> pd.DataFrame:
+    return runs[(runs["status"] == "finished") & ((runs["clamp"] == "none") == free)]
 
 
 def read_result(path: Path, columns: Iterable[str]) -> pd.DataFrame:
@@ -101,7 +111,7 @@ def _nparam(config: Config) -> int:
     return count_parameters(config["p"], config["d_hid"], config["d_emb"])
 
 
-def _describe(log: Log, eps: float, notes: list[str]) -> dict[str, Any]:
+def _describe(log: Log, eps: float | None, notes: list[str]) -> dict[str, Any]:
     config, tag = config_of(log), log.path.stem
     require("test_acc" in log.rows or log.rows.empty, "has no `test_acc` column")
     rows = complete_columns(log.rows, config)
@@ -116,6 +126,7 @@ def _describe(log: Log, eps: float, notes: list[str]) -> dict[str, Any]:
         "variant": variant_name(config),
         "model": variant_name(config | {"clamp": "none"}),
         "flags": queue_flags(config),
+        "free_flags": queue_flags(config, free_wd=1),
         "nparam": _nparam(config),
         "N": float(config["norm"] or 0),
         **{name: config[name] for name in ("d_hid", "d_emb", "clamp", "wd", "eps", "seed")},
@@ -125,7 +136,7 @@ def _describe(log: Log, eps: float, notes: list[str]) -> dict[str, Any]:
         notes.append(f"{status}, and left out: {tag}")
         return dict.fromkeys([*DOSE_COLUMNS, *FREE_COLUMNS], np.nan) | run
     require(rows["test_acc"].between(0, 1).all(), "has a `test_acc` that is not from 0 to 1")
-    run |= _measure(rows, eps)
+    run |= _measure(rows, eps or config["eps"], config["stop_acc"])
     if run["censored"] and not log.record:
         notes.append(f"possibly unfinished, and used as a lower bound: {tag}")
     recorded = log.record and log.record["outcome"].get("T")
@@ -137,11 +148,11 @@ def _describe(log: Log, eps: float, notes: list[str]) -> dict[str, Any]:
     return run
 
 
-def _measure(rows: pd.DataFrame, eps: float) -> dict[str, Any]:
+def _measure(rows: pd.DataFrame, eps: float, goal: float) -> dict[str, Any]:
     def first(reached: pd.Series, column: str = "step") -> float:
         return rows[column][reached].iloc[0] if reached.any() else np.nan
 
-    half, grokked = rows["test_acc"] >= 0.5, rows["test_acc"] >= GOAL_ACC
+    half, grokked = rows["test_acc"] >= 0.5, rows["test_acc"] >= goal
     least_grad = rows["grad_rms"].min()
     return {
         "T": first(grokked) if grokked.any() else rows["step"].max(),
@@ -155,7 +166,9 @@ def _measure(rows: pd.DataFrame, eps: float) -> dict[str, Any]:
         "init_norm": first(rows["step"] == 0, "norm_total"),
         "step_test_50": first(half),
         "wc_50": first(half, "norm_total"),
-        "step_test_99": first(grokked),
-        "wc_99": first(grokked, "norm_total"),
+        "step_test_90": first(rows["test_acc"] >= 0.9),
+        "step_test_95": first(rows["test_acc"] >= 0.95),
+        "step_test_99": first(rows["test_acc"] >= 0.99),
+        "wc_99": first(rows["test_acc"] >= 0.99, "norm_total"),
         "max_norm": rows["norm_total"].max(),
     }

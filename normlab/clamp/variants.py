@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shlex
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -25,14 +26,20 @@ def config_of(log: Log) -> Config:
     return _from_record(log.record) if log.record else _from_tag(log.path.stem)
 
 
+def config_from_flags(argv: Sequence[str]) -> Config:
+    settings = parse_flags_quickly(ClampSettings, argv)
+    return dataclasses.asdict(settings) | {"recipe": settings.recipe}
+
+
 def _from_record(record: Record) -> Config:
     experiment = record["experiment"]
     require(experiment == ClampSettings.experiment, f"is a log of another experiment, {experiment}")
     config = _DEFAULTS | record["config"] | {"recipe": record["recipe"]}
     free = config["clamp"] == "none"
+    norm = [] if free else ["norm"]
     if config["wd"] is None:
         config["wd"] = float(free)
-    for name in ["p", "d_hid", "d_emb", "seed", "eps", "wd", "log_every"] + ["norm"] * (not free):
+    for name in ["p", "d_hid", "d_emb", "seed", "eps", "wd", "log_every", "stop_acc", *norm]:
         require(isinstance(config[name], int | float), f"has a damaged record (bad `{name}`)")
     return config
 
@@ -48,7 +55,7 @@ def _from_tag(tag: str) -> Config:
     argv = ["--clamp", match[1]] + (["--norm", match[2]] if match[1] != "none" else [])
     argv += [f"--{names.get(name, name)}={value}" for name, value in re.findall(setting, match[3])]
     try:
-        return dataclasses.asdict(parse_flags_quickly(ClampSettings, argv)) | {"recipe": 1}
+        return config_from_flags(argv) | {"recipe": 1}
     except UserError as error:
         raise UserError(f"{problem} ({error})") from None
 
@@ -56,7 +63,7 @@ def _from_tag(tag: str) -> Config:
 def _differences(config: Config) -> Config:
     """The settings that set this run's variant apart from ref."""
     if config["clamp"] == "none":
-        config = config | {"clamp": "total", "wd": 0}
+        config = config | {"clamp": "total", "wd": 0, "clamp_from": 0}
     ref = _DEFAULTS | {"clamp": "total", "wd": 0, "recipe": 1}
     names = sorted(config.keys() - _WITHIN_A_VARIANT)
     return {name: config[name] for name in names if config[name] != ref.get(name)}
@@ -71,8 +78,14 @@ def variant_name(config: Config) -> str:
     return quote(name, safe="+")
 
 
-def queue_flags(config: Config) -> str:
-    """What a queue line needs, beside N, eps and seed, to add a run to this variant."""
-    flags = {"clamp": "total"} | _differences(config)
-    flags.pop("recipe", None)
-    return shlex.join(word for name, value in flags.items() for word in (f"--{name}", spell(value)))
+def queue_flags(config: Config, *, free_wd: float | None = None) -> str:
+    """What a queue line needs, beside N, eps and seed, to add a clamped or a free run."""
+    if free_wd is None:
+        flags = {"clamp": "total"} | _differences(config)
+    else:
+        flags = {"clamp": "none", "wd": free_wd} | _differences(config | {"clamp": "none"})
+    words = []
+    for name, value in flags.items():
+        if name != "recipe":
+            words += [f"--{name}"] if value is True else [f"--{name}", spell(value)]
+    return shlex.join(words)

@@ -6,10 +6,8 @@ a chunk, so that what one product writes is still in cache for the next.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from normlab import simd
-from normlab.simd import LANES, Array, fma, inline, item, kernel, load, matmul, store
+from normlab.simd import LANES, Array, inline, item, kernel, load, matmul, store
 
 CHUNK = 64
 
@@ -49,23 +47,13 @@ def add_to_grad(grad: Array, x: Array, h: Array, room: Array) -> None:
 
 @inline
 def _gelu(x: Array, out: Array, gradient: Array | None) -> None:
-    """out = x Phi(x), and `gradient` passes back through it.
-
-    Phi is Abramowitz and Stegun's 26.2.17, good to 7.5e-8.
-    """
+    """out = GELU(x), and `gradient` passes back through it."""
     for i in range(len(x)):
         for t in range(0, CHUNK, LANES):
-            u = load(x, i, t)
-            size = simd.maximum(u, 0 - u)
-            log2_density = fma(u * u, -0.5 / np.log(2.0), -0.5 * np.log2(2 * np.pi))
-            density = simd.exp2(simd.maximum(log2_density, -60))
-            r = 1 / fma(size, 0.2316419, 1)
-            series = fma(fma(fma(r, 1.330274429, -1.821255978), r, 1.781477937), r, -0.356563782)
-            tail = fma(series, r, 0.319381530) * (r * density)
-            phi = simd.if_less(u, 0, tail, 1 - tail)
-            store(out, i, t, u * phi)
+            value, slope = simd.gelu(load(x, i, t))
+            store(out, i, t, value)
             if gradient is not None:
-                store(gradient, i, t, load(gradient, i, t) * fma(u, density, phi))
+                store(gradient, i, t, load(gradient, i, t) * slope)
 
 
 @kernel

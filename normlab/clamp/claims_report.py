@@ -1,0 +1,111 @@
+"""The page that scores the original study's claims over all conditions."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from normlab import tables
+from normlab.clamp import claims, knee
+from normlab.clamp.conditions import Condition
+from normlab.clamp.report import Row, interval_text
+from normlab.tables import cell
+
+_NEAR = 5  # norm units from the knee
+_PREDICTORS = {"W_c(0.5)": "wc_50", "W_c(0.99)": "wc_99", "init norm": "init_norm"}
+_PAGE = """\
+# The original study's claims, scored
+
+Written by `knee_controls.py`. Square brackets hold 95% intervals.
+
+## What predicts the knee
+
+Each block adds conditions to those above it; one with no interval for its knee or W_c is left out.
+The error is the root mean square, in norm units, when each knee is predicted as the multiple of its
+predictor that fits the other knees best. The slope is of the knee against the predictor.
+
+{predictors}
+
+## The timing rule, and the least gradient
+
+Near is within {near} norm units of the condition's knee. The rule expects a ratio of at least
+{knee.SLOWED:g} or at most {knee.UNHARMED}, so it breaks on any ratio between; `right side` asks
+only for the right side of {knee.KNEE_RATIO}. The last two columns give the chance that a slowed run
+has an earlier crossing / T, or a smaller least `grad_rms` / eps, than one that is not slowed: 0.5
+is no use, and 1 tells them apart.
+
+{timing}
+
+## On both sides of the knee
+
+Values at the low end of the seeds' brackets, then at the high end. T is the baseline's, and
+crossing / T a median. The slopes are against N, in steps per norm unit, over pairs that crossed.
+
+{sides}
+"""
+
+
+def markdown(runs: pd.DataFrame, groups: Mapping[str, Sequence[Condition]]) -> str:
+    so_far: list[pd.Series] = []
+    predictors: list[Row] = []
+    timing, sides = [], []
+    for title, group in groups.items():
+        pooled = []
+        for condition in group:
+            so_far.append(summary := pd.Series(condition.summary(runs)))
+            if condition.free_wd == 1:  # the others share ref's pairs
+                pairs = condition.pairs(runs)
+                pooled.append(pairs.assign(near=(pairs["N"] - summary["knee_mean"]).abs() <= _NEAR))
+                sides.append(_sides_row(summary, pairs))
+        predictors += _predictor_rows("+ " * bool(predictors) + title, pd.DataFrame(so_far))
+        for near, pairs in pd.concat(pooled, ignore_index=True).groupby("near"):
+            timing.append(_timing_row(title, "near" if near else "far", pairs))
+    parts = {"predictors": predictors, "timing": timing, "sides": sides}
+    return _PAGE.format(near=_NEAR, knee=knee, **{k: tables.render(v) for k, v in parts.items()})
+
+
+def _predictor_rows(title: str, summaries: pd.DataFrame) -> list[Row]:
+    known = summaries.dropna(subset=["knee_mean", *(f"{n}_mean" for n in _PREDICTORS.values())])
+    if len(known) < 3:
+        return []
+    knees = known["knee_mean"]
+    rows: list[Row] = []
+    predictors = {name: known[f"{column}_mean"] for name, column in _PREDICTORS.items()}
+    for name, predictor in (predictors | {"a constant": knees * 0 + 1}).items():
+        right, ordered = claims.ordering(predictor, knees)
+        row: Row = {"conditions": "" if rows else f"{title} ({len(known)})", "predictor": name}
+        row["error"] = f"{claims.prediction_error(knees, predictor):.1f}"
+        row["slope"] = interval_text(claims.slope(predictor, knees), ".2f")
+        row["pairs in order"] = f"{right} of {ordered}" if ordered else "-"
+        rows.append(row)
+    return rows
+
+
+def _timing_row(title: str, where: str, pairs: pd.DataFrame) -> Row:
+    scores = claims.timing_scores(pairs)
+    return {
+        "conditions": title,
+        "from the knee": where,
+        "pairs": scores["pairs"],
+        "rule holds": f"{scores['holds']} of {scores['scored']}",
+        "right side": f"{scores['right_side']} of {scores['scored']}",
+        "by crossing": cell(scores["by_lateness"], ".2f"),
+        "by least grad_rms": cell(scores["by_least_grad"], ".2f"),
+    }
+
+
+def _sides_row(summary: pd.Series, pairs: pd.DataFrame) -> Row:
+    def both(name: str, spec: str) -> str:
+        values = summary[[f"low_{name}", f"high_{name}"]]
+        return ", ".join("never" if value == math.inf else cell(value, spec) for value in values)
+
+    crossed = pairs[pairs["step_grad_cross"].notna() & (pairs["censored_base"] == 0)]
+    slopes = [claims.slope(crossed["N"], crossed[name]) for name in ("step_grad_cross", "T_base")]
+    return {
+        "condition": summary["condition"],
+        "logit_std": both("logit_std", ".1f"),
+        "least grad_rms": both("min_grad_rms", ".1e"),
+        "crossing / T": both("lateness", ".2f"),
+        "slope of the crossing": interval_text(slopes[0], ".0f"),
+        "slope of T": interval_text(slopes[1], ".0f"),
+    }
