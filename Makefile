@@ -27,15 +27,16 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/shellcheck width_worker.sh .ci/run
+	$(BIN)/shellcheck width_worker.sh .ci/*
 
 results: install
 	$(BIN)/python width_summarize.py
 	$(BIN)/python fig_width_knee.py
 	$(BIN)/python width_reproduction.py
+	$(BIN)/python knee_controls.py --report_only
 	NORMLAB_CORPUS= $(BIN)/python ngpt_grid.py --report_only
 
 bench: install
-	$(BIN)/python -m benchmarks.clamp_step
-	$(BIN)/python -m benchmarks.ngpt_step
-	$(BIN)/python -m benchmarks.worker_scaling
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.scaling

@@ -41,7 +41,10 @@ def kernel(function: Any) -> Any:
     """Compile on first use and cache on disk."""
     # numba notices edits to a kernel's own file only, so its cache entry is named after this one.
     function.__qualname__ += f"_{_SOURCE_HASH:x}"
-    return njit(cache=True, nogil=True, **_OPTIONS)(function)
+    try:
+        return njit(cache=True, nogil=True, **_OPTIONS)(function)
+    except RuntimeError:  # neither this package's folder nor the user's cache can be written to
+        return njit(nogil=True, **_OPTIONS)(function)
 
 
 def compile_lock() -> FileLock:

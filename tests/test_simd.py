@@ -44,3 +44,8 @@ def test_the_kernels_hold_on_a_processor_without_avx():
     chosen = "matches_numpy or accurate or odd_shapes or matches_the_plain_one"
     command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *files]
     subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)
+
+
+def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
+    monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])
+    assert simd.kernel(lambda x: simd.lane_sum(simd.splat(x)))(1.0) == simd.LANES

@@ -1,0 +1,112 @@
+"""How do time and memory grow with the work, and does the worker use more cores?
+
+    python -m benchmarks.scaling
+
+Every figure is of a whole command, as a user would run it.
+"""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from normlab import tables
+from normlab.cli import read_text
+from normlab.runs.queue import parse_queue
+from normlab.worker import _ROOT, _TRAINERS
+
+_LOGS = 150
+
+
+def _cost(script: str, *args: object) -> tuple[float, float]:
+    """Seconds, and peak megabytes."""
+    launcher = [sys.executable] if script.endswith(".py") else []
+    began, quiet = time.perf_counter(), subprocess.DEVNULL
+    process = subprocess.Popen(
+        [*launcher, str(_ROOT / script), *map(str, args)], stdout=quiet, stderr=quiet
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, process.args
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.perf_counter() - began, usage.ru_maxrss * unit / 1e6
+
+
+def _clamp_step(steps: int, *flags: object) -> tuple[float, float]:
+    """Milliseconds a step, apart from starting up, and peak megabytes."""
+    line = ("--clamp=total", "--norm=88", "--stop_after=never", "--force", *flags)
+    (idle, _), (busy, peak) = (_cost("clamp_gen.py", *line, "--steps", n) for n in (0, steps))
+    return 1e3 * (busy - idle) / steps, peak
+
+
+def _ngpt_run(characters: int) -> tuple[float, float]:
+    Path("text").write_text("".join(random.choices([chr(48 + n) for n in range(75)], k=characters)))
+    return _cost("ngpt_train.py", "--text=text", "--width=32", "--epochs=1")
+
+
+def _finished_queue(count: int) -> tuple[str, ...]:
+    """The flags for a queue of finished runs: committed ones, filed again under other seeds."""
+    queue, folder, lines = _ROOT / "width_queue.txt", Path(f"sweep{count}"), []
+    jobs, _ = parse_queue(read_text(queue), queue, _TRAINERS, None)
+    folder.mkdir()
+    for n in range(count):
+        job = jobs[n % _LOGS]
+        settings: Any = job.settings
+        refiled = replace(settings, seed=settings.seed + n // _LOGS * 100)
+        lines.append(" ".join([*job.args, f"--seed {refiled.seed}"]))
+        shutil.copy(_ROOT / "logs" / f"{settings.tag}.csv", folder / f"{refiled.tag}.csv")
+        record = (_ROOT / "logs" / f"{settings.tag}.json").read_text()
+        record = record.replace(f'"seed": {settings.seed},', f'"seed": {refiled.seed},')
+        (folder / f"{refiled.tag}.json").write_text(record)
+    (folder / "queue").write_text("\n".join(lines))
+    return f"{folder}/queue", f"--log_dir={folder}"
+
+
+def _row(job: str, work: float, unit: str, *costs: tuple[float, float]) -> dict[str, str]:
+    (time_before, peak_before), (time_after, peak_after) = costs
+    return {
+        "job": job,
+        "work": f"{work:.0f}x",
+        "time": f"{time_after / time_before:.1f}x",
+        "from, to": f"{time_before:.1f}, {time_after:.1f} {unit}",
+        "peak (MB)": f"{peak_before:,.0f}, {peak_after:,.0f}",
+    }
+
+
+def _rows() -> list[dict[str, str]]:
+    _clamp_step(1), _ngpt_run(5_000)  # which compile the kernels
+    ref, queues = _clamp_step(2_000), [_finished_queue(n * _LOGS) for n in (1, 10)]
+    rows = [
+        _row("a clamp step, p 97 to 307", (307 / 97) ** 3, "ms", ref, _clamp_step(100, "--p=307")),
+        _row("a clamp step, d_hid 256 to 2,560", 10, "ms", ref, _clamp_step(200, "--d_hid=2560")),
+        _row("a 10-step nGPT run, 0.7 to 7 MB", 10, "s", _ngpt_run(700_000), _ngpt_run(7_000_000)),
+    ]
+    for job, costs in {
+        "the summary": [_cost("width_summarize.py", log_dir) for _, log_dir in queues],
+        "--status": [_cost("width_worker.sh", *queue, "--status") for queue in queues],
+        "skipping finished runs": [_cost("width_worker.sh", *queue) for queue in queues],
+    }.items():
+        rows.append(_row(f"{job}, {_LOGS} to {10 * _LOGS:,} logs", 10, "s", *costs))
+    return rows
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        print(tables.render(_rows()))
+        whole, _ = _cost("width_worker.sh", "--status", f"--log_dir={_ROOT / 'logs'}")
+        print(f"--status on the whole sweep: {whole:.1f} s")
+        Path("queue").write_text("--clamp total --norm 88 --steps 1000 --seed {0..3}")
+        one, two = (
+            _cost("width_worker.sh", "queue", f"--log_dir={n}", "--jobs", n)[0] for n in "12"
+        )
+    print(f"four short runs: {one:.0f} s on one core, {two:.0f} s on two ({one / two:.2f}x)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""How fast is a training step, beside what a user would pick instead, and beside the floor?
+
+    python -m benchmarks.steps [clamp saturated 32x4 128x12]
+
+Each contender has its own process on the same core, the same weights and data, and an empty cache
+of compiled code. They take turns, so that all see the same machine, and must agree on the loss.
+"""
+
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from normlab import tables
+from normlab.runs.worker import job_environment
+
+FAST, TWO_THREADS, JAX = "fast", "fast, two threads", "jax.jit"
+TEXTBOOK, COMPILED = "textbook PyTorch", "torch.compile"
+
+
+class Case(NamedTuple):
+    experiment: str
+    size: tuple[int, ...]  # the steps already trained, or width and depth
+    contenders: tuple[str, ...]
+    turns: int
+    steps_a_turn: int
+
+
+_PEERS = (TEXTBOOK, COMPILED, JAX)
+CASES = {
+    "clamp": Case("clamp", (0,), (FAST, *_PEERS), 5, 50),  # 50 steps hold one row of the log
+    "saturated": Case("clamp", (2500,), (FAST, TEXTBOOK), 5, 50),
+    "32x4": Case("ngpt", (32, 4), (FAST, TWO_THREADS, *_PEERS), 7, 1),
+    "128x12": Case("ngpt", (128, 12), (FAST, TWO_THREADS, *_PEERS), 3, 1),
+}
+
+_step: Callable[[], Any]  # in a contender's process; returns the loss before its update
+
+
+def _call(module: str, function: str, *args: object) -> Any:
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*args)
+
+
+def _pin(cores: int) -> None:
+    if hasattr(os, "sched_setaffinity"):  # jax takes every core that it may
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+
+
+def _warm_up(contender: str, experiment: str, start: dict[str, Any]) -> tuple[float, list[float]]:
+    """The seconds to the end of the first step, and the first losses."""
+    global _step
+    module = "jax_steps" if contender == JAX else "torch_steps"
+    importlib.import_module(f"benchmarks.{module}")
+    began = time.perf_counter()
+    _step = _call(module, experiment, contender, start)
+    first = float(_step())
+    return time.perf_counter() - began, [first, float(_step())]
+
+
+def _seconds_a_step(steps: int) -> float:
+    began = time.perf_counter()
+    float([_step() for _ in range(steps)][-1])  # which waits for jax
+    return (time.perf_counter() - began) / steps
+
+
+def _peak_megabytes() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def _race(name: str, stack: ExitStack) -> list[dict[str, str]]:
+    def process(cores: int) -> Callable[..., Any]:
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _pin, (cores,))
+        stack.enter_context(pool)
+        return lambda *call: pool.submit(*call).result()
+
+    case, referee = CASES[name], process(1)
+    start = referee(_call, "torch_steps", f"{case.experiment}_start", *case.size)
+    cache = stack.enter_context(tempfile.TemporaryDirectory())
+    os.environ.update(NUMBA_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
+    present = [one for one in case.contenders if one != JAX or importlib.util.find_spec("optax")]
+    ask = {one: process(1 + (one == TWO_THREADS)) for one in present}
+    warm_ups = {one: ask[one](_warm_up, one, case.experiment, start) for one in present}
+    for one, (_, losses) in warm_ups.items():
+        np.testing.assert_allclose(losses, warm_ups[TEXTBOOK][1], 1e-4, 1e-7, err_msg=one)
+
+    turns = pd.DataFrame(
+        {one: ask[one](_seconds_a_step, case.steps_a_turn) for one in present}
+        | {"floor": start["flops"] / referee(_call, "torch_steps", "best_flops_per_second")}
+        for _ in range(case.turns)
+    )
+    return [
+        {
+            "step": name if one == FAST else "",
+            "by": one,
+            "ms": f"{1e3 * turns[one].median():,.1f}",
+            "over fast": f"{(turns[one] / turns[FAST]).median():.2f}",
+            "over the floor": f"{(turns[one] / turns['floor']).median():.2f}",
+            "warm-up (s)": f"{warm_ups[one][0]:.0f}" if one in ask else "",
+            "peak (MB)": f"{ask[one](_peak_megabytes):,.0f}" if one in ask else "",
+        }
+        for one in turns
+    ]
+
+
+def main() -> None:
+    os.environ.update(job_environment())
+    rows = []
+    for name in sys.argv[1:] or CASES:
+        with ExitStack() as stack:
+            rows += _race(name, stack)
+    print(tables.render(rows))
+    if not importlib.util.find_spec("optax"):
+        print("jax.jit was left out; pip install '.[bench]' adds it")
+
+
+if __name__ == "__main__":
+    main()
