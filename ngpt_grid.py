@@ -14,20 +14,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from normlab import plot, tables, worker
-from normlab.cli import Argv, UserError, command, make_folder, parse_flags, parse_own_flags, require
+from normlab.cli import Argv, command, make_folder, parse_flags, parse_own_flags, require
 from normlab.ngpt import figures, verdicts
+from normlab.ngpt.outcomes import MEASURES, read_runs
 from normlab.ngpt.settings import NGPTSettings
-from normlab.runs.files import inspect, run_file
-from normlab.runs.logs import load
 from normlab.tables import cell
 
 # The original study's converged losses, on a Gutenberg file with its boilerplate.
 _ORIGINAL = {(32, 4): 1.55, (128, 12): 1.34}
-_MEASURES = ["nparam", "converged_loss", "heldout_loss", "verdict", "status"]
-_MEASURES += ["least_val_loss", "val_rise", "train_jump", "bigram_loss"]
 _MOST_RUNS = 10_000
 
 
@@ -65,35 +60,6 @@ class Flags:
         )
 
 
-def _read_runs(cells: list[NGPTSettings]) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
-    """A row for each run that was asked for, and the logs that there are, by tag."""
-    runs, logs = [], {}
-    for settings in cells:
-        run: dict[str, Any] = {
-            name: getattr(settings, name) for name in ("width", "depth", "seed", "tag")
-        }
-        try:
-            state, record = inspect(settings)
-            run["status"] = "missing" if state == "new" else state
-            if state != "new" and len(rows := load(run_file(settings, ".csv")).rows):
-                lacking = ", ".join(name for name in verdicts.LOSSES if name not in rows)
-                require(not lacking, f"the log of {settings.tag} lacks {lacking}")
-                logs[settings.tag] = rows
-            if state == "finished":
-                recorded = isinstance(record["outcome"].get("bigram_loss"), float)
-                require(recorded, f"the record of {settings.tag} lacks its bigram_loss")
-                measured = verdicts.measure(rows)
-                run |= (
-                    record["outcome"] | measured if measured["finite"] else {"status": "diverged"}
-                )
-        except UserError as error:
-            print(f"left out: {error}", file=sys.stderr)
-            run["status"] = "unreadable"
-        runs.append(run)
-    table = pd.DataFrame(runs).reindex(columns=["width", "depth", "seed", *_MEASURES, "tag"])
-    return table.assign(verdict=verdicts.run_verdicts(table)), logs
-
-
 def _run_row(run: Any) -> dict[str, object]:
     return {
         "width x depth": f"{run.width} x {run.depth}",
@@ -112,7 +78,7 @@ def _beside_the_original(base: NGPTSettings) -> list[str]:
     cells = [replace(base, width=w, depth=d, keep_boilerplate=True) for w, d in _ORIGINAL]
     rows = [
         _run_row(run) | {"original study": _ORIGINAL[run.width, run.depth]}
-        for run in _read_runs(cells)[0].itertuples()
+        for run in read_runs(cells)[0].itertuples()
     ]
     return [
         "## With Project Gutenberg's boilerplate",
@@ -123,10 +89,19 @@ def _beside_the_original(base: NGPTSettings) -> list[str]:
 
 
 def _report(base: NGPTSettings, cells: list[NGPTSettings], flags: Flags) -> None:
-    runs, logs = _read_runs(cells)
+    runs, logs = read_runs(cells)
     require(logs, f"no logs of this grid in {base.log_dir}; train it, or name another --log_dir")
     judged = verdicts.judge(runs)
-    names = ("heads", "head_dim", "context", "batch_size", "lr", "epochs", "steps_per_epoch")
+    names = (
+        "arch",
+        "heads",
+        "head_dim",
+        "context",
+        "batch_size",
+        "lr",
+        "epochs",
+        "steps_per_epoch",
+    )
     shared = ", ".join(f"{name} {getattr(base, name)}" for name in names)
     parts = [
         "# The nGPT grid",
@@ -142,7 +117,8 @@ def _report(base: NGPTSettings, cells: list[NGPTSettings], flags: Flags) -> None
         *_beside_the_original(base),
     ]
     make_folder(flags.out_dir, "--out_dir")
-    runs.to_csv(flags.out_dir / "ngpt_grid.csv", index=False, float_format="%.10g")
+    table = runs[["width", "depth", "seed", *MEASURES, "tag"]]
+    table.to_csv(flags.out_dir / "ngpt_grid.csv", index=False, float_format="%.10g")
     (flags.out_dir / "ngpt_tables.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
     # Only the table goes to stdout, so that it can be piped into a paper.

@@ -8,6 +8,7 @@ the same command goes on.
 
 import math
 import sys
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,8 +46,12 @@ def _train(settings: NGPTSettings, run: Run) -> None:
 
     # An engine only supplies losses and gradients. All that follows holds for both.
     engine = checked_engine(model, validation) if settings.engine == "fast" else PlainEngine(model)
+    groups: list[dict[str, Any]] = [
+        {"params": [w for w in model.parameters() if w.ndim == 2]},
+        {"params": [w for w in model.parameters() if w.ndim != 2], "weight_decay": 0},
+    ]
     optimizer = torch.optim.AdamW(
-        model.parameters(), betas=(0.9, 0.95), weight_decay=0, fused=settings.engine == "fast"
+        groups, betas=(0.9, 0.95), weight_decay=model.weight_decay, fused=settings.engine == "fast"
     )
 
     step, memo = run.start(model=model, optimizer=optimizer)
@@ -78,7 +83,8 @@ def _train(settings: NGPTSettings, run: Run) -> None:
             loss = engine.backward(windows.to(settings.device))
             grads = [weight.grad for weight in model.parameters() if weight.grad is not None]
             grad_norm = torch.nn.utils.get_total_norm(grads)
-            optimizer.param_groups[0]["lr"] = _learning_rate(settings, step)
+            for group in optimizer.param_groups:
+                group["lr"] = _learning_rate(settings, step)
             optimizer.step()
             model.normalize_weights()
             memo["this_epoch"] = [*this_epoch, (float(loss), float(grad_norm))]

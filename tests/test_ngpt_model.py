@@ -126,6 +126,6 @@ def test_an_edited_model_stops_the_fast_engine(monkeypatch):
 def test_a_matrix_of_another_shape_never_reaches_the_kernels():
     model = small_model()
     mlp = model.layers[-1].mlp
-    mlp.read = torch.nn.Linear(mlp.read.in_features, 2 * mlp.read.out_features, bias=False)
+    mlp.read = torch.nn.Linear(mlp.read.in_features, 3 * mlp.read.out_features, bias=False)
     with pytest.raises(UserError, match="another shape.*--engine plain"):
         fast.checked_engine(model, torch.arange(10)[None])

@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pandas as pd
 import pytest
@@ -18,7 +20,9 @@ import ngpt_grid
 import ngpt_sample
 import ngpt_train
 from normlab import read_logs
+from normlab.ngpt.settings import Arch
 from normlab.ngpt.weights import load_weights
+from normlab.runs.run import Run
 
 TEXT = "the naïve cat sat on a mat.\n" * 40
 SHARED = "--text text --heads 2 --context 24 --batch_size 4 --epochs 10 --steps_per_epoch 3"
@@ -92,6 +96,45 @@ ngpt_train.main(sys.argv[1:])
     assert "going on from step 13" in capsys.readouterr().out
     for suffix in (".csv", ".weights.pt"):
         assert resumed.with_suffix(suffix).read_bytes() == twin.with_suffix(suffix).read_bytes()
+
+
+@pytest.mark.parametrize("arch", get_args(Arch)[1:])
+def test_each_arch_resumes_to_the_same_bytes_and_samples(arch, monkeypatch, capsys):
+    twin, reached = train(f"--arch {arch}", "twin"), Run.reached
+
+    def interrupt(run, step):
+        if step == 14:
+            signal.raise_signal(signal.SIGINT)
+        reached(run, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "reached", interrupt)
+        assert len(pd.read_csv(train(f"--arch {arch}", status=130))) == 4
+    resumed = train(f"--arch {arch}")
+    for suffix in (".csv", ".weights.pt"):
+        assert resumed.with_suffix(suffix).read_bytes() == twin.with_suffix(suffix).read_bytes()
+    capsys.readouterr()
+    assert ngpt_sample.main([str(twin.with_suffix(".weights.pt")), "--length", "9"]) == 0
+    assert len(text := capsys.readouterr().out) == 11 and set(text) <= set(TEXT)
+
+
+def test_only_gpts_matrices_decay():
+    for arch, decay in (("gpt", 0.1), ("full", 0)):
+        saved = torch.load(train(f"--arch {arch} --epochs 1", arch).with_suffix(".ckpt"))
+        optimizer = saved["parts"]["optimizer"]
+        decays = {
+            (optimizer["state"][n]["exp_avg"].ndim, group["weight_decay"])
+            for group in optimizer["param_groups"]
+            for n in group["params"]
+        }
+        assert decays == {(2, decay), (1, 0)}
+
+
+def test_weights_that_name_no_arch_are_the_simple_ones():
+    saved = torch.load(path := train("--epochs 1").with_suffix(".weights.pt"))
+    del saved["config"]["arch"], saved["config"]["alpha_init"]
+    torch.save(saved, path)
+    assert load_weights(path)[0].embedding.equal(saved["weights"]["embedding"])
 
 
 def test_one_step_trains_and_force_keeps_the_old_weights():

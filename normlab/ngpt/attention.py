@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from normlab import simd
+from normlab.ngpt.dense import Matrix
 from normlab.simd import LANES, ROOMY, Array, Vec, fma, inline, item, kernel, load, splat, store
 from normlab.simd import vector_rows as rows
 
 _LOG2_E = float(np.log2(np.e))  # scores are kept in base 2, where exp is cheapest
 _LEAST = -72.0  # smaller weights are raised to 2^-72, clear of subnormal floats
-_SAFE_SCALE = 40.0  # up to here e^score fits a float, so no query's largest score is needed
+_SAFE_BOUND = 40.0  # up to here e^score fits a float, so no query's largest score is needed
 _SET, _ADD, _ADD_PACKED = range(3)  # what `_product` does with `out`
 _PACK = LANES // 8
 
@@ -107,14 +108,15 @@ def _mix(sums: Array, x: Array, tile: int, weights: Array) -> None:
 
 
 @inline
-def _gather(out: Array, chunks: Array, top: int, head_dim: int, scale: float) -> None:
-    """From the features that start at `top`."""
+def _gather(out: Array, chunks: Array, top: int, head_dim: int, scales: Array | None) -> None:
+    """From the features that start at `top`. With `scales`, they come out fit for base 2."""
     width = chunks.shape[2]
     tiles = len(chunks) * width // LANES
     size = len(out) // tiles
     for c in range(len(chunks)):
         chunk = chunks[c]
         for i in range(head_dim):
+            scale = 1.0 if scales is None else item(scales, 0, top + i) * _LOG2_E
             for t in range(0, width, LANES):
                 store(out, (c * width + t) // LANES * size + i, 0, load(chunk, top + i, t) * scale)
 
@@ -129,11 +131,11 @@ def _scatter(chunks: Array, tile: int, top: int, head_dim: int, sums: Array, sca
 
 
 @inline
-def _gather_head(s: Scratch, qkv: Array, top: int, head_dim: int, scale: float) -> None:
+def _gather_head(s: Scratch, qkv: Array, top: int, head_dim: int, scales: Array) -> None:
     third = qkv.shape[1] // 3
-    _gather(s.q, qkv, top, head_dim, scale * _LOG2_E)
-    _gather(s.k, qkv, top + third, head_dim, 1.0)
-    _gather(s.v, qkv, top + 2 * third, head_dim, 1.0)
+    _gather(s.q, qkv, top, head_dim, scales)
+    _gather(s.k, qkv, top + third, head_dim, None)
+    _gather(s.v, qkv, top + 2 * third, head_dim, None)
 
 
 @inline
@@ -167,15 +169,17 @@ def _weight(score: Vec, shift: Vec) -> Vec:
 
 
 @kernel
-def forward(qkv: Array, scale: float, out: Array, log_sums: Array, s: Scratch) -> None:
-    """out = softmax(scale q . k) v, for unit q and k. `log_sums` is (head, token)."""
+def forward(
+    qkv: Array, scales: Array, bound: float, out: Array, log_sums: Array, s: Scratch
+) -> None:
+    """out = softmax((scales[0] * q) . k) v, with no score past `bound`. `log_sums` is per head."""
     q, k, v, weights, sums = rows(s.q), rows(s.k), rows(s.v), rows(s.weights), rows(s.sums)
     head_dim, size, lanes = out.shape[1] // len(log_sums), len(sums), load(s.lanes, 0, 0)
     for head in range(len(log_sums)):
-        _gather_head(s, qkv, head * head_dim, head_dim, scale)
+        _gather_head(s, qkv, head * head_dim, head_dim, scales)
         for queries in range(len(q) // size):
             shift = total = splat(0)
-            if not abs(scale) <= _SAFE_SCALE:
+            if not bound <= _SAFE_BOUND:
                 shift = splat(-np.inf)
                 for keys in range(queries + 1):
                     _dots(weights, k, keys, q, queries, size)
@@ -201,24 +205,19 @@ def forward(qkv: Array, scale: float, out: Array, log_sums: Array, s: Scratch) -
 
 @kernel
 def backward(
-    qkv: Array, scale: float, out: Array, log_sums: Array, d_out: Array, d_qkv: Array, s: Scratch
-) -> float:
-    """Fills `d_qkv`, and returns the gradient of `scale`."""
+    qkv: Array, scales: Matrix, out: Array, log_sums: Array, d_out: Array, d_qkv: Array, s: Scratch
+) -> None:
+    """Fills `d_qkv`, and adds to the gradient of `scales`."""
     q, k, v, d_mixed = rows(s.q), rows(s.k), rows(s.v), rows(s.d_out)
     weights, d_scores, means = rows(s.weights), rows(s.d_scores), rows(s.per_query)
-    k_packed, d_q, d_k, d_v = (
-        rows(s.k_packed),
-        rows(s.d_q_packed),
-        rows(s.sums),
-        rows(s.more_sums),
-    )
+    k_packed, d_q = rows(s.k_packed), rows(s.d_q_packed)
+    d_k, d_v = rows(s.sums), rows(s.more_sums)
     third, size, lanes = out.shape[1], len(d_k), load(s.lanes, 0, 0)
     head_dim, tiles, width = third // len(log_sums), len(q) // size, out.shape[2]
-    d_scale = 0.0
     for head in range(len(log_sums)):
         top = head * head_dim
-        _gather_head(s, qkv, top, head_dim, scale)
-        _gather(d_mixed, d_out, top, head_dim, 1.0)
+        _gather_head(s, qkv, top, head_dim, scales.read)
+        _gather(d_mixed, d_out, top, head_dim, None)
         for tile in range(tiles):
             c, t = divmod(tile * LANES, width)
             mean = splat(0)  # of d_out . v under the query's weights
@@ -249,12 +248,11 @@ def backward(
             _scatter(d_qkv, keys, top + third, head_dim, d_k, splat(1 / _LOG2_E))
             _scatter(d_qkv, keys, top + 2 * third, head_dim, d_v, splat(1))
 
-        along_q = splat(0)
         for tile in range(tiles):
             c, t = divmod(tile * LANES, width)
             _unpack(d_k, d_q, tile)
             for i in range(head_dim):
-                along_q = fma(load(d_k, i, 0), load(qkv[c], top + i, t), along_q)
-            _scatter(d_qkv, tile, top, head_dim, d_k, splat(scale))
-        d_scale += simd.lane_sum(along_q)
-    return d_scale
+                d_scaled = load(d_k, i, 0)
+                scales.grad[0, top + i] += simd.lane_sum(d_scaled * load(qkv[c], top + i, t))
+                store(d_k, i, 0, d_scaled * item(scales.read, 0, top + i))
+            _scatter(d_qkv, tile, top, head_dim, d_k, splat(1))

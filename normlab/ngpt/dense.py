@@ -13,7 +13,7 @@ CHUNK = 64
 
 
 class Matrix(NamedTuple):
-    """A weight matrix, which reads the hidden state or writes to it."""
+    """Weights, mostly a matrix that reads the hidden state or writes to it."""
 
     read: Array  # (n, width)
     write: Array  # the same, transposed
@@ -56,13 +56,40 @@ def _gelu(x: Array, out: Array, gradient: Array | None) -> None:
                 store(gradient, i, t, load(gradient, i, t) * slope)
 
 
+@inline
+def _swiglu(x: Array, out: Array, gradient: Array | None) -> None:
+    """out = u SiLU(v), for x's halves. `gradient` comes in as out's, and leaves as x's."""
+    half = len(out)
+    for i in range(half):
+        for t in range(0, CHUNK, LANES):
+            u, v = load(x, i, t), load(x, half + i, t)
+            sigmoid = 1 / (1 + simd.exp(simd.maximum(0 - simd.maximum(v, -40), -40)))
+            store(out, i, t, u * v * sigmoid)
+            if gradient is not None:
+                d = load(gradient, i, t) * sigmoid
+                store(gradient, i, t, d * v)
+                store(gradient, half + i, t, d * u * (1 + v * (1 - sigmoid)))
+
+
+@inline
+def _activate(x: Array, out: Array, gradient: Array | None) -> None:
+    if len(x) == len(out):
+        _gelu(x, out, gradient)
+    else:
+        _swiglu(x, out, gradient)
+
+
 @kernel
 def mlp(up: Matrix, down: Matrix, h: Array, u: Array, out: Array, hidden: Array) -> None:
-    """u = up h, and out = down GELU(u). `hidden` is room for two chunks of u."""
+    """u = up h, and out = down GELU(u), or SwiGLU if u is twice as long as `down` needs.
+
+    `hidden` is room for two chunks of u.
+    """
+    active = hidden[0, : len(down.read)]
     for c in range(len(h)):
         matmul(up.read, h[c], u[c], False)
-        _gelu(u[c], hidden[0], None)
-        matmul(down.write, hidden[0], out[c], False)
+        _activate(u[c], active, None)
+        matmul(down.write, active, out[c], False)
 
 
 @kernel
@@ -77,10 +104,10 @@ def mlp_backward(
     room: Array,
 ) -> None:
     """Adds to `d_h`. GELU is computed again, which costs less than fetching it from memory."""
-    active, d_u = hidden[0], hidden[1]
+    active, d_u = hidden[0, : len(down.read)], hidden[1]
     for c in range(len(h)):
         matmul(down.read, d_out[c], d_u, False)
-        _gelu(u[c], active, d_u)
+        _activate(u[c], active, d_u)
         _add_to_grad(down.grad, active, d_out[c], room)
         _add_to_grad(up.grad, d_u, h[c], room)
         matmul(up.write, d_u, d_h[c], True)

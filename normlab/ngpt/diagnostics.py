@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normlab.ngpt.fast import FastEngine
-from normlab.ngpt.model import NGPT, Gain, PlainEngine
+from normlab.ngpt.model import NGPT, Gain, PlainEngine, norm
 
 
 @torch.no_grad()
@@ -20,15 +20,15 @@ def mean_loss(engine: FastEngine | PlainEngine, groups: Iterable[Tensor], batch_
 
 @torch.no_grad()
 def gains(model: NGPT) -> dict[str, float]:
-    return {name: float(part()) for name, part in model.named_modules() if isinstance(part, Gain)}
+    """Of a gain per channel, the mean absolute value."""
+    values = {name: part() for name, part in model.named_modules() if isinstance(part, Gain)}
+    return {name: float(gain.abs().mean() if gain.ndim else gain) for name, gain in values.items()}
 
 
 @torch.no_grad()
 def turning_angles(model: NGPT, windows: Tensor) -> dict[str, float]:
     """The mean angle, in degrees, by which each sub-module turns the hidden state."""
-    subs = {
-        f"layers.{name}": sub for name, sub in model.layers.named_modules() if name.count(".") == 1
-    }
+    subs = {name: sub for name, sub in model.named_modules() if name.endswith(("attention", "mlp"))}
     states: list[Tensor] = []  # what each sub-module reads, then what the last layer returns
     hooks = [
         sub.register_forward_pre_hook(lambda _, h: states.append(h[0])) for sub in subs.values()
@@ -38,7 +38,7 @@ def turning_angles(model: NGPT, windows: Tensor) -> dict[str, float]:
     for window in windows.to(model.embedding.device):
         states.clear()
         model(window[None, :-1])
-        chords.append(torch.cat(states).diff(dim=0).norm(dim=-1))
+        chords.append(norm(torch.cat(states)).diff(dim=0).norm(dim=-1))
     for hook in hooks:
         hook.remove()
     angles = 2 * (torch.cat(chords, dim=1) / 2).clamp(max=1).asin().rad2deg()

@@ -32,11 +32,11 @@ def rotate(x: Tensor) -> Tensor:
 
 
 class Gain(nn.Module):
-    """A learned scalar that starts at `init`. The smaller its `scale`, the faster Adam moves it."""
+    """A learned factor that starts at `init`. The smaller its `scale`, the faster Adam moves it."""
 
-    def __init__(self, init: float, scale: float) -> None:
+    def __init__(self, init: float, scale: float, *shape: int) -> None:
         super().__init__()
-        self.stored, self.factor = nn.Parameter(torch.tensor(scale)), init / scale
+        self.stored, self.factor = nn.Parameter(torch.full(shape, scale)), init / scale
 
     def forward(self) -> Tensor:
         return self.stored * self.factor
@@ -52,9 +52,12 @@ class Attention(nn.Module):
 
     def forward(self, h: Tensor) -> Tensor:
         q, k, v = self.read(h).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        q, k = norm(rotate(q)) * self.s_qk(), norm(rotate(k))
+        q, k = self.scaled(rotate(q), rotate(k))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0)
         return self.write(mixed.transpose(1, 2).flatten(2))
+
+    def scaled(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return norm(q) * self.s_qk(), norm(k)
 
 
 class MLP(nn.Module):
@@ -80,23 +83,38 @@ class Layer(nn.Module):
 
 
 class NGPT(nn.Module):
+    weight_decay = 0.0  # of the matrices
+
     def __init__(
-        self, vocab_size: int, width: int, depth: int, heads: int, head_dim: int, context: int
+        self,
+        vocab_size: int,
+        width: int,
+        depth: int,
+        heads: int,
+        head_dim: int,
+        context: int,
+        layer: Callable[[int, int, int, float], nn.Module] = Layer,
     ) -> None:
         super().__init__()
         self.context = context  # the longest text that it is trained on
         self.embedding = nn.Parameter(torch.empty(vocab_size, width).uniform_(-1, 1))
-        self.layers = nn.ModuleList(Layer(width, heads, head_dim, 1 / depth) for _ in range(depth))
+        self.layers = nn.ModuleList(layer(width, heads, head_dim, 1 / depth) for _ in range(depth))
         self.s_z = Gain(1.0, 1 / math.sqrt(width))
         self.normalize_weights()
 
     def forward(self, tokens: Tensor, edit: Edit | None = None) -> Tensor:
         """From (batch, position) to logits. `edit` is called at depths 0 (the embedding) to L."""
-        h = F.embedding(tokens, self.embedding)
-        for depth, layer in enumerate([norm, *self.layers]):
+        h = tokens
+        for depth, layer in enumerate([self.embed, *self.layers]):
             h = layer(h)
             if edit and (edited := edit(depth, h)) is not None:
                 h = edited
+        return self.logits(h)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return norm(F.embedding(tokens, self.embedding))
+
+    def logits(self, h: Tensor) -> Tensor:
         return h @ self.embedding.T * self.s_z()
 
     @torch.no_grad()

@@ -1,14 +1,15 @@
-"""The small per-token steps of nGPT, each fused into one numba kernel per direction.
+"""The small per-token steps of nGPT, as one numba kernel per direction.
 
 They take one sequence in chunks (see `dense.py`). Each lane holds one token, so the code reads as
-the formula for one. Through u = Norm(x), a gradient g becomes (g - u (u . g)) / |x|.
+the formula for one.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
 from normlab import simd
-from normlab.simd import LANES, Array, Vec, fma, inline, kernel, load, splat, store
+from normlab.ngpt.dense import CHUNK, Matrix
+from normlab.simd import LANES, Array, Vec, fma, inline, item, kernel, load, splat, store
 
 Tokens = NDArray[np.int64]  # (chunk, token)
 
@@ -19,11 +20,6 @@ def _dot(x: Array, y: Array, t: int) -> Vec:
     for i in range(len(x)):
         total = fma(load(x, i, t), load(y, i, t), total)
     return total
-
-
-@inline
-def _inverse_norm(x: Array, t: int) -> Vec:
-    return 1 / simd.maximum(simd.sqrt(_dot(x, x, t)), 1e-12)
 
 
 @kernel
@@ -43,72 +39,70 @@ def embed_backward(d_table: Array, tokens: Tokens, d_h: Array) -> None:
 
 
 @kernel
-def update(h: Array, y: Array, alpha: float, out: Array, inverse_norms: Array) -> None:
-    """out = Norm(h + alpha * (Norm(y) - h)). Each 1 / norm is kept in `inverse_norms`."""
+def normalize(x: Array, size: int, out: Array, inverse_norms: Array) -> None:
+    """out = Norm(x) for the first groups of `size` features, one per row of `inverse_norms`."""
+    for c in range(len(x)):
+        for n in range(inverse_norms.shape[1]):
+            group, unit = x[c, n * size : (n + 1) * size], out[c, n * size : (n + 1) * size]
+            for t in range(0, x.shape[2], LANES):
+                inverse = 1 / simd.maximum(simd.sqrt(_dot(group, group, t)), 1e-12)
+                store(inverse_norms[c], n, t, inverse)
+                for i in range(size):
+                    store(unit, i, t, load(group, i, t) * inverse)
+
+
+@kernel
+def normalize_backward(out: Array, size: int, inverse_norms: Array, d: Array) -> None:
+    """In place. Through u = Norm(x), a gradient d becomes (d - u (u . d)) / |x|."""
+    for c in range(len(out)):
+        for n in range(inverse_norms.shape[1]):
+            unit, own = out[c, n * size : (n + 1) * size], d[c, n * size : (n + 1) * size]
+            for t in range(0, out.shape[2], LANES):
+                along, inverse = _dot(unit, own, t), load(inverse_norms[c], n, t)
+                for i in range(size):
+                    store(own, i, t, (load(own, i, t) - load(unit, i, t) * along) * inverse)
+
+
+@kernel
+def blend(shares: Array, h: Array, y: Array, out: Array) -> None:
+    """out = shares[0] * h + shares[1] * y"""
     for c in range(len(h)):
         old, step, new = h[c], y[c], out[c]
-        for t in range(0, h.shape[2], LANES):
-            of_y = _inverse_norm(step, t)
-            for i in range(len(old)):
-                store(new, i, t, fma(load(step, i, t), of_y * alpha, load(old, i, t) * (1 - alpha)))
-            of_sum = _inverse_norm(new, t)
-            for i in range(len(old)):
-                store(new, i, t, load(new, i, t) * of_sum)
-            store(inverse_norms[c], 0, t, of_y)
-            store(inverse_norms[c], 1, t, of_sum)
+        for i in range(len(old)):
+            keep, gain = item(shares, 0, i), item(shares, 1, i)
+            for t in range(0, CHUNK, LANES):
+                store(new, i, t, fma(load(step, i, t), gain, load(old, i, t) * keep))
 
 
 @kernel
-def update_backward(
-    y: Array, alpha: float, out: Array, inverse_norms: Array, d_h: Array, d_y: Array
-) -> None:
+def blend_backward(shares: Matrix, h: Array, y: Array, d_h: Array, d_y: Array) -> None:
     """`d_h` comes in as the gradient of `out`."""
-    for c in range(len(y)):
-        step, new, d_old, d_step = y[c], out[c], d_h[c], d_y[c]
-        for t in range(0, y.shape[2], LANES):
-            of_y, of_sum = load(inverse_norms[c], 0, t), load(inverse_norms[c], 1, t)
-            along = _dot(new, d_old, t)
-            for i in range(len(new)):
-                store(d_old, i, t, (load(d_old, i, t) - load(new, i, t) * along) * of_sum)
-            along = _dot(step, d_old, t) * of_y
-            for i in range(len(new)):
-                d_sum = load(d_old, i, t)
-                store(d_step, i, t, (d_sum - load(step, i, t) * of_y * along) * (of_y * alpha))
-                store(d_old, i, t, d_sum * (1 - alpha))
+    for i in range(h.shape[1]):
+        keep, gain = item(shares.read, 0, i), item(shares.read, 1, i)
+        d_keep = d_gain = splat(0)
+        for c in range(len(h)):
+            for t in range(0, CHUNK, LANES):
+                d = load(d_h[c], i, t)
+                d_keep, d_gain = fma(d, load(h[c], i, t), d_keep), fma(d, load(y[c], i, t), d_gain)
+                store(d_h[c], i, t, d * keep)
+                store(d_y[c], i, t, d * gain)
+        shares.grad[0, i] += simd.lane_sum(d_keep)
+        shares.grad[1, i] += simd.lane_sum(d_gain)
 
 
 @kernel
-def unit_rotary(qkv: Array, cos: Array, sin: Array, inverse_norms: Array) -> None:
-    """In place, Norm(rotate(x)) for each head of q and k: one per row of `inverse_norms`."""
+def rotate(qkv: Array, cos: Array, sin: Array) -> None:
+    """In place, each head of q and k. With -sin, it takes their gradients back."""
     half = cos.shape[1]
     for c in range(len(qkv)):
-        for head in range(inverse_norms.shape[1]):
-            x = qkv[c, 2 * half * head : 2 * half * (head + 1)]
-            for t in range(0, x.shape[1], LANES):
-                inverse = _inverse_norm(x, t)
-                store(inverse_norms[c], head, t, inverse)
-                for i in range(half):
-                    a, b = load(x, i, t) * inverse, load(x, half + i, t) * inverse
-                    store(x, i, t, a * load(cos[c], i, t) - b * load(sin[c], i, t))
-                    store(x, half + i, t, a * load(sin[c], i, t) + b * load(cos[c], i, t))
-
-
-@kernel
-def unit_rotary_backward(
-    qkv: Array, cos: Array, sin: Array, inverse_norms: Array, d_qkv: Array
-) -> None:
-    half = cos.shape[1]
-    for c in range(len(qkv)):
-        for head in range(inverse_norms.shape[1]):
-            own = slice(2 * half * head, 2 * half * (head + 1))
-            x, d_x = qkv[c, own], d_qkv[c, own]
-            for t in range(0, x.shape[1], LANES):
-                along, inverse = _dot(x, d_x, t), load(inverse_norms[c], head, t)
-                for i in range(half):
-                    a = (load(d_x, i, t) - load(x, i, t) * along) * inverse
-                    b = (load(d_x, half + i, t) - load(x, half + i, t) * along) * inverse
-                    store(d_x, i, t, a * load(cos[c], i, t) + b * load(sin[c], i, t))
-                    store(d_x, half + i, t, b * load(cos[c], i, t) - a * load(sin[c], i, t))
+        x, cosines, sines = qkv[c], cos[c], sin[c]
+        for top in range(0, 2 * len(x) // 3, 2 * half):
+            for i in range(half):
+                for t in range(0, CHUNK, LANES):
+                    a, b = load(x, top + i, t), load(x, top + half + i, t)
+                    along, across = load(cosines, i, t), load(sines, i, t)
+                    store(x, top + i, t, a * along - b * across)
+                    store(x, top + half + i, t, a * across + b * along)
 
 
 @kernel

@@ -10,6 +10,8 @@ from normlab.cli import require
 from normlab.ngpt import corpus
 from normlab.runs.settings import check_ranges, make_tag, settle_machine_flags, stored_flags
 
+Arch = Literal["simple", "output_gain", "learned_alpha", "full", "raw_residual", "gpt"]
+
 _LIMITS = {
     "width": (1, 16_384),
     "depth": (1, 1_024),
@@ -17,6 +19,7 @@ _LIMITS = {
     "head_dim": (2, 1_024),
     "context": (2, 65_536),
     "batch_size": (1, 65_536),
+    "alpha_init": (1e-6, 1),
     "lr": (1e-12, 1e6),
     "epochs": (1, 10**7),
     "steps_per_epoch": (1, 10**7),
@@ -33,6 +36,10 @@ class NGPTSettings:
     experiment: ClassVar[str] = "ngpt"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
 
+    arch: Arch = "simple"
+    """The simplified nGPT, or one of its rivals in archs.py."""
+    alpha_init: float = 0.05
+    """Where alpha starts, for the archs that learn it: learned_alpha and full."""
     width: int = 64
     """The size of the hidden state."""
     depth: int = 4
@@ -76,8 +83,13 @@ class NGPTSettings:
         if text and not self.text:
             require(Path(text).is_file(), f"NORMLAB_CORPUS names {text}, which is not a file")
         object.__setattr__(self, "text", Path(text) if text else None)
-        object.__setattr__(self, "lr", float(self.lr))
+        for name in ("lr", "alpha_init"):
+            object.__setattr__(self, name, float(getattr(self, name)))
         check_ranges(self, _LIMITS)
+        require(
+            self.arch in ("learned_alpha", "full") or self.alpha_init == NGPTSettings.alpha_init,
+            f"--alpha_init needs --arch learned_alpha or full, since {self.arch} learns no alpha",
+        )
         require(
             self.head_dim % 2 == 0,
             f"--head_dim {self.head_dim} is odd; rotary positions need an even one",

@@ -14,6 +14,7 @@ LOSSES = ["train_loss", "val_loss", "max_train_loss"]
 CONVERGED_EPOCHS = 10
 DEPTH_PENALTY = 0.04  # the spread between depths that the original study saw
 VAL_RISE, VAL_RISE_EPOCHS, TRAIN_JUMP = 0.15, 3, 0.5
+BEHIND = 0.15
 
 
 class Verdict(NamedTuple):
@@ -50,6 +51,16 @@ def run_verdicts(runs: pd.DataFrame) -> list[str]:
         status if status != "finished" else " ".join(["spike"] * spike + ["stall"] * stall) or "ok"
         for status, spike, stall in zip(runs["status"], spikes(runs), stalls(runs), strict=True)
     ]
+
+
+def beside_simple(runs: pd.DataFrame) -> pd.DataFrame:
+    """Adds `over_simple`, against seed 0 of the simple arch at that size, and the flag `behind`."""
+    simple = runs[(runs["arch"] == "simple") & (runs["seed"] == 0)]
+    losses = simple.groupby(["width", "depth"])["converged_loss"].first().rename("simple")
+    gaps = runs["converged_loss"] - runs.join(losses, on=["width", "depth"])["simple"]
+    flags = runs["verdict"].mask(gaps > BEHIND, runs["verdict"] + " behind").str.removeprefix("ok ")
+    flags = flags.mask((flags == "ok") & gaps.isna() & (runs["arch"] != "simple"), "no baseline")
+    return runs.assign(over_simple=gaps, verdict=flags)
 
 
 def cell_losses(runs: pd.DataFrame) -> pd.DataFrame:

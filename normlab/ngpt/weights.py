@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from normlab.cli import UserError, require
+from normlab.ngpt import archs
 from normlab.ngpt.data import Vocabulary
 from normlab.ngpt.model import NGPT
 from normlab.ngpt.settings import NGPTSettings
@@ -15,7 +16,8 @@ from normlab.runs.files import FORMAT
 
 def build_model(vocabulary: Vocabulary, config: dict[str, Any]) -> NGPT:
     shape = {name: config[name] for name in ("width", "depth", "heads", "head_dim", "context")}
-    return NGPT(len(vocabulary), **shape)
+    arch = {name: config.get(name, getattr(NGPTSettings, name)) for name in ("arch", "alpha_init")}
+    return archs.build(**arch, vocab_size=len(vocabulary), **shape)
 
 
 def save_weights(path: Path, model: NGPT, vocabulary: Vocabulary, config: dict[str, Any]) -> None:

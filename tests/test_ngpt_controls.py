@@ -1,0 +1,71 @@
+"""The control studies, on made-up logs whose answers are known."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import ngpt_controls
+from normlab import worker
+from normlab.cli import parse_flags_quickly
+from normlab.ngpt import estimates, verdicts
+from normlab.ngpt.settings import NGPTSettings
+
+
+def made_up_runs(lines, *_):
+    for line in lines:
+        run = parse_flags_quickly(NGPTSettings, shlex.split(line)[1:])
+        loss = 1.2 + 0.01 * run.seed + (run.arch == "gpt") * abs(run.lr - 0.003)
+        loss += (run.arch == "raw_residual") * {4: 0.14, 12: 2}.get(run.depth, 0)
+        rows = pd.DataFrame({"epoch": range(1, 101), "step": range(10, 1001, 10)})
+        rows[verdicts.LOSSES] = loss
+        run.log_dir.mkdir(parents=True, exist_ok=True)
+        rows.to_csv(run.log_dir / f"{run.tag}.csv", index=False)
+        layers = [f"layers.{n}" for n in range(run.depth)]
+        alphas = {f"{layer}.alphas.{n}": run.depth**-0.5 for layer in layers for n in range(2)}
+        outcome = {"nparam": 1, "bigram_loss": 2.5, "heldout_loss": loss}
+        outcome["angles"] = {
+            f"{layer}.{sub}": 9 for layer in layers for sub in ("attention", "mlp")
+        }
+        outcome["gains"] = alphas if run.arch == "learned_alpha" else {}
+        record = {"format": 1, "experiment": "ngpt", "recipe": 1, "config": run.config()}
+        record |= {"status": "finished", "last_step": 1000, "outcome": outcome, "wall_seconds": 1}
+        (run.log_dir / f"{run.tag}.json").write_text(json.dumps(record))
+    return 0
+
+
+def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
+    monkeypatch.setattr(worker, "run_lines", made_up_runs)
+    assert ngpt_controls.main(["--report_only"]) == 2
+    assert ngpt_controls.main(["--dry_run"]) == 0 and not list(Path().iterdir())
+    assert len(capsys.readouterr().out.splitlines()) == 9 + 5 + 8 + 5 + 5 + 2
+    assert ngpt_controls.main([]) == 0
+    assert len(list(Path("logs/ngpt").glob("*.csv"))) == 9
+    table = pd.read_csv("results/ngpt_controls.csv")
+    assert len(table) == len(list(Path("logs").rglob("*.csv"))) == 35
+    flagged = table[table["verdict"] != "ok"][["arch", "depth", "verdict"]]
+    assert flagged.to_numpy().tolist() == [["raw_residual", 12, "stall behind"]]
+    assert table.query("arch == 'gpt' and width == 128")["lr"].tolist() == [0.003]
+    assert Path("results/ngpt_controls/alpha/table.md").read_text().count("-0.50 |") == 6
+
+    Path("logs/ngpt/ngpt_w32_d4_seed0.csv").unlink()
+    assert ngpt_controls.main(["--report_only", "--studies", "gpt_lr"]) == 0
+    assert set(pd.read_csv("results/ngpt_controls.csv")["verdict"]) == {"missing", "no baseline"}
+
+
+@pytest.mark.parametrize("flags", ["--studies tmep", "--arch gpt", "--alpha-init=0.1", "--force"])
+def test_refusals(flags, capsys):
+    assert ngpt_controls.main(flags.split()) == 2
+    assert flags[:5] in capsys.readouterr().err
+
+
+def test_depth_differences_are_scipys_t_test():
+    losses = np.random.default_rng(0).normal(size=7)
+    runs = pd.DataFrame({"width": 8, "depth": [1] * 3 + [2] * 4, "converged_loss": losses})
+    (row,) = estimates.depth_differences(runs).itertuples()
+    ends = stats.ttest_ind(losses[3:], losses[:3]).confidence_interval()
+    assert (row.difference - row.margin, row.difference + row.margin) == pytest.approx(ends)
