@@ -4,6 +4,7 @@
 
 Each contender has its own process on the same core, the same weights and data, and an empty cache
 of compiled code. They take turns, so that all see the same machine, and must agree on the loss.
+The floor is at the machine's best rate, so each ratio is between best turns.
 """
 
 import importlib
@@ -39,7 +40,7 @@ class Case(NamedTuple):
 
 _PEERS = (TEXTBOOK, COMPILED, JAX)
 CASES = {
-    "clamp": Case("clamp", (0,), (FAST, *_PEERS), 5, 50),  # 50 steps hold one row of the log
+    "clamp": Case("clamp", (0,), (FAST, *_PEERS), 7, 50),  # 50 steps hold one row of the log
     "saturated": Case("clamp", (2500,), (FAST, TEXTBOOK), 5, 50),
     "32x4": Case("ngpt", (32, 4), (FAST, TWO_THREADS, *_PEERS), 7, 1),
     "128x12": Case("ngpt", (128, 12), (FAST, TWO_THREADS, *_PEERS), 3, 1),
@@ -104,9 +105,10 @@ def _race(name: str, stack: ExitStack) -> list[dict[str, str]]:
         {
             "step": name if one == FAST else "",
             "by": one,
-            "ms": f"{1e3 * turns[one].median():,.1f}",
-            "over fast": f"{(turns[one] / turns[FAST]).median():.2f}",
-            "over the floor": f"{(turns[one] / turns['floor']).median():.2f}",
+            "best (ms)": f"{1e3 * turns[one].min():,.1f}",
+            "median (ms)": f"{1e3 * turns[one].median():,.1f}",
+            "over fast": f"{turns[one].min() / turns[FAST].min():.2f}",
+            "over the floor": f"{turns[one].min() / turns['floor'].min():.2f}",
             "warm-up (s)": f"{warm_ups[one][0]:.0f}" if one in ask else "",
             "peak (MB)": f"{ask[one](_peak_megabytes):,.0f}" if one in ask else "",
         }

@@ -48,7 +48,8 @@ def test_gradients_and_logits_match_autograd_on_odd_shapes(seed):
 
 @pytest.fixture(scope="module")
 def memorised():
-    settings = ClampSettings(p=23, d_hid=72, d_emb=12)
+    # Training leaves some ReLUs so near their kink that rounding would decide these tests.
+    settings = ClampSettings(p=23, d_hid=72, d_emb=12, activation="gelu")
     torch.manual_seed(0)
     model, (train, _) = MLP(settings), make_task(settings)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
