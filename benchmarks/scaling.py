@@ -53,11 +53,12 @@ def _finished_queue(count: int) -> tuple[str, ...]:
     """The flags for a queue of finished runs: committed ones, filed again under other seeds."""
     queue, folder, lines = _ROOT / "width_queue.txt", Path(f"sweep{count}"), []
     jobs, _ = parse_queue(read_text(queue), queue, _TRAINERS, None)
+    jobs = [job for job in jobs if (_ROOT / "logs" / f"{job.name}.json").exists()]
     folder.mkdir()
     for n in range(count):
-        job = jobs[n % _LOGS]
+        job = jobs[n % len(jobs)]
         settings: Any = job.settings
-        refiled = replace(settings, seed=settings.seed + n // _LOGS * 100)
+        refiled = replace(settings, seed=settings.seed + n // len(jobs) * 100)
         lines.append(" ".join([*job.args, f"--seed {refiled.seed}"]))
         shutil.copy(_ROOT / "logs" / f"{settings.tag}.csv", folder / f"{refiled.tag}.csv")
         record = (_ROOT / "logs" / f"{settings.tag}.json").read_text()

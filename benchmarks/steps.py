@@ -28,6 +28,7 @@ from normlab.runs.worker import job_environment
 
 FAST, TWO_THREADS, JAX = "fast", "fast, two threads", "jax.jit"
 TEXTBOOK, COMPILED = "textbook PyTorch", "torch.compile"
+_FLOOR = "floor"
 
 
 class Case(NamedTuple):
@@ -35,14 +36,15 @@ class Case(NamedTuple):
     size: tuple[int, ...]  # the steps already trained, or width and depth
     contenders: tuple[str, ...]
     turns: int
-    steps_a_turn: int
+    steps_a_round: int
 
 
+_TURN_SECONDS = 1.5
 _PEERS = (TEXTBOOK, COMPILED, JAX)
 CASES = {
-    "clamp": Case("clamp", (0,), (FAST, *_PEERS), 7, 50),  # 50 steps hold one row of the log
-    "saturated": Case("clamp", (2500,), (FAST, TEXTBOOK), 5, 50),
-    "32x4": Case("ngpt", (32, 4), (FAST, TWO_THREADS, *_PEERS), 7, 1),
+    "clamp": Case("clamp", (0,), (FAST, *_PEERS), 5, 50),  # 50 steps hold one row of the log
+    "saturated": Case("clamp", (2500,), (FAST, TEXTBOOK), 3, 50),
+    "32x4": Case("ngpt", (32, 4), (FAST, TWO_THREADS, *_PEERS), 4, 1),
     "128x12": Case("ngpt", (128, 12), (FAST, TWO_THREADS, *_PEERS), 3, 1),
 }
 
@@ -66,13 +68,28 @@ def _warm_up(contender: str, experiment: str, start: dict[str, Any]) -> tuple[fl
     began = time.perf_counter()
     _step = _call(module, experiment, contender, start)
     first = float(_step())
-    return time.perf_counter() - began, [first, float(_step())]
+    result = time.perf_counter() - began, [first, float(_step())]
+    _wait_until_idle()
+    return result
+
+
+def _wait_until_idle() -> None:
+    """jax goes on freeing memory after it has answered, which would slow whoever comes next."""
+    used = -1.0
+    while time.process_time() - used > 0.005:
+        used = time.process_time()
+        time.sleep(0.1)
 
 
 def _seconds_a_step(steps: int) -> float:
-    began = time.perf_counter()
-    float([_step() for _ in range(steps)][-1])  # which waits for jax
-    return (time.perf_counter() - began) / steps
+    """The best of as many rounds as fill a turn, since an idle core is slow to wake."""
+    rounds: list[float] = []
+    while sum(rounds) < _TURN_SECONDS:
+        began = time.perf_counter()
+        float([_step() for _ in range(steps)][-1])  # which waits for jax
+        rounds.append(time.perf_counter() - began)
+    _wait_until_idle()
+    return min(rounds) / steps
 
 
 def _peak_megabytes() -> float:
@@ -96,11 +113,12 @@ def _race(name: str, stack: ExitStack) -> list[dict[str, str]]:
     for one, (_, losses) in warm_ups.items():
         np.testing.assert_allclose(losses, warm_ups[TEXTBOOK][1], 1e-4, 1e-7, err_msg=one)
 
-    turns = pd.DataFrame(
-        {one: ask[one](_seconds_a_step, case.steps_a_turn) for one in present}
-        | {"floor": start["flops"] / referee(_call, "torch_steps", "best_flops_per_second")}
-        for _ in range(case.turns)
-    )
+    def turn(one: str) -> float:
+        if one == _FLOOR:
+            return start["flops"] / referee(_call, "torch_steps", "best_flops_per_second")
+        return ask[one](_seconds_a_step, case.steps_a_round)
+
+    turns = pd.DataFrame({one: turn(one) for one in [*present, _FLOOR]} for _ in range(case.turns))
     return [
         {
             "step": name if one == FAST else "",
@@ -108,7 +126,7 @@ def _race(name: str, stack: ExitStack) -> list[dict[str, str]]:
             "best (ms)": f"{1e3 * turns[one].min():,.1f}",
             "median (ms)": f"{1e3 * turns[one].median():,.1f}",
             "over fast": f"{turns[one].min() / turns[FAST].min():.2f}",
-            "over the floor": f"{turns[one].min() / turns['floor'].min():.2f}",
+            "over the floor": f"{turns[one].min() / turns[_FLOOR].min():.2f}",
             "warm-up (s)": f"{warm_ups[one][0]:.0f}" if one in ask else "",
             "peak (MB)": f"{ask[one](_peak_megabytes):,.0f}" if one in ask else "",
         }
