@@ -19,9 +19,11 @@ from normlab.clamp.settings import ClampSettings
 from normlab.cli import Argv, command, parse_flags
 from normlab.runs.run import Run, execute
 
+_OPERATIONS = {"add": lambda a, b: a + b, "sub": lambda a, b: a - b, "mul": lambda a, b: a * b}
+
 
 def _train(settings: ClampSettings, run: Run) -> None:
-    train, test = make_task(settings)
+    train, test = make_task(settings, _OPERATIONS[settings.op])
     torch.manual_seed(settings.seed)
     model = MLP(settings).to(settings.device)  # drawn on the CPU, so every device starts alike
 

@@ -113,9 +113,8 @@ def main(argv: Argv = None) -> None:
         ax.set(xlabel="step", ylabel=label, yscale=scale if drawn else "linear")
         if not drawn:
             ax.set_title("not logged")
-    axes[2].set_ylim(
-        0, 1.1 * axes[2].get_ylim()[1]
-    )  # else a clamped norm's rounding fills the panel
+    # From zero, or else a clamped norm's rounding would fill the panel.
+    axes[2].set_ylim(0, 1.1 * axes[2].get_ylim()[1])
     keys = [
         Line2D([], [], color=plot.GREY, label=kind),
         Line2D([], [], color=plot.GREY, linestyle="--", label="train"),

@@ -181,7 +181,7 @@ def _report(name: str, runs: pd.DataFrame, flags: Flags) -> None:
         f"Written by `knee_controls.py`. {note}".strip(),
         tables.render(rows),
     ]
-    (out_dir / "table.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    tables.write_page(out_dir / "table.md", parts)
     # Only tables go to stdout, so that it can be piped into a paper.
     print(f"\n{name}: {study.question} {note}".rstrip(), file=sys.stderr, flush=True)
     print(tables.render(rows, flags.table_format), flush=True)

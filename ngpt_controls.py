@@ -162,7 +162,7 @@ def _report(plan: dict[str, list[NGPTSettings]], flags: Flags) -> None:
             parts += [caption, tables.render(rows)]
             print(tables.render(rows, flags.table_format), "\n", flush=True)
         make_folder(out_dir, "--out_dir")
-        (out_dir / "table.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+        tables.write_page(out_dir / "table.md", parts)
         with contextlib.redirect_stdout(sys.stderr):
             for stem, figure in report.figures.items():
                 plot.save(figure, out_dir, stem, flags.format)

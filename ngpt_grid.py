@@ -19,7 +19,7 @@ from normlab.cli import Argv, command, make_folder, parse_flags, parse_own_flags
 from normlab.ngpt import figures, verdicts
 from normlab.ngpt.outcomes import MEASURES, read_runs
 from normlab.ngpt.settings import NGPTSettings
-from normlab.tables import cell
+from normlab.tables import Row, cell
 
 # The original study's converged losses, on a Gutenberg file with its boilerplate.
 _ORIGINAL = {(32, 4): 1.55, (128, 12): 1.34}
@@ -60,7 +60,7 @@ class Flags:
         )
 
 
-def _run_row(run: Any) -> dict[str, object]:
+def _run_row(run: Any) -> Row:
     return {
         "width x depth": f"{run.width} x {run.depth}",
         "seed": run.seed,
@@ -92,16 +92,8 @@ def _report(base: NGPTSettings, cells: list[NGPTSettings], flags: Flags) -> None
     runs, logs = read_runs(cells)
     require(logs, f"no logs of this grid in {base.log_dir}; train it, or name another --log_dir")
     judged = verdicts.judge(runs)
-    names = (
-        "arch",
-        "heads",
-        "head_dim",
-        "context",
-        "batch_size",
-        "lr",
-        "epochs",
-        "steps_per_epoch",
-    )
+    names = ["arch", "heads", "head_dim", "context", "batch_size", "lr"]
+    names += ["epochs", "steps_per_epoch"]
     shared = ", ".join(f"{name} {getattr(base, name)}" for name in names)
     parts = [
         "# The nGPT grid",
@@ -119,7 +111,7 @@ def _report(base: NGPTSettings, cells: list[NGPTSettings], flags: Flags) -> None
     make_folder(flags.out_dir, "--out_dir")
     table = runs[["width", "depth", "seed", *MEASURES, "tag"]]
     table.to_csv(flags.out_dir / "ngpt_grid.csv", index=False, float_format="%.10g")
-    (flags.out_dir / "ngpt_tables.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    tables.write_page(flags.out_dir / "ngpt_tables.md", parts)
 
     # Only the table goes to stdout, so that it can be piped into a paper.
     print(tables.render(map(_run_row, runs.itertuples()), flags.table_format), flush=True)

@@ -14,10 +14,10 @@ import pandas as pd
 
 from normlab import clamp, tables
 from normlab.clamp import knee
-from normlab.clamp.report import Row, time_cell
+from normlab.clamp.report import time_cell
 from normlab.clamp.sweep import read_result
 from normlab.cli import Argv, command, parse_flags
-from normlab.tables import cell
+from normlab.tables import Row, cell
 
 _ORIGINAL = Path(clamp.__file__).parent / "original"
 _EPS, _BASELINE_EPS = 1e-8, 1e-16
@@ -118,7 +118,7 @@ def main(argv: Argv = None) -> None:
         tables.render(run_rows),
     ]
     path = flags.out_dir / "width_reproduction.md"
-    path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    tables.write_page(path, parts)
     print(tables.render(knee_rows, flags.table_format), flush=True)
     print("", verdict, f"wrote {path}", sep="\n", file=sys.stderr)
 

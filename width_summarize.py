@@ -82,7 +82,7 @@ def _summarize_variant(runs: pd.DataFrame, flags: Flags) -> tuple[dict[str, Any]
         row[f"{side}_bound"] = by_norm["bound"].get(norm)
         row[f"{side}_min_grad_rms"] = means["min_grad_rms"]
         row[f"{side}_logit_std"] = means["logit_std_at_min_grad"]
-    for scale in ("wc_50", "wc_99", "init_norm"):
+    for scale in intervals.SCALES:
         row[f"knee_over_{scale}"] = found.norm / row[scale]
     row |= {"free_T": free_run["T"], "free_censored": free_run["censored"]}
     row |= {"eps": flags.eps, "baseline_eps": flags.baseline_eps}
@@ -135,7 +135,7 @@ def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
     ]
 
 
-def _markdown(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flags) -> str:
+def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flags) -> list[str]:
     eps, baseline = spell(flags.eps), spell(flags.baseline_eps)
     timing = knee.timing(finished(runs), flags.eps, flags.baseline_eps)
     parts = [
@@ -182,7 +182,7 @@ def _markdown(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: 
             "### By run",
             tables.render(map(report.run_row, finished(variant).itertuples())),
         ]
-    return "\n\n".join(parts) + "\n"
+    return parts
 
 
 @command
@@ -199,12 +199,12 @@ def main(argv: Argv = None) -> None:
     ]
     knees = pd.DataFrame([row for row, _ in summaries]).infer_objects()
     notes += [note for _, variant_notes in summaries for note in variant_notes]
-    markdown = _markdown(runs, knees, notes, flags)
+    page = _page(runs, knees, notes, flags)
 
     make_folder(flags.out_dir, "--out_dir")
     for name, table in (("dose_response", finished(runs)[DOSE_COLUMNS]), ("knees", knees)):
         table.to_csv(flags.out_dir / f"width_{name}.csv", index=False, float_format="%.13g")
-    (flags.out_dir / "width_tables.md").write_text(markdown, encoding="utf-8")
+    tables.write_page(flags.out_dir / "width_tables.md", page)
 
     # Only tables go to stdout, so that it can be piped into a paper.
     if knees["knee_mean"].notna().any():

@@ -53,7 +53,7 @@ def clamp_start(steps: int) -> Start:
         saved = torch.load(run_file(replace(_REF, log_dir=Path(folder)), ".ckpt"))
     return {
         "weights": _arrays(saved["parts"]["model"]),
-        **_arrays(make_task(_REF)[0]._asdict()),
+        **_arrays(make_task(_REF, torch.add)[0]._asdict()),
         "lr": 1e-9 if steps else _REF.lr,  # a saturated run is to stay so
         "flops": 3 * 2 * _REF.n_train * _REF.d_hid * _REF.p,  # the output layer's three products
     }
@@ -61,7 +61,7 @@ def clamp_start(steps: int) -> Start:
 
 def clamp(contender: str, start: Start) -> Callable[[], Any]:
     """Only the fast step has to log."""
-    model, (train, test), count = MLP(_REF), make_task(_REF), itertools.count()
+    model, (train, test), count = MLP(_REF), make_task(_REF, torch.add), itertools.count()
     _load(model, start)
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(

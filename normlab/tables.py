@@ -3,12 +3,15 @@
 import io
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from tabulate import tabulate, tabulate_formats
 
 from normlab.cli import UserError, require
+
+Row = dict[str, object]  # of a text table, by heading
 
 
 def csv_lines(text: str, column: str, source: object) -> tuple[list[str], str]:
@@ -58,6 +61,10 @@ def render(rows: Iterable[Mapping[str, object]], table_format: str = "pipe") -> 
         return "None."
     align = ["left"] + ["right"] * (len(rows[0]) - 1)
     return tabulate(rows, "keys", tablefmt=table_format, disable_numparse=True, colalign=align)
+
+
+def write_page(path: Path, paragraphs: Iterable[str]) -> None:
+    path.write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
 
 
 def bullets(notes: Iterable[str]) -> str:

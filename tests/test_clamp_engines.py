@@ -40,7 +40,7 @@ def test_gradients_and_logits_match_autograd_on_odd_shapes(seed):
         seed=seed,
     )
     torch.manual_seed(seed)
-    model, (train, test) = MLP(settings), make_task(settings)
+    model, (train, test) = MLP(settings), make_task(settings, getattr(torch, settings.op))
     fast, plain = checked_engine(model, train, exact_grad=seed % 2 == 1), PlainEngine(model, train)
     torch.testing.assert_close(gradient(fast), gradient(plain), rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(fast.logits(test.pairs), plain.logits(test.pairs))
@@ -51,7 +51,7 @@ def memorised():
     # Training leaves some ReLUs so near their kink that rounding would decide these tests.
     settings = ClampSettings(p=23, d_hid=72, d_emb=12, activation="gelu")
     torch.manual_seed(0)
-    model, (train, _) = MLP(settings), make_task(settings)
+    model, (train, _) = MLP(settings), make_task(settings, torch.add)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for _ in range(400):
         PlainEngine(model, train).backward()
@@ -103,7 +103,7 @@ def test_the_other_protocol_follows_a_textbook_loop(engine):
 
     torch.manual_seed(0)
     settings = ClampSettings(p=11, d_hid=19, d_emb=5, init="fan_in")
-    (emb, w1, b1, w2, b2), (train, _) = MLP(settings).parameters(), make_task(settings)
+    (emb, w1, b1, w2, b2), (train, _) = MLP(settings).parameters(), make_task(settings, torch.add)
     groups = [{"params": [emb, w1, w2], "weight_decay": 2}, {"params": [b1, b2], "weight_decay": 0}]
     optimizer, rows = torch.optim.AdamW(groups, 0.01, (0.9, 0.98), 1e-2), []
     for step in range(21):

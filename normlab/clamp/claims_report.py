@@ -8,8 +8,8 @@ import pandas as pd
 from normlab import tables
 from normlab.clamp import claims, knee
 from normlab.clamp.conditions import Condition
-from normlab.clamp.report import Row, interval_text
-from normlab.tables import cell
+from normlab.clamp.report import interval_text
+from normlab.tables import Row, cell
 
 _NEAR = 5  # norm units from the knee
 _PREDICTORS = {"W_c(0.5)": "wc_50", "W_c(0.99)": "wc_99", "init norm": "init_norm"}

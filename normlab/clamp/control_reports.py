@@ -1,6 +1,7 @@
 """The table and the figure of each control study."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,13 @@ from matplotlib.figure import Figure
 
 from normlab import plot
 from normlab.clamp import knee
-from normlab.clamp.report import Row, bracket_cell, interval_cell, time_cell
-from normlab.tables import cell
+from normlab.clamp.report import bracket_cell, interval_cell, time_cell
+from normlab.tables import Row, cell
 
 
 def knee_row(summary: Any) -> Row:
     """From a `Condition.summary`."""
-    ends = [
-        value for name, value in summary._asdict().items() if name[:4] == "seed" and "_" in name
-    ]
+    ends = [norm for name, norm in summary._asdict().items() if re.match(r"seed\d", name)]
     return {
         "condition": summary.condition,
         "knee": interval_cell(summary, "knee"),

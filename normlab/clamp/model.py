@@ -1,6 +1,6 @@
 """The task and the MLP in plain PyTorch. This file is the definition; `fast.py` only copies it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -15,12 +15,14 @@ class Split(NamedTuple):
     labels: Tensor  # (n,)
 
 
-def make_task(settings: ClampSettings) -> tuple[Split, Split]:
-    """All p² pairs, shuffled by the seed and cut into a training and a test set."""
+def make_task(
+    settings: ClampSettings, operation: Callable[[Tensor, Tensor], Tensor]
+) -> tuple[Split, Split]:
+    """All p² pairs with `operation(a, b)` mod p, shuffled by the seed, to train and to test."""
     p, cut = settings.p, settings.n_train
     order = torch.randperm(p * p, generator=torch.Generator().manual_seed(settings.seed))
     a, b = order // p, order % p
-    labels = {"add": a + b, "sub": a - b, "mul": a * b}[settings.op] % p
+    labels = operation(a, b) % p
     pairs, labels = torch.stack([a, b], dim=1).to(settings.device), labels.to(settings.device)
     return Split(pairs[:cut], labels[:cut]), Split(pairs[cut:], labels[cut:])
 

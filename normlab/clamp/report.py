@@ -7,9 +7,7 @@ import pandas as pd
 
 from normlab.clamp import intervals, knee
 from normlab.runs.settings import spell
-from normlab.tables import cell
-
-Row = dict[str, object]
+from normlab.tables import Row, cell
 
 _SIGNS = {"exact": "", "lower": ">=", "upper": "<="}
 _ENDS = intervals.Interval._fields

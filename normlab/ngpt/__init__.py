@@ -1,1 +1,3 @@
 """The nGPT experiment: corpus, model, engines and verdicts."""
+
+__all__: list[str] = []  # private; see normlab/__init__.py

@@ -10,22 +10,21 @@ from matplotlib.lines import Line2D
 from normlab import plot
 from normlab.ngpt import estimates, figures
 from normlab.ngpt.settings import Arch
-from normlab.tables import cell
+from normlab.tables import Row, cell
 
 Logs = Mapping[str, pd.DataFrame]
-Rows = list[dict[str, object]]
 
 _COLOURS = dict(zip(get_args(Arch), plot.PALETTE, strict=False))
 _LOSS = "loss (nats per character)"
 
 
 class Report(NamedTuple):
-    tables: dict[str, Rows]  # by caption
+    tables: dict[str, list[Row]]  # by caption
     figures: dict[str, Figure]  # by file name
 
 
-def _run_table(runs: pd.DataFrame, *settings: str) -> dict[str, Rows]:
-    rows: Rows = [
+def _run_table(runs: pd.DataFrame, *settings: str) -> dict[str, list[Row]]:
+    rows: list[Row] = [
         {
             "size": f"{run.width} x {run.depth}",
             **{name: getattr(run, name) for name in settings},
@@ -79,7 +78,7 @@ def alpha(runs: pd.DataFrame, _: Logs) -> Report:
     alphas, depths = estimates.alphas(runs), runs["depth"].drop_duplicates().sort_values()
     figure, (ax,) = plot.panels(1, size=(5.5, 3.4))
     ax.plot(depths, 1 / depths, "--", color=plot.GREY, label="1 / L")
-    settled: Rows = []
+    settled: list[Row] = []
     for n, (start, own) in enumerate(alphas.groupby("alpha_init")):
         sizes, colour = own["alpha"].abs(), plot.PALETTE[n]
         means, power = sizes.groupby(own["depth"]).mean(), estimates.depth_exponent(own)
@@ -105,7 +104,7 @@ def seeds(runs: pd.DataFrame, _: Logs) -> Report:
         f"Between seeds, converged loss has a standard deviation of {cell(noise, '.4f')}, pooled "
         f"over sizes ({freedom} degrees of freedom). The 95% intervals assume it for all."
     )
-    differences: Rows = [
+    differences: list[Row] = [
         {
             "width": row.width,
             "depths": f"{row.deep} less {row.shallow}",
