@@ -35,7 +35,7 @@ def count_parameters(p: int, d_hid: int, d_emb: int) -> int:
     return p * d_emb + (2 * d_emb + 1) * d_hid + (d_hid + 1) * p
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ClampSettings:
     """Train one MLP on arithmetic mod p, free or with its weight norm held fixed."""
 

@@ -29,7 +29,7 @@ _MOST_PARAMETERS = 2 * 10**9
 _MOST_ACTIVATIONS = 5 * 10**10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NGPTSettings:
     """Train one simplified nGPT on a text, character by character."""
 

@@ -1,0 +1,90 @@
+"""What every release keeps: the public names, and the files of format 1. Never rewrite those."""
+
+import importlib
+import inspect
+import json
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from conftest import ROOT
+
+import clamp_gen
+import ngpt_train
+import normlab
+from normlab import worker
+
+FILES = ROOT / "tests/format_1"
+SCRIPTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+MACHINE = "engine device threads log_dir force"
+STUDY = "dry_run report_only jobs gpus out_dir format table_format"
+FLAGS = {
+    "clamp_gen": "p op train_frac d_hid d_emb activation init temp seed clamp norm clamp_from wd "
+    "no_decay_biases lr beta1 beta2 eps eps_switch_step eps_after exact_grad steps stop_acc "
+    f"stop_after log_every {MACHINE}",
+    "fig_curves": "out_dir format",
+    "fig_width_knee": "out_dir format",
+    "knee_controls": f"studies log_dir {STUDY}",
+    "ngpt_controls": f"studies log_dir {STUDY}",
+    "ngpt_grid": f"widths depths seeds {STUDY}",
+    "ngpt_sample": "prompt length temperature top_k seed",
+    "ngpt_train": "arch alpha_init width depth heads head_dim context batch_size lr epochs "
+    f"steps_per_epoch seed text encoding keep_boilerplate {MACHINE}",
+    "width_reproduction": "out_dir table_format",
+    "width_summarize": "log_dir out_dir eps baseline_eps table_format suggest",
+    "width_worker": "jobs log_dir status dry_run gpus slurm partition time gres sbatch",
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_every_command_keeps_its_flags(name, capsys):
+    with pytest.raises(SystemExit):
+        importlib.import_module(SCRIPTS[name].removesuffix(":main")).main(["--help"])
+    assert {f"--{flag}" for flag in FLAGS[name].split()} <= set(capsys.readouterr().out.split())
+
+
+def test_the_public_names_keep_their_arguments():
+    kept = {
+        "MLP": "settings",
+        "NGPT": "vocab_size width depth heads head_dim context",
+        "ClampSettings": FLAGS["clamp_gen"],
+        "NGPTSettings": FLAGS["ngpt_train"],
+        "load_weights": "path",
+        "read_logs": "folders",
+    }
+    assert set(normlab.__all__) == set(kept)
+    for name, arguments in kept.items():
+        assert set(arguments.split()) <= set(inspect.signature(getattr(normlab, name)).parameters)
+
+
+def test_logs_and_records_of_format_1_open():
+    runs = normlab.read_logs(FILES).groupby("tag")
+    assert list(runs.size()) == [4, 2, 3, 3]
+    assert list(runs["status"].first()) == ["finished", "unfinished", "finished", "finished"]
+    assert list(runs.last().iloc[-1][["norm", "eps", "train_loss"]]) == [9, 1e-16, 2.91523242]
+
+
+def test_a_queue_of_format_1_goes_on_from_its_checkpoints(capsys):
+    shutil.copytree(FILES, ".", dirs_exist_ok=True)
+    assert worker.main(["queue.txt", "--dry_run"]) == 0
+    clamp, ngpt = (shlex.split(n, comments=True)[1:] for n in capsys.readouterr().out.splitlines())
+    for main, argv, start in ((clamp_gen.main, clamp, 20), (ngpt_train.main, ngpt, 7)):
+        assert main(argv) == 0 and f"going on from step {start}" in capsys.readouterr().out
+        assert main([*argv, "--log_dir", "unbroken"]) == 0
+    for log in Path("unbroken").glob("*.csv"):
+        pd.testing.assert_frame_equal(pd.read_csv(log.name), pd.read_csv(log), rtol=1e-4)
+
+
+def test_weights_of_format_1_give_their_recorded_loss():
+    (path,) = FILES.glob("*.weights.pt")
+    model, vocabulary = normlab.load_weights(path)
+    text = (FILES / "squares.txt").read_text()
+    tokens = vocabulary.encode(text[len(text) * 4 // 5 :])
+    logits = torch.cat([model(window[None])[0] for window in tokens[:-1].split(16)])
+    record = json.loads(Path(str(path).replace(".weights.pt", ".json")).read_text())
+    loss = torch.nn.functional.cross_entropy(logits, tokens[1:]).item()
+    assert loss == pytest.approx(record["outcome"]["heldout_loss"], rel=1e-5)
