@@ -79,8 +79,8 @@ def cluster(tmp_path_factory):
                 daemon.wait()
 
 
-def test_an_array_survives_a_cancel_and_matches_the_local_worker(cluster):
-    folder = Path('it\'s 100%j "done" $(touch x)')
+def test_an_array_survives_a_cancel_and_matches_the_local_worker(cluster, tmp_path):
+    folder = tmp_path / 'it\'s 100%j "done" $(touch x)'
     Path("queue").write_text(f"{TINY} --stop_after never --steps 6000 --seed {{0,1}}")
     submit = ["queue", "--log_dir", str(folder), "--slurm", "--partition", "main", "--time", "5"]
 
@@ -90,9 +90,9 @@ def test_an_array_survives_a_cancel_and_matches_the_local_worker(cluster):
     job = output("scontrol", "show", "job", array)
     assert "ArrayTaskThrottle=1" in job and "TimeLimit=00:05:00" in job
     wait_for(lambda: any(log.stat().st_size for log in folder.glob("*.csv")))
-    output("scontrol", "suspend", f"{array}_0")  # so that it cannot finish meanwhile
+    # So that it cannot finish meanwhile. A cancel wakes it, but would kill a job that Slurm paused.
+    subprocess.run(["pkill", "-STOP", "-f", f"clamp_gen.py.*{tmp_path}"], check=True)
     assert "submitted nothing" in run_worker(*submit).stdout
-    output("scontrol", "resume", f"{array}_0")
     output("scancel", array)
     wait_for(lambda: not output("squeue", "-h"))
     assert [json.loads(path.read_text())["status"] for path in folder.glob("*.json")] == ["running"]
