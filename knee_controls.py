@@ -42,7 +42,6 @@ class _Study(NamedTuple):
     arms: tuple[_Arm, ...] = ()
 
 
-_REF = Condition("ref")
 _STALLED = "--clamp total --norm 100"
 _PROTOCOL = (
     "--d_emb 128 --train_frac 0.4 --activation gelu --init fan_in --beta2 0.999 --wd 1 "
@@ -73,7 +72,13 @@ _STUDIES = {
         tuple(Condition(f"wd {wd:g}", free_wd=wd) for wd in (0.3, 1, 3)),
     ),
     "exact_grad": _Study(
-        "Is the knee float32's doing, or eps's?", (_REF, Condition("exact_grad", "--exact_grad"))
+        "Is the knee float32's doing, or eps's?",
+        (
+            Condition("ref"),
+            Condition("exact_grad", "--exact_grad"),
+            # Rounding keeps the gradient above this eps, which may be why it has no knee.
+            Condition("exact_grad, eps 1e-10", "--exact_grad", eps=1e-10, highest=120),
+        ),
     ),
     "temp": _Study(
         "Does the knee follow the logit scale at a fixed architecture?",

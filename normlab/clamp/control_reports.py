@@ -53,10 +53,10 @@ def knee_figure(summaries: pd.DataFrame, pairs: Sequence[pd.DataFrame]) -> Figur
     for place in places[summaries["knee_mean"].isna()]:
         right.text(
             place,
-            0.95,
+            0.02,
             "no knee\nfound",
             ha="center",
-            va="top",
+            va="bottom",
             transform=right.get_xaxis_transform(),
         )
     right.set_xticks(places, summaries["condition"])
