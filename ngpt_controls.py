@@ -42,7 +42,7 @@ class _Study(NamedTuple):
 
 _GRID = [_run(*size) for size in itertools.product((32, 64, 128), (4, 8, 12))]
 _GPU_ONLY = _run(512, 24, batch_size=64, head_dim=64)
-_SEARCH = [_run(32, 4, arch="gpt", lr=lr) for lr in (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)]
+_SEARCH = [_run(32, 4, arch="gpt", lr=lr) for lr in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)]
 _STUDIES = {
     "gpt_lr": _Study(
         "Which learning rate is fair to gpt?", reports.gpt_lr, [_run(32, 4), *_SEARCH]
