@@ -19,7 +19,7 @@ from normlab.ngpt.settings import NGPTSettings
 def made_up_runs(lines, *_):
     for line in lines:
         run = parse_flags_quickly(NGPTSettings, shlex.split(line)[1:])
-        loss = 1.2 + 0.01 * run.seed + (run.arch == "gpt") * abs(run.lr - 0.003)
+        loss = 1.2 + 0.01 * run.seed + (run.arch == "gpt") * abs(run.lr - 0.003) / 10
         loss += (run.arch == "raw_residual") * {4: 0.14, 12: 2}.get(run.depth, 0)
         rows = pd.DataFrame({"epoch": range(1, 101), "step": range(10, 1001, 10)})
         rows[verdicts.LOSSES] = loss
