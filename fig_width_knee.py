@@ -145,9 +145,11 @@ def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
 def _draw_seeds(
     ax: Axes, norms: pd.Series, steps: pd.Series, censored: pd.Series, colour: str
 ) -> None:
-    ax.plot(steps.groupby(norms).mean(), color=colour)
+    # Where every run is censored, the line would show only the budget.
+    ax.plot(steps.groupby(norms).mean().mask(censored.groupby(norms).all()), color=colour)
     ax.plot(norms[~censored], steps[~censored], "o", color=colour, markersize=3)
-    ax.plot(norms[censored], steps[censored], "^", color=colour, markersize=6)
+    size = 10 if colour == ORANGE else 6  # both show where both arms use up one budget
+    ax.plot(norms[censored], steps[censored], "^", color=colour, markersize=size)
 
 
 def _headline(variant: Any, name: str) -> float:

@@ -206,7 +206,8 @@ def _score_claims(runs: pd.DataFrame, flags: Flags) -> None:
         ],
         "temperatures and moduli": others("temp", "modulus"),
         "other eps": others("eps"),
-        "other wd, exact_grad": others("wd", "exact_grad"),
+        "exact_grad": others("exact_grad"),
+        "other wd": others("wd"),
     }
     path = flags.out_dir / _FOLDER / "claims.md"
     path.write_text(claims_report.markdown(runs, groups), encoding="utf-8")

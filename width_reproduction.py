@@ -110,7 +110,8 @@ def main(argv: Argv = None) -> None:
         f"Written by `width_reproduction.py`. {verdict} A run agrees if our T is within "
         f"{_SLACK_STEPS} steps or {_SLACK_SHARE:.0%} of the original's, whichever is more; "
         "a run that the original censored agrees if ours lasts as long.",
-        "## Knees",
+        "## Grid knees",
+        "From the original's runs alone. `width_tables.md` has the knees from all of ours.",
         tables.render(knee_rows),
         "## Runs that disagree",
         tables.render(row for row in run_rows if row["agrees"] == "no"),

@@ -61,7 +61,8 @@ def _suggest(runs: pd.DataFrame, flags: Flags) -> None:
         if lines := search.next_lines(_compared(own, flags), free):
             print(f"\n# {name}", *lines, sep="\n")  # the queue may lack a final line end
         else:
-            print(f"{name}: nothing more to run", file=sys.stderr)
+            why = "" if (finished(own)["censored"] == 0).any() else ", since no clamped run groks"
+            print(f"{name}: nothing more to run{why}", file=sys.stderr)
 
 
 def _summarize_variant(runs: pd.DataFrame, flags: Flags) -> tuple[dict[str, Any], list[str]]:
@@ -140,10 +141,11 @@ def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flag
     timing = knee.timing(finished(runs), flags.eps, flags.baseline_eps)
     parts = [
         "# The width sweep",
-        "Written by `width_summarize.py`. T is the first logged step with test accuracy >= 0.99; "
-        "`>` marks a run that used its whole budget without getting there, and `-` a value that "
-        f"does not exist or was not logged. The ratio is mean T at eps {eps} over mean T at eps "
-        f"{baseline}, over the seeds that have both.",
+        "Written by `width_summarize.py`. T is the first logged step with test accuracy >= "
+        "`--stop_acc` (0.99, unless the variant's name gives another); `>` marks a run that used "
+        "its whole budget without getting there, and `-` a value that does not exist or was not "
+        f"logged. The ratio is mean T at eps {eps} over mean T at eps {baseline}, over the seeds "
+        "that have both.",
         "## Knees",
         f"Each seed's own ratio reaches {knee.KNEE_RATIO} between two norms that were run. The "
         "knee is the mean over seeds, with a 95% interval that covers both their spread and those "

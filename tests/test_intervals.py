@@ -103,6 +103,26 @@ def test_the_search_ends_with_every_knee_bracketed(case):
         assert not high - low > width
 
 
+@pytest.mark.parametrize("init_norm", [39.6, 40, 40.5])
+@pytest.mark.parametrize("groks_under", [36, 0])
+def test_the_search_goes_down_from_a_guess_at_which_nothing_groks(init_norm, groks_under):
+    search = Search("--clamp total", "--clamp none", 1e-8, 1e-16, seeds=2)
+    runs, done = no_runs(), []
+    while lines := search.next_lines(runs[runs["N"] > 0], runs[runs["N"] == 0]):
+        for line in lines:
+            run = parse_flags_quickly(ClampSettings, line.split())
+            norm = run.norm or 0
+            groks, slowed = 0 < norm < groks_under, norm > 30.3 and run.eps == 1e-8
+            row = {"variant": "ref", "N": norm, "eps": run.eps, "seed": run.seed}
+            row |= {"T": 2000 + 4000 * slowed if groks else run.steps, "censored": int(not groks)}
+            done.append(row | {"status": "finished", "wc_50": math.nan, "init_norm": init_norm})
+        runs = pd.DataFrame(done)
+    if groks_under:
+        assert intervals.brackets(search._pairs(runs)).values.tolist() == [[30, 31]] * 2
+    else:
+        assert set(runs["seed"]) == {0} and len(runs) < 40
+
+
 def write_logs(lines, knee_of):
     for line in lines:
         run, steps = pretend_to_run(line, knee_of)
@@ -132,7 +152,7 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
     studies = ["--studies", "temp", "protocol"]
     assert knee_controls.main([*studies, "--report_only"]) == 2
     assert knee_controls.main([*studies, "--dry_run"]) == 0 and not list(Path().iterdir())
-    assert len(capsys.readouterr().out.splitlines()) == 3 * 3 + 4 * 3
+    assert len(capsys.readouterr().out.splitlines()) == 3 + 4 * 3
     assert knee_controls.main(studies) == 0
     table = pd.read_csv("results/knee_controls/temp/table.csv")
     for knee, row in zip([81.5, 82.5, 84.5], table.itertuples(), strict=True):

@@ -22,17 +22,18 @@ Written by `knee_controls.py`. Square brackets hold 95% intervals.
 
 Each block adds conditions to those above it; one with no interval for its knee or W_c is left out.
 The error is the root mean square, in norm units, when each knee is predicted as the multiple of its
-predictor that fits the other knees best. The slope is of the knee against the predictor.
+predictor that fits the other knees best. The slope is of the knee against the predictor. Clamped
+runs have no weight decay, so each other wd repeats ref's knee beside a new W_c.
 
 {predictors}
 
 ## The timing rule, and the least gradient
 
-Near is within {near} norm units of the condition's knee. The rule expects a ratio of at least
-{knee.SLOWED:g} or at most {knee.UNHARMED}, so it breaks on any ratio between; `right side` asks
-only for the right side of {knee.KNEE_RATIO}. The last two columns give the chance that a slowed run
-has an earlier crossing / T, or a smaller least `grad_rms` / eps, than one that is not slowed: 0.5
-is no use, and 1 tells them apart.
+Near is within {near} norm units of the condition's knee; conditions with no knee stand apart.
+The rule expects a ratio of at least {knee.SLOWED:g} or at most {knee.UNHARMED}, so it breaks on
+any ratio between; `right side` asks only for the right side of {knee.KNEE_RATIO}. The last two
+columns give the chance that a slowed run has an earlier crossing / T, or a smaller least
+`grad_rms` / eps, than one that is not slowed: 0.5 is no use, and 1 tells them apart.
 
 {timing}
 
@@ -55,11 +56,13 @@ def markdown(runs: pd.DataFrame, groups: Mapping[str, Sequence[Condition]]) -> s
             so_far.append(summary := pd.Series(condition.summary(runs)))
             if condition.free_wd == 1:  # the others share ref's pairs
                 pairs = condition.pairs(runs)
-                pooled.append(pairs.assign(near=(pairs["N"] - summary["knee_mean"]).abs() <= _NEAR))
+                distance = (pairs["N"] - summary["knee_mean"]).abs()
+                where = distance.le(_NEAR).map({True: "near", False: "far"})
+                pooled.append(pairs.assign(place=where.mask(distance.isna(), "no knee")))
                 sides.append(_sides_row(summary, pairs))
         predictors += _predictor_rows("+ " * bool(predictors) + title, pd.DataFrame(so_far))
-        for near, pairs in pd.concat(pooled, ignore_index=True).groupby("near"):
-            timing.append(_timing_row(title, "near" if near else "far", pairs))
+        for place, pairs in pd.concat(pooled, ignore_index=True).groupby("place") if pooled else ():
+            timing.append(_timing_row(title, str(place), pairs))
     parts = {"predictors": predictors, "timing": timing, "sides": sides}
     return _PAGE.format(near=_NEAR, knee=knee, **{k: tables.render(v) for k, v in parts.items()})
 

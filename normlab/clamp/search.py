@@ -31,6 +31,8 @@ class Search:
         by_seed, begun = intervals.brackets(pairs), sorted(set(clamped["seed"]))
         unused = (seed for seed in itertools.count() if seed not in begun)
         new = list(itertools.islice(unused, max(0, self.seeds - len(begun))))
+        if by_seed.isna().all(axis=None):  # one seed is enough to learn that nothing groks
+            new = [] if begun else new[:1]
         # Other seeds' knees are the best guess at this one's, and a free run's norm the next best.
         guesses = [by_seed.mean(axis=1), free["wc_50"], free["init_norm"], clamped["N"]]
         guess = next((norms.mean() for norms in guesses if norms.notna().any()), math.nan)
@@ -39,7 +41,7 @@ class Search:
             own = ((clamped[clamped["seed"] == seed], seed) for seed in seeds)
             return [line for runs, seed in own for line in self._seed_lines(runs, seed, guess)]
 
-        lines = (lines_of(begun) or lines_of(new if begun else new[:1])) if guess > 0 else []
+        lines = (lines_of(begun) or lines_of(new)) if guess > 0 else []
         ended = set(free["seed"][free["status"] != "unfinished"])
         return lines + [
             f"{self.free_flags} --eps {spell(self.eps)} --seed {seed} --steps {_FREE_STEPS}"
@@ -57,7 +59,8 @@ class Search:
         # Where the baseline does not grok, or a run diverged, no ratio is to be had: stay inside.
         lost = (runs["censored"] == 1) & knee.at_eps(runs, self.baseline_eps)
         walls = runs["N"][lost | (runs["status"] == "diverged")]
-        inside = next(norm for norm in (low, high, guess) if pd.notna(norm))
+        # Until some norm has a ratio, take every wall for too large a norm.
+        inside = next(norm for norm in (low, high, min([guess, *walls])) if pd.notna(norm))
         floor = low if pd.notna(low) else max([0, *walls[walls < inside]])
         ceiling = high if pd.notna(high) else min([math.inf, *walls[walls >= inside]])
         if ceiling - floor <= self.width or floor >= self.highest:
