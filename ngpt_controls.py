@@ -52,7 +52,9 @@ _STUDIES = {
         reports.archs,
         [_run(32, 4, arch=arch) for arch in get_args(Arch)]
         + [_run(128, 4, arch=arch) for arch in ("simple", "raw_residual")]
-        + [_run(128, 12, arch=arch) for arch in get_args(Arch) if arch != "learned_alpha"],
+        + [_run(128, 12, arch=arch) for arch in get_args(Arch) if arch != "learned_alpha"]
+        # The rate that suits gpt at 32 x 4 can be far too high here, so try the others' as well.
+        + [_run(128, 12, arch="gpt", lr=NGPTSettings.lr)],
     ),
     "alpha": _Study(
         "Where does a learned alpha settle?",
@@ -154,7 +156,7 @@ def _report(plan: dict[str, list[NGPTSettings]], flags: Flags) -> None:
 
     for name, own in plan.items():
         study, out_dir = _STUDIES[name], flags.out_dir / _FOLDER / name
-        report = study.report(runs.loc[[run.tag for run in own]], logs)
+        report = study.report(runs.loc[[run.tag for run in dict.fromkeys(own)]], logs)
         parts = [f"# {study.question}", "Written by `ngpt_controls.py`."]
         # Only tables go to stdout, so that it can be piped into a paper.
         print(f"\n{name}: {study.question}", file=sys.stderr, flush=True)

@@ -42,14 +42,14 @@ def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
     monkeypatch.setattr(worker, "run_lines", made_up_runs)
     assert ngpt_controls.main(["--report_only"]) == 2
     assert ngpt_controls.main(["--dry_run"]) == 0 and not list(Path().iterdir())
-    assert len(capsys.readouterr().out.splitlines()) == 9 + 6 + 8 + 5 + 5 + 2
+    assert len(capsys.readouterr().out.splitlines()) == 9 + 6 + 9 + 5 + 5 + 2
     assert ngpt_controls.main([]) == 0
     assert len(list(Path("logs/ngpt").glob("*.csv"))) == 9
     table = pd.read_csv("results/ngpt_controls.csv")
-    assert len(table) == len(list(Path("logs").rglob("*.csv"))) == 36
+    assert len(table) == len(list(Path("logs").rglob("*.csv"))) == 37
     flagged = table[table["verdict"] != "ok"][["arch", "depth", "verdict"]]
     assert flagged.to_numpy().tolist() == [["raw_residual", 12, "stall behind"]]
-    assert table.query("arch == 'gpt' and width == 128")["lr"].tolist() == [0.003]
+    assert table.query("arch == 'gpt' and width == 128")["lr"].tolist() == [0.003, 0.01]
     assert Path("results/ngpt_controls/alpha/table.md").read_text().count("-0.50 |") == 6
 
     Path("logs/ngpt/ngpt_w32_d4_seed0.csv").unlink()

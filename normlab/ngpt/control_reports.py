@@ -52,23 +52,29 @@ def gpt_lr(runs: pd.DataFrame, _: Logs) -> Report:
 
 
 def archs(runs: pd.DataFrame, logs: Logs) -> Report:
+    repeats = runs.duplicated(["width", "depth", "arch"])
+    runs = runs.assign(line=repeats.map({False: "-", True: "--"}))
     sizes = list(runs.groupby(["width", "depth"]))
     curves, axes = plot.panels(len(sizes), size=(3.4, 3.2))
     angles, both = plot.panels(2 * len(sizes), len(sizes), size=(3.4, 2.6))
     for n, ((width, depth), own) in enumerate(sizes):
         for run in own[own["tag"].isin(logs)].itertuples():
-            axes[n].plot("step", "val_loss", data=logs[run.tag], color=_COLOURS[run.arch])
+            axes[n].plot("step", "val_loss", run.line, data=logs[run.tag], color=_COLOURS[run.arch])
         axes[n].set(title=f"{width} x {depth}", xlabel="step", ylabel=f"validation {_LOSS}")
         axes[n].sharey(axes[0])
         layers = range(1, depth + 1)
         for ax, sub in zip(both[n :: len(sizes)], ("attention", "mlp"), strict=True):
             for run in own.dropna(subset="angles").itertuples():
                 turns = [run.angles[f"layers.{layer - 1}.{sub}"] for layer in layers]
-                ax.plot(layers, turns, "o-", color=_COLOURS[run.arch], markersize=3)
+                ax.plot(layers, turns, f"o{run.line}", color=_COLOURS[run.arch], markersize=3)
             ax.set(title=f"{width} x {depth}, {sub}", xlabel="layer", xticks=layers)
             ax.set(ylabel="turn of the hidden state (degrees)", ylim=(0, None))
     axes[0].autoscale()
     keys = [Line2D([], [], color=colour, label=arch) for arch, colour in _COLOURS.items()]
+    keys += [
+        Line2D([], [], color=_COLOURS[run.arch], linestyle="--", label=f"{run.arch}, lr {run.lr:g}")
+        for run in runs[repeats].itertuples()
+    ]
     for figure in (curves, angles):
         figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
     return Report(_run_table(runs, "arch", "lr"), {"figure": curves, "angles": angles})
