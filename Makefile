@@ -35,6 +35,7 @@ results: install
 	$(BIN)/python width_reproduction.py
 	$(BIN)/python knee_controls.py --report_only
 	NORMLAB_CORPUS= $(BIN)/python ngpt_grid.py --report_only
+	NORMLAB_CORPUS= $(BIN)/python ngpt_controls.py --report_only
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

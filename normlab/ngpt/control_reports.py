@@ -47,7 +47,7 @@ def gpt_lr(runs: pd.DataFrame, _: Logs) -> Report:
         ax.plot(run.lr, run.converged_loss, "s", color=_COLOURS["simple"], label="simple")
     ax.set(xscale="log", xlim=(runs["lr"].min() / 2, runs["lr"].max() * 2))
     ax.set(xlabel="peak learning rate", ylabel=f"converged {_LOSS}")
-    ax.legend()
+    figure.legend(loc="outside lower center", ncols=2)
     return Report(_run_table(runs, "arch", "lr"), {"figure": figure})
 
 
@@ -68,7 +68,7 @@ def archs(runs: pd.DataFrame, logs: Logs) -> Report:
                 turns = [run.angles[f"layers.{layer - 1}.{sub}"] for layer in layers]
                 ax.plot(layers, turns, f"o{run.line}", color=_COLOURS[run.arch], markersize=3)
             ax.set(title=f"{width} x {depth}, {sub}", xlabel="layer", xticks=layers)
-            ax.set(ylabel="turn of the hidden state (degrees)", ylim=(0, None))
+            ax.set(ylabel="turn of h (degrees)", ylim=(0, None))
     axes[0].autoscale()
     keys = [Line2D([], [], color=colour, label=arch) for arch, colour in _COLOURS.items()]
     keys += [
