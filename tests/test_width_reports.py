@@ -265,3 +265,13 @@ def test_reports_and_the_worker_do_not_import_torch():
     modules = "width_summarize, fig_width_knee, fig_curves, width_reproduction, normlab.worker"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_every_curve_has_its_own_colour(monkeypatch):
+    logs = [Path(f"total{norm}_lr0.001_T1_seed0_wd0.csv") for norm in range(80, 89)]
+    for log in logs:
+        log.write_text("step,test_acc\n0,0\n50,1\n")
+    figures = []
+    monkeypatch.setattr("normlab.plot.save", lambda figure, *_: figures.append(figure))
+    assert fig_curves.main(list(map(str, logs))) == 0
+    assert len({tuple(key.get_color()) for key in figures[0].legends[0].get_lines()}) == 9
