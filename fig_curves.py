@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import pandas as pd
 import tyro
-from matplotlib import colormaps
 from matplotlib.lines import Line2D
 
 from normlab import plot
@@ -77,9 +75,7 @@ def main(argv: Argv = None) -> None:
     figure, axes = plot.panels(len(panels), columns=2, size=(4.6, 3.0))
     names_differ = len({path.stem for path in flags.logs}) == len(flags.logs)
     handles, eps_values = [], set()
-    many = len(logs) > len(plot.PALETTE)
-    colours = colormaps["turbo"](np.linspace(0, 1, len(logs))) if many else plot.PALETTE
-    for log, colour in zip(logs, colours, strict=False):
+    for log, colour in zip(logs, plot.colours(len(logs)), strict=True):
         path, rows = log.path, log.rows
         with contextlib.suppress(UserError):  # a renamed log still has curves
             config = config_of(log)

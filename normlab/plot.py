@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Literal
 
 import matplotlib
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from normlab.cli import make_folder
@@ -30,6 +32,13 @@ _STYLE = {
     "svg.hashsalt": "normlab",  # the same figure gives the same file
 }
 _NO_DATE = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+def colours(count: int) -> list[str]:
+    """One for each of `count` lines, no two alike."""
+    if count <= len(PALETTE):
+        return list(PALETTE[:count])
+    return [to_hex(colormaps["turbo"](n / (count - 1))) for n in range(count)]
 
 
 def panels(

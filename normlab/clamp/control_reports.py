@@ -1,6 +1,5 @@
 """The table and the figure of each control study."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +35,7 @@ def knee_figure(summaries: pd.DataFrame, pairs: Sequence[pd.DataFrame]) -> Figur
     for name, own in zip(summaries["condition"], pairs, strict=True):
         drawn.setdefault(tuple(own["tag"]), []).append(name)
     by_name = dict(zip(summaries["condition"], pairs, strict=True))
-    for names, colour in zip(drawn.values(), itertools.cycle(plot.PALETTE)):
+    for names, colour in zip(drawn.values(), plot.colours(len(drawn)), strict=True):
         own = by_name[names[0]]
         left.plot([], [], "o", color=colour, markersize=4, label=", ".join(names))
         for _, seed in own.groupby("seed"):

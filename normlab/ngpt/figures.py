@@ -40,7 +40,8 @@ def curves_figure(
 ) -> Figure:
     """`logs` holds each run's rows, by tag."""
     figure, axes = plot.panels(runs["width"].nunique(), size=(3.4, 3.2))
-    colours = dict(zip(sorted(set(runs["depth"])), itertools.cycle(plot.PALETTE)))
+    depths = sorted(set(runs["depth"]))
+    colours = dict(zip(depths, plot.colours(len(depths)), strict=True))
     for ax, (width, own) in zip(axes, runs.groupby("width"), strict=True):
         ax.axvspan(0, warmup_steps, **_SHADE)
         for run in own[own["tag"].isin(logs)].itertuples():
