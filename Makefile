@@ -21,7 +21,7 @@ demo: install
 		--prompt 'It is a truth' --temperature 0.7 --length 200
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

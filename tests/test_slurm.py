@@ -12,6 +12,8 @@ from conftest import TINY, run_worker, wait_for
 
 from normlab import worker
 
+pytestmark = pytest.mark.xdist_group("slurm")  # one process, so one cluster
+
 CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
