@@ -85,7 +85,7 @@ class Flags:
     studies: tuple[str, ...] = tuple(_STUDIES)
     """Which ones."""
     dry_run: bool = False
-    """Print the queue lines of the runs that can start now, and do nothing else."""
+    """Only print the queue lines, of finished runs too. Some of gpt's wait for its search."""
     report_only: bool = False
     """Train nothing, and report on the logs that there are."""
     jobs: int | None = None
@@ -115,20 +115,28 @@ def _filed(run: _Run, base: NGPTSettings, flags: Flags) -> NGPTSettings:
     return replace(own, log_dir=flags.log_dir / next(held, f"{_FOLDER}/archs"))
 
 
+def _fair_lr(base: NGPTSettings, flags: Flags) -> float | None:
+    """gpt's best learning rate, once its search has ended."""
+    search, _ = read_runs([_filed(run, base, flags) for run in _SEARCH])
+    losses = search.set_index("lr")["converged_loss"].dropna()
+    ended = search["status"].isin(["finished", "diverged"]).all()
+    return float(losses.idxmin()) if ended and len(losses) else None
+
+
 def _plan(base: NGPTSettings, flags: Flags) -> dict[str, list[NGPTSettings]]:
     """Each study's runs. Those of `archs` with gpt are left out until the search has ended."""
-    search, _ = read_runs([_filed(run, base, flags) for run in _SEARCH])
-    ended = search["status"].isin(["finished", "diverged"]).all()
-    fair = search.dropna(subset="converged_loss").sort_values("converged_loss")["lr"][: int(ended)]
+    fair_lr = _fair_lr(base, flags)
     plan: dict[str, list[NGPTSettings]] = {}
     for name in ["gpt_lr"] * ("archs" in flags.studies) + list(flags.studies):
         plan[name] = []
         for run in _STUDIES[name].runs:
-            waits = run.get("arch") == "gpt" and "lr" not in run
-            for one in [run | {"lr": lr} for lr in fair] if waits else [run]:
-                settings = _filed(one, base, flags)
-                if run != _GPU_ONLY or flags.gpus or run_file(settings, ".csv").exists():
-                    plan[name].append(settings)
+            if run.get("arch") == "gpt" and "lr" not in run:
+                if fair_lr is None:
+                    continue
+                run = run | {"lr": fair_lr}
+            settings = _filed(run, base, flags)
+            if run != _GPU_ONLY or flags.gpus or run_file(settings, ".csv").exists():
+                plan[name].append(settings)
     return plan
 
 
@@ -146,8 +154,12 @@ def _distinct(plan: dict[str, list[NGPTSettings]]) -> list[NGPTSettings]:
     return list(dict.fromkeys(itertools.chain(*plan.values())))
 
 
-def _report(plan: dict[str, list[NGPTSettings]], flags: Flags) -> None:
-    runs, logs = read_runs(_distinct(plan))
+def _report(base: NGPTSettings, flags: Flags) -> None:
+    plan = _plan(base, flags)
+    # The CSV serves every study, so it keeps the runs of those that were not asked for.
+    every = _distinct(_plan(base, replace(flags, studies=tuple(_STUDIES))))
+    asked = _distinct(plan)
+    runs, logs = read_runs([r for r in every if r in asked or run_file(r, ".csv").exists()])
     require(logs, f"no logs in {flags.log_dir}; train the studies, or name another --log_dir")
     runs = verdicts.beside_simple(runs).set_index("tag", drop=False)
     make_folder(flags.out_dir, "--out_dir")
@@ -185,7 +197,7 @@ def main(argv: Argv = None) -> int:
         status, done = worker.run_lines(lines, flags.jobs, flags.gpus), lines
         if status > 1:  # a failed run is shown as such; an interrupt just stops
             return status
-    _report(_plan(base, flags), flags)
+    _report(base, flags)
     return status
 
 

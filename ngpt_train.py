@@ -1,8 +1,8 @@
 """How well does a simplified nGPT of this size learn a text, character by character?
 
-    python ngpt_train.py --width 32 --depth 4
+    python ngpt_train.py --width 32 --depth 4 --log_dir mine
 
-Writes logs/ngpt/TAG.csv, its record TAG.json, and the final TAG.weights.pt. Stop it at any time;
+Writes mine/TAG.csv, its record TAG.json, and the final TAG.weights.pt. Stop it at any time;
 the same command goes on.
 """
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from normlab.clamp.settings import ClampSettings
 from normlab.ngpt.settings import NGPTSettings
-from normlab.runs.logs import read_logs
+from normlab.rows import read_logs
 
 if TYPE_CHECKING:
     from normlab.clamp.model import MLP

@@ -54,13 +54,23 @@ def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
 
     Path("logs/ngpt/ngpt_w32_d4_seed0.csv").unlink()
     assert ngpt_controls.main(["--report_only", "--studies", "gpt_lr"]) == 0
-    assert set(pd.read_csv("results/ngpt_controls.csv")["verdict"]) == {"missing", "no baseline"}
+    after = pd.read_csv("results/ngpt_controls.csv")
+    assert after["tag"].tolist() == table["tag"].tolist()
+    search = after.query("width == 32 and depth == 4 and seed == 0")
+    assert set(search["verdict"]) == {"missing", "no baseline"}
 
 
 @pytest.mark.parametrize("flags", ["--studies tmep", "--arch gpt", "--alpha-init=0.1", "--force"])
 def test_refusals(flags, capsys):
     assert ngpt_controls.main(flags.split()) == 2
     assert flags[:5] in capsys.readouterr().err
+
+
+def test_a_size_is_set_against_the_best_that_fits_inside_it():
+    sizes = {"width": [64, 64, 128, 256, 512], "depth": [12, 24, 8, 8, 24]}
+    runs = pd.DataFrame(sizes | {"converged_loss": [1.3, 2.0, 1.2, 1.1, 1.5]})
+    expected = [np.nan, 0.7, np.nan, -0.1, 0.4]
+    assert estimates.over_best_smaller(runs) == pytest.approx(expected, nan_ok=True)
 
 
 def test_depth_differences_are_scipys_t_test():

@@ -11,12 +11,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, edit_record
 
 import clamp_gen
 import ngpt_train
 import normlab
 from normlab import worker
+from normlab.cli import UserError
 
 FILES = ROOT / "tests/format_1"
 SCRIPTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
@@ -58,7 +59,20 @@ def test_the_public_names_keep_their_arguments():
     }
     assert set(normlab.__all__) == set(kept)
     for name, arguments in kept.items():
-        assert set(arguments.split()) <= set(inspect.signature(getattr(normlab, name)).parameters)
+        now = inspect.signature(getattr(normlab, name)).parameters
+        assert set(arguments.split()) <= set(now)
+        positional = [one for one in arguments.split() if now[one].kind != now[one].KEYWORD_ONLY]
+        assert list(now)[: len(positional)] == positional
+        assert positional == ([] if name.endswith("Settings") else arguments.split())
+
+
+@pytest.mark.parametrize(
+    "name", ["op", "activation", "init", "clamp", "stop_after", "engine", "arch"]
+)
+def test_settings_made_in_python_refuse_an_unknown_choice(name):
+    kind = normlab.NGPTSettings if name == "arch" else normlab.ClampSettings
+    with pytest.raises(UserError, match=f"--{name} tanh is unknown"):
+        kind(**{name: "tanh"})
 
 
 def test_logs_and_records_of_format_1_open():
@@ -66,6 +80,15 @@ def test_logs_and_records_of_format_1_open():
     assert list(runs.size()) == [4, 2, 3, 3]
     assert list(runs["status"].first()) == ["finished", "unfinished", "finished", "finished"]
     assert list(runs.last().iloc[-1][["norm", "eps", "train_loss"]]) == [9, 1e-16, 2.91523242]
+
+
+def test_a_record_that_is_older_than_a_flag_means_its_default():
+    shutil.copytree(FILES, "logs")
+    for path in Path("logs").glob("*.json"):
+        config = json.loads(path.read_text())["config"]
+        edit_record(path, config={k: config[k] for k in config.keys() - {"arch", "activation"}})
+    runs = normlab.read_logs().groupby("tag").first()
+    assert runs["arch"].fillna(runs["activation"]).tolist() == ["simple"] * 2 + ["relu"] * 2
 
 
 def test_a_queue_of_format_1_goes_on_from_its_checkpoints(capsys):
@@ -79,8 +102,11 @@ def test_a_queue_of_format_1_goes_on_from_its_checkpoints(capsys):
         pd.testing.assert_frame_equal(pd.read_csv(log.name), pd.read_csv(log), rtol=1e-4)
 
 
-def test_weights_of_format_1_give_their_recorded_loss():
-    (path,) = FILES.glob("*.weights.pt")
+@pytest.mark.parametrize(
+    "arch", ["simple", "output_gain", "learned_alpha", "full", "raw_residual", "gpt"]
+)
+def test_weights_of_format_1_give_their_recorded_loss(arch):
+    (path,) = FILES.glob("*.weights.pt" if arch == "simple" else f"archs/*_arch{arch}_*.weights.pt")
     model, vocabulary = normlab.load_weights(path)
     text = (FILES / "squares.txt").read_text()
     tokens = vocabulary.encode(text[len(text) * 4 // 5 :])

@@ -5,7 +5,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from normlab.cli import require
-from normlab.runs.settings import check_ranges, make_tag, settle_machine_flags, spell, stored_flags
+from normlab.runs.settings import (
+    check_choices,
+    check_ranges,
+    make_tag,
+    settle_machine_flags,
+    spell,
+    stored_flags,
+)
 
 _LIMITS = {
     "p": (2, 2_000),
@@ -104,6 +111,7 @@ class ClampSettings:
     """Start again, after moving an earlier log and record into old/."""
 
     def __post_init__(self) -> None:
+        check_choices(self)
         settle_machine_flags(self)
         if self.wd is None:
             object.__setattr__(self, "wd", 1.0 if self.clamp == "none" else 0.0)

@@ -25,8 +25,9 @@ class OutputGainLayer(Layer):
 
 
 class LearnedAlphaLayer(Layer):
-    def __init__(self, width: int, heads: int, head_dim: int, _: float, init: float) -> None:
-        super().__init__(width, heads, head_dim, init)
+    def __init__(self, width: int, heads: int, head_dim: int, alpha: float, init: float) -> None:
+        super().__init__(width, heads, head_dim, alpha)
+        del self.alpha
         self.alphas = nn.ModuleList(Gain(init, 1 / math.sqrt(width)) for _ in range(2))
 
     def forward(self, h: Tensor) -> Tensor:
@@ -67,7 +68,7 @@ class SwiGLU(MLP):
 
 
 class FullLayer(nn.Module):
-    def __init__(self, width: int, heads: int, head_dim: int, _: float, init: float) -> None:
+    def __init__(self, width: int, heads: int, head_dim: int, _alpha: float, init: float) -> None:
         super().__init__()
         self.attention, self.mlp = FullAttention(width, heads, head_dim), SwiGLU(width)
         self.alphas = nn.ModuleList(Gain(init, 1 / math.sqrt(width), width) for _ in range(2))
@@ -123,7 +124,7 @@ class GPTMLP(MLP):
 
 
 class GPTLayer(nn.Module):
-    def __init__(self, width: int, heads: int, head_dim: int, _: float) -> None:
+    def __init__(self, width: int, heads: int, head_dim: int, _alpha: float) -> None:
         super().__init__()
         self.attention, self.mlp = GPTAttention(width, heads, head_dim), GPTMLP(width)
 

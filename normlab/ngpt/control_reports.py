@@ -16,6 +16,11 @@ Logs = Mapping[str, pd.DataFrame]
 
 _COLOURS = dict(zip(get_args(Arch), plot.PALETTE, strict=False))
 _LOSS = "loss (nats per character)"
+_BASELINES = {
+    "over_simple": "seed 0 of the simple arch at the same size",
+    "over_smaller": "the best other size here that is no wider and no deeper",
+}
+_AFTER_WARMUP = "epoch > epoch.max() / 10"
 
 
 class Report(NamedTuple):
@@ -23,7 +28,9 @@ class Report(NamedTuple):
     figures: dict[str, Figure]  # by file name
 
 
-def _run_table(runs: pd.DataFrame, *settings: str) -> dict[str, list[Row]]:
+def _run_table(
+    runs: pd.DataFrame, *settings: str, gap: str = "over_simple"
+) -> dict[str, list[Row]]:
     rows: list[Row] = [
         {
             "size": f"{run.width} x {run.depth}",
@@ -31,12 +38,13 @@ def _run_table(runs: pd.DataFrame, *settings: str) -> dict[str, list[Row]]:
             "nparam": cell(run.nparam, ",.0f"),
             "converged loss": cell(run.converged_loss, ".3f"),
             "least val_loss": cell(run.least_val_loss, ".3f"),
-            "over simple": cell(run.over_simple, "+.3f"),
+            "training loss": cell(run.converged_train_loss, ".3f"),
+            gap.replace("_", " "): cell(getattr(run, gap), "+.3f"),
             "verdict": run.verdict,
         }
         for run in runs.itertuples()
     ]
-    return {"The runs. `over simple` is against seed 0 of the simple arch at the same size.": rows}
+    return {f"The runs. `{gap.replace('_', ' ')}` is against {_BASELINES[gap]}.": rows}
 
 
 def gpt_lr(runs: pd.DataFrame, _: Logs) -> Report:
@@ -59,9 +67,10 @@ def archs(runs: pd.DataFrame, logs: Logs) -> Report:
     angles, both = plot.panels(2 * len(sizes), len(sizes), size=(3.4, 2.6))
     for n, ((width, depth), own) in enumerate(sizes):
         for run in own[own["tag"].isin(logs)].itertuples():
-            axes[n].plot("step", "val_loss", run.line, data=logs[run.tag], color=_COLOURS[run.arch])
-        axes[n].set(title=f"{width} x {depth}", xlabel="step", ylabel=f"validation {_LOSS}")
-        axes[n].sharey(axes[0])
+            rows = logs[run.tag].query(_AFTER_WARMUP)
+            axes[n].plot("step", "val_loss", run.line, data=rows, color=_COLOURS[run.arch])
+        axes[n].set(title=f"{width} x {depth}", xlabel="step, after the warm-up")
+        axes[n].set(ylabel=f"validation {_LOSS}")
         layers = range(1, depth + 1)
         for ax, sub in zip(both[n :: len(sizes)], ("attention", "mlp"), strict=True):
             for run in own.dropna(subset="angles").itertuples():
@@ -69,11 +78,15 @@ def archs(runs: pd.DataFrame, logs: Logs) -> Report:
                 ax.plot(layers, turns, f"o{run.line}", color=_COLOURS[run.arch], markersize=3)
             ax.set(title=f"{width} x {depth}, {sub}", xlabel="layer", xticks=layers)
             ax.set(ylabel="turn of h (degrees)", ylim=(0, None))
-    axes[0].autoscale()
-    keys = [Line2D([], [], color=colour, label=arch) for arch, colour in _COLOURS.items()]
-    keys += [
-        Line2D([], [], color=_COLOURS[run.arch], linestyle="--", label=f"{run.arch}, lr {run.lr:g}")
-        for run in runs[repeats].itertuples()
+    keys = [
+        Line2D(
+            [],
+            [],
+            color=_COLOURS[run.arch],
+            linestyle=run.line,
+            label=run.arch + (run.arch == "gpt") * f", lr {run.lr:g}",
+        )
+        for run in runs.drop_duplicates(["arch", "line"]).itertuples()
     ]
     for figure in (curves, angles):
         figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
@@ -88,7 +101,7 @@ def alpha(runs: pd.DataFrame, _: Logs) -> Report:
     for n, (start, own) in enumerate(alphas.groupby("alpha_init")):
         sizes, colour = own["alpha"].abs(), plot.PALETTE[n]
         means, power = sizes.groupby(own["depth"]).mean(), estimates.depth_exponent(own)
-        ax.plot(own["depth"] + 0.2 * n - 0.1, sizes, ".", color=colour, markersize=3, alpha=0.5)
+        ax.plot(own["depth"] * (0.98 + 0.04 * n), sizes, ".", color=colour, markersize=3, alpha=0.5)
         ax.plot(means, "o-", color=colour, label=f"mean, from {start:g}: $L^{{{power:.2f}}}$")
         for depth, there in sizes.groupby(own["depth"]):
             by_sub = there.groupby(own["sub"]).mean()
@@ -98,9 +111,16 @@ def alpha(runs: pd.DataFrame, _: Logs) -> Report:
             }
             row["range"] = f"{there.min():.3f} to {there.max():.3f}"
             settled.append(row | {"fitted power of L": cell(power, ".2f")})
-    ax.set(xlabel="depth, L", xticks=depths, ylabel="learned alpha (a dot per sub-module)")
+    ax.set(xscale="log", yscale="log")  # on which a power is a slope
+    ax.set(xlabel="depth, L", ylabel="learned alpha (a dot per sub-module)")
+    ax.minorticks_off()
+    for axis, ticks in ((ax.xaxis, list(depths)), (ax.yaxis, [0.05, 0.1, 0.2, 0.5, 1])):
+        axis.set_ticks(ticks, [f"{tick:g}" for tick in ticks])
     figure.legend(loc="outside right center")
     caption = "The absolute value of alpha at the end, over sub-modules."
+    runs = runs.assign(
+        alpha_init=runs["alpha_init"].astype(str).mask(runs["arch"] == "simple", "-")
+    )
     return Report(_run_table(runs, "arch", "alpha_init") | {caption: settled}, {"figure": figure})
 
 
@@ -129,7 +149,7 @@ def scale(runs: pd.DataFrame, logs: Logs) -> Report:
     """Training loss beside validation loss, which tells overfitting from instability."""
     figure, axes = plot.panels(2, size=(3.8, 3.2))
     for run, colour in zip(runs[runs["tag"].isin(logs)].itertuples(), plot.PALETTE, strict=False):
-        rows = logs[run.tag].query("epoch > epoch.max() / 10")
+        rows = logs[run.tag].query(_AFTER_WARMUP)
         axes[0].plot(rows["step"], rows["train_loss"], color=colour)
         axes[1].plot(
             "step", "val_loss", data=rows, color=colour, label=f"{run.width} x {run.depth}"
@@ -140,4 +160,5 @@ def scale(runs: pd.DataFrame, logs: Logs) -> Report:
     axes[0].autoscale()
     if axes[1].lines:
         figure.legend(loc="outside lower center", ncols=5)
-    return Report(_run_table(runs), {"figure": figure})
+    runs = runs.assign(over_smaller=estimates.over_best_smaller(runs))
+    return Report(_run_table(runs, gap="over_smaller"), {"figure": figure})

@@ -28,6 +28,16 @@ def depth_differences(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["width", "shallow", "deep", "difference", "margin"])
 
 
+def over_best_smaller(runs: pd.DataFrame) -> list[float]:
+    """Each run's loss less the least among the other sizes that are no wider and no deeper."""
+    gaps = []
+    for run in runs.itertuples():
+        within = (runs["width"] <= run.width) & (runs["depth"] <= run.depth)
+        smaller = within & ((runs["width"] < run.width) | (runs["depth"] < run.depth))
+        gaps.append(run.converged_loss - runs["converged_loss"][smaller].min())
+    return gaps
+
+
 def alphas(runs: pd.DataFrame) -> pd.DataFrame:
     """A row for each learned alpha of each finished run."""
     rows = [

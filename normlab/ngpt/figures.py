@@ -31,6 +31,8 @@ def depth_figure(runs: pd.DataFrame) -> Figure:
         xlabel="depth (layers)", ylabel="converged loss (nats per character)", xticks=losses.columns
     )
     ax.margins(y=0.15)
+    if runs["seed"].nunique() > 1:
+        ax.plot([], [], ".", color=plot.GREY, markersize=3, label="one seed")
     figure.legend(loc="outside right center")
     return figure
 

@@ -13,7 +13,7 @@ from normlab.runs.logs import load
 
 _SETTINGS = ["arch", "width", "depth", "seed", "lr", "alpha_init", "tag"]
 MEASURES = ["nparam", "converged_loss", "heldout_loss", "verdict", "status"]
-MEASURES += ["least_val_loss", "val_rise", "train_jump", "bigram_loss"]
+MEASURES += ["least_val_loss", "val_rise", "train_jump", "bigram_loss", "converged_train_loss"]
 
 
 def read_runs(cells: list[NGPTSettings]) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:

@@ -8,7 +8,13 @@ from typing import Any, ClassVar, Literal
 
 from normlab.cli import require
 from normlab.ngpt import corpus
-from normlab.runs.settings import check_ranges, make_tag, settle_machine_flags, stored_flags
+from normlab.runs.settings import (
+    check_choices,
+    check_ranges,
+    make_tag,
+    settle_machine_flags,
+    stored_flags,
+)
 
 Arch = Literal["simple", "output_gain", "learned_alpha", "full", "raw_residual", "gpt"]
 
@@ -39,7 +45,7 @@ class NGPTSettings:
     arch: Arch = "simple"
     """The simplified nGPT, or one of its rivals in archs.py."""
     alpha_init: float = 0.05
-    """Where alpha starts, for the archs that learn it: learned_alpha and full."""
+    """Where alpha starts in learned_alpha and full. Adam moves it at a pace in proportion."""
     width: int = 64
     """The size of the hidden state."""
     depth: int = 4
@@ -78,6 +84,7 @@ class NGPTSettings:
     """Start again, after moving an earlier log, record and weights into old/."""
 
     def __post_init__(self) -> None:
+        check_choices(self)
         settle_machine_flags(self)
         text = self.text or os.environ.get("NORMLAB_CORPUS")
         if text and not self.text:

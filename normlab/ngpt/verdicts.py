@@ -29,6 +29,7 @@ def measure(rows: pd.DataFrame) -> dict[str, float]:
     finite = np.isfinite(rows[LOSSES]).all(axis=None)
     return {
         "converged_loss": rows["val_loss"].tail(CONVERGED_EPOCHS).mean(skipna=False),
+        "converged_train_loss": rows["train_loss"].tail(CONVERGED_EPOCHS).mean(skipna=False),
         "least_val_loss": rows["val_loss"].min(),
         "val_rise": (rows["val_loss"] - recent_best).max(),
         "train_jump": (rows["max_train_loss"] - rows["train_loss"].shift()).max(),

@@ -40,21 +40,3 @@ def scan(folders: Iterable[Path]) -> tuple[list[Log], dict[Path, str]]:
             except (UserError, OSError) as error:
                 unreadable[path] = str(error).replace(f"{folder}/", "")
     return logs, unreadable
-
-
-def read_logs(*folders: str | Path) -> pd.DataFrame:
-    """Every logged row in these folders (`logs` if none), with its run's tag, status and settings.
-
-    `attrs["left_out"]` says which CSV files could not be read, and why.
-    """
-    logs, unreadable = scan(Path(folder) for folder in folders or ["logs"])
-    require(logs, "; ".join(["no readable logs", *unreadable.values()]))
-    frames = []
-    for log in logs:
-        config = log.record["config"] | {"recipe": log.record["recipe"]} if log.record else {}
-        about = {"tag": log.path.stem, "folder": str(log.path.parent), "status": log.state} | config
-        # A logged value wins over a setting of the same name, such as a scheduled lr.
-        frames.append(log.rows.assign(**{k: v for k, v in about.items() if k not in log.rows}))
-    table = pd.concat(frames, ignore_index=True).astype({"step": int})
-    table.attrs = {"left_out": list(unreadable.values())}
-    return table

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, get_args
 
 from normlab.cli import require
 
@@ -55,6 +55,17 @@ def check_ranges(settings: Settings, limits: Mapping[str, tuple[float, float]]) 
         if isinstance(value := getattr(settings, name), int | float):
             message = f"--{name} must be from {spell(low)} to {spell(high)}, not {spell(value)}"
             require(low <= value <= high, message)
+
+
+def check_choices(settings: Settings) -> None:
+    """The command line checks a `Literal` by itself, but a call from Python does not."""
+    for field in dataclasses.fields(settings):
+        if isinstance(value := getattr(settings, field.name), str):
+            # A Literal's values, also where it is one side of a union.
+            parts = [one for part in get_args(field.type) for one in get_args(part) or [part]]
+            choices = [part for part in parts if isinstance(part, str)]
+            message = f"--{field.name} {value} is unknown; use {' or '.join(choices)}"
+            require(not choices or value in choices, message)
 
 
 def settle_machine_flags(settings: Settings) -> None:
