@@ -160,7 +160,10 @@ def _report(base: NGPTSettings, flags: Flags) -> None:
     every = _distinct(_plan(base, replace(flags, studies=tuple(_STUDIES))))
     asked = _distinct(plan)
     runs, logs = read_runs([r for r in every if r in asked or run_file(r, ".csv").exists()])
-    require(logs, f"no logs in {flags.log_dir}; train the studies, or name another --log_dir")
+    require(
+        any(run.tag in logs for run in asked),
+        f"no logs of these studies in {flags.log_dir}; train them, or name another --log_dir",
+    )
     runs = verdicts.beside_simple(runs).set_index("tag", drop=False)
     make_folder(flags.out_dir, "--out_dir")
     names = ["arch", "width", "depth", "seed", *MEASURES, "over_simple", "lr", "alpha_init", "tag"]

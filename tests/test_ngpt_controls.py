@@ -60,6 +60,12 @@ def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
     assert set(search["verdict"]) == {"missing", "no baseline"}
 
 
+def test_another_studys_logs_make_no_report(capsys):
+    made_up_runs(["ngpt_train.py --width=32 --depth=8"])
+    assert ngpt_controls.main(["--report_only", "--studies", "scale"]) == 2
+    assert "no logs of these studies" in capsys.readouterr().err and not Path("results").exists()
+
+
 @pytest.mark.parametrize("flags", ["--studies tmep", "--arch gpt", "--alpha-init=0.1", "--force"])
 def test_refusals(flags, capsys):
     assert ngpt_controls.main(flags.split()) == 2

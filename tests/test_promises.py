@@ -69,10 +69,14 @@ def test_the_public_names_keep_their_arguments():
 @pytest.mark.parametrize(
     "name", ["op", "activation", "init", "clamp", "stop_after", "engine", "arch"]
 )
-def test_settings_made_in_python_refuse_an_unknown_choice(name):
+@pytest.mark.parametrize("value", ["tanh", None, True])
+def test_settings_made_in_python_refuse_an_unknown_choice(name, value):
     kind = normlab.NGPTSettings if name == "arch" else normlab.ClampSettings
-    with pytest.raises(UserError, match=f"--{name} tanh is unknown"):
-        kind(**{name: "tanh"})
+    if (name, value) == ("engine", None):
+        assert kind(engine=None).engine == "fast"
+        return
+    with pytest.raises(UserError, match=f"--{name} {value} is unknown"):
+        kind(**{name: value})
 
 
 def test_logs_and_records_of_format_1_open():

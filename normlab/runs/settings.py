@@ -60,12 +60,12 @@ def check_ranges(settings: Settings, limits: Mapping[str, tuple[float, float]]) 
 def check_choices(settings: Settings) -> None:
     """The command line checks a `Literal` by itself, but a call from Python does not."""
     for field in dataclasses.fields(settings):
-        if isinstance(value := getattr(settings, field.name), str):
-            # A Literal's values, also where it is one side of a union.
-            parts = [one for part in get_args(field.type) for one in get_args(part) or [part]]
-            choices = [part for part in parts if isinstance(part, str)]
+        # A Literal's values, and the types that it is in a union with.
+        parts = [one for part in get_args(field.type) for one in get_args(part) or [part]]
+        if choices := [part for part in parts if isinstance(part, str)]:
+            value = getattr(settings, field.name)
             message = f"--{field.name} {value} is unknown; use {' or '.join(choices)}"
-            require(not choices or value in choices, message)
+            require(value in choices or type(value) in parts, message)
 
 
 def settle_machine_flags(settings: Settings) -> None:
