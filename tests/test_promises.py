@@ -66,17 +66,19 @@ def test_the_public_names_keep_their_arguments():
         assert positional == ([] if name.endswith("Settings") else arguments.split())
 
 
-@pytest.mark.parametrize(
-    "name", ["op", "activation", "init", "clamp", "stop_after", "engine", "arch"]
-)
+@pytest.mark.parametrize("name", ["op", "activation", "init", "clamp", "stop_after", "arch"])
 @pytest.mark.parametrize("value", ["tanh", None, True])
 def test_settings_made_in_python_refuse_an_unknown_choice(name, value):
     kind = normlab.NGPTSettings if name == "arch" else normlab.ClampSettings
-    if (name, value) == ("engine", None):
-        assert kind(engine=None).engine == "fast"
-        return
     with pytest.raises(UserError, match=f"--{name} {value} is unknown"):
         kind(**{name: value})
+
+
+def test_the_engine_may_be_none_but_not_unknown():
+    assert normlab.ClampSettings(engine=None).engine == "fast"
+    for value in ("tanh", True):
+        with pytest.raises(UserError, match=f"--engine {value} is unknown"):
+            normlab.ClampSettings(engine=value)
 
 
 def test_logs_and_records_of_format_1_open():
