@@ -147,3 +147,41 @@ def test_bigram_loss_by_hand():
     # It trains on aabaabaabaab: a is followed by 4 a and 4 b, and b by 3 a. Then come b, a, b.
     expected = -(math.log((3 + 1) / (3 + 2)) + math.log((4 + 1) / (8 + 2))) / 2
     assert Data("aab" * 4 + "bab", context=2).bigram_loss() == pytest.approx(expected)
+
+
+OWN = "My own words, which are more than a line long.\nThey go on.\n"
+HEADER = (
+    "The Project Gutenberg EBook of A\n\nThis eBook is for the use of anyone anywhere.\n\n"
+    "*** START OF THIS PROJECT GUTENBERG EBOOK A ***\n\n"
+)
+LICENCE = (
+    "\n*** END OF THIS PROJECT GUTENBERG EBOOK A ***\n\nThe Project Gutenberg-tm licence.\n"
+    "Subscribe to our email newsletter to hear about new eBooks.\n"
+)
+SMALL_PRINT = (
+    "**The Project Gutenberg Etext of A**\n\nCopyright laws are changing all over the world.\n\n"
+    "***START**THE SMALL PRINT!**FOR PUBLIC DOMAIN ETEXTS**START***\nTerms.\n"
+    "*END*THE SMALL PRINT! FOR PUBLIC DOMAIN ETEXTS*Ver.04.29.93*END*\n\n"
+)
+
+
+@pytest.mark.parametrize("book", [HEADER + STORY + LICENCE, SMALL_PRINT + STORY])
+@pytest.mark.parametrize("order", ["b", "ob", "bo", "obo", "bob", "bb"])
+def test_text_that_is_joined_to_a_book_is_kept(book, order):
+    joined = "".join({"b": book, "o": OWN}[letter] for letter in order)
+    expected = "".join({"b": STORY, "o": OWN}[letter] for letter in order)
+    assert settings_for(joined.encode()).read_text().split() == expected.split()
+
+
+def test_a_licence_with_no_clear_end_is_refused():
+    with pytest.raises(UserError, match="which text is yours"):
+        settings_for((HEADER + STORY + LICENCE[:-30] + OWN).encode())
+
+
+def test_a_folder_is_its_texts_in_name_order():
+    Path("texts").mkdir()
+    with pytest.raises(UserError, match=r"no \*.txt"):
+        NGPTSettings(text="texts")
+    for name, text in {"b.txt": HEADER + STORY + LICENCE, "a.txt": OWN, "c.md": "no"}.items():
+        Path("texts", name).write_text(text, encoding="utf-8-sig")
+    assert NGPTSettings(text="texts", context=8).read_text() == f"{OWN}\n{STORY}"

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import re
 import subprocess
 import tempfile
 import textwrap
@@ -11,10 +10,9 @@ import unicodedata
 import zlib
 from pathlib import Path
 
-from filelock import FileLock
-
 from normlab.cli import UserError, require
-from normlab.runs.files import write_atomically
+from normlab.ngpt.gutenberg import has_boilerplate, without_boilerplate
+from normlab.runs.files import lock, write_atomically
 
 # Of the text that is trained on, by whether Project Gutenberg's boilerplate is kept.
 NOVEL_SHA256 = {
@@ -30,15 +28,6 @@ _URL_SHA256 = "441e778a4297bfc944dc254810e8ded3134cfb0e36d73eef6bb312b4ffd74d6a"
 _DEBIAN_PACKAGE = "r-cran-janeaustenr"
 _MOST_BYTES = 200_000_000
 
-_HEADER_END = re.compile(
-    r"^\*\*\* ?START OF TH(?:IS|E) PROJECT GUTENBERG.*(?:\n.+\*\*\*)?\s*"  # the title may wrap
-    r"(?:(?:Produced by|E-?text prepared by).*(?:\n.+)*)?",  # the credits
-    re.MULTILINE | re.IGNORECASE,
-)
-_FOOTER = re.compile(
-    r"^(?:\*\*\* ?)?End of (?:the |this )?Project Gutenberg", re.MULTILINE | re.IGNORECASE
-)
-
 
 def sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
@@ -50,15 +39,36 @@ def training_length(characters: int) -> int:
 
 
 def read_corpus(path: Path, encoding: str, keep_boilerplate: bool) -> str:
-    """With LF line ends, composed accents and one final newline."""
-    require(path.is_file(), f"there is no text file {path}")
-    about = path.stat()
-    require(about.st_size <= _MOST_BYTES, f"{path} is past the limit of {_MOST_BYTES:,} bytes")
-    return _read(path, encoding, keep_boilerplate, (about.st_ino, about.st_mtime_ns, about.st_size))
+    """A file, or a folder's *.txt, with LF line ends, composed accents and one final newline."""
+    files = [path]
+    if path.is_dir():
+        visible = (file for file in sorted(path.iterdir()) if not file.name.startswith("."))
+        files = [file for file in visible if file.suffix.lower() == ".txt" and not file.is_dir()]
+        require(files, f"the folder {path} has no *.txt files")
+    for file in files:
+        require(file.is_file(), f"there is no text file {file}")
+    stats = [file.stat() for file in files]
+    size = sum(about.st_size for about in stats)
+    require(size <= _MOST_BYTES, f"{path} is past the limit of {_MOST_BYTES:,} bytes")
+    version = tuple((about.st_ino, about.st_mtime_ns, about.st_size) for about in stats)
+    return _read(path, tuple(files), encoding, keep_boilerplate, version)
 
 
 @functools.lru_cache(maxsize=4)  # a queue names the same text on every line
-def _read(path: Path, encoding: str, keep_boilerplate: bool, _version: object) -> str:
+def _read(
+    path: Path, files: tuple[Path, ...], encoding: str, keep_boilerplate: bool, _version: object
+) -> str:
+    texts = [_decode(file, encoding) for file in files]
+    require(any(texts), f"{path} is empty")
+    if keep_boilerplate:
+        found = any(map(has_boilerplate, texts))
+        require(found, f"--keep_boilerplate: {path} has no Gutenberg boilerplate")
+    else:
+        texts = list(map(without_boilerplate, texts, files))
+    return "\n\n".join(filter(None, texts)) + "\n"
+
+
+def _decode(path: Path, encoding: str) -> str:
     advice = "save it as UTF-8, or name its --encoding"
     try:
         text = path.read_text(encoding=encoding)
@@ -67,14 +77,7 @@ def _read(path: Path, encoding: str, keep_boilerplate: bool, _version: object) -
     except LookupError:
         raise UserError(f"--encoding {encoding} is not a known text encoding") from None
     require("\0" not in text, f"{path} is binary, or not {encoding} text; {advice}")
-    text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
-    require(text.strip(), f"{path} is empty")
-    books = _HEADER_END.split(text)[1:] or [text]
-    story = "\n\n".join(_FOOTER.split(book)[0].strip() for book in books)
-    if keep_boilerplate:
-        require(story != text.strip(), f"--keep_boilerplate: {path} has no Gutenberg boilerplate")
-    text = text if keep_boilerplate else story
-    return text.strip() + "\n"
+    return unicodedata.normalize("NFC", text.removeprefix("\ufeff")).strip()
 
 
 def novel(keep_boilerplate: bool) -> str:
@@ -100,7 +103,7 @@ def novel(keep_boilerplate: bool) -> str:
         return text
 
     failures = []
-    with FileLock(cache / "corpus.lock"):
+    with lock(cache / "corpus.lock", "set XDG_CACHE_HOME to a folder"):
         for cached in (whole, story):
             with contextlib.suppress(UserError):
                 return checked(cached)
