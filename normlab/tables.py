@@ -63,6 +63,19 @@ def render(rows: Iterable[Mapping[str, object]], table_format: str = "pipe") -> 
     return tabulate(rows, "keys", tablefmt=table_format, disable_numparse=True, colalign=align)
 
 
+def write_csv(path: Path, table: pd.DataFrame, float_format: str = "%.10g") -> None:
+    """Text that a spreadsheet would run as a formula gets the apostrophe that marks it as text."""
+
+    def as_text(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    table = table.rename(columns=as_text)
+    for name in table.select_dtypes(exclude="number"):
+        table[name] = pd.Series(map(as_text, table[name]), table.index, dtype=object)
+    table.to_csv(path, index=False, float_format=float_format)
+
+
 def write_page(path: Path, paragraphs: Iterable[str]) -> None:
     path.write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
 
