@@ -5,6 +5,8 @@
 Writes logs/TAG.csv and its record, logs/TAG.json. Stop it at any time; the same command goes on.
 """
 
+import normlab.startup
+
 import math
 import sys
 from typing import Any

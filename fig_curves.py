@@ -6,6 +6,8 @@ Draws fig_curves: accuracy, loss, weight norm and gradient against step, with Ad
 or for nGPT runs, losses, learning rate and gradient.
 """
 
+import normlab.startup
+
 import contextlib
 import sys
 from dataclasses import dataclass

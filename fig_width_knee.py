@@ -5,6 +5,8 @@
 Reads the tables that width_summarize.py wrote, and draws fig_width_knee and fig_width_timing.
 """
 
+import normlab.startup
+
 import itertools
 import sys
 from dataclasses import dataclass

@@ -6,6 +6,8 @@ Trains what the studies still need, in rounds, since each norm to try depends on
 study writes its logs to logs/knee_controls/STUDY, and its table and figure to the like in results.
 """
 
+import normlab.startup
+
 import contextlib
 import shlex
 import sys
@@ -180,7 +182,7 @@ def _report(name: str, runs: pd.DataFrame, flags: Flags) -> None:
     note = f"Incomplete: {due} runs are due next." if due else ""
 
     make_folder(out_dir, "--out_dir")
-    table.to_csv(out_dir / "table.csv", index=False, float_format="%.10g")
+    tables.write_csv(out_dir / "table.csv", table)
     parts = [
         f"# {study.question}",
         f"Written by `knee_controls.py`. {note}".strip(),

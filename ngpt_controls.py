@@ -7,6 +7,8 @@ logs/ngpt_controls/STUDY, and its tables and figures in the like in results. Any
 ngpt_train.py that no study sets, such as --text or --epochs, is passed on to every run.
 """
 
+import normlab.startup
+
 import contextlib
 import itertools
 import shlex
@@ -167,7 +169,7 @@ def _report(base: NGPTSettings, flags: Flags) -> None:
     runs = verdicts.beside_simple(runs).set_index("tag", drop=False)
     make_folder(flags.out_dir, "--out_dir")
     names = ["arch", "width", "depth", "seed", *MEASURES, "over_simple", "lr", "alpha_init", "tag"]
-    runs[names].to_csv(flags.out_dir / f"{_FOLDER}.csv", index=False, float_format="%.10g")
+    tables.write_csv(flags.out_dir / f"{_FOLDER}.csv", runs[names])
 
     for name, own in plan.items():
         study, out_dir = _STUDIES[name], flags.out_dir / _FOLDER / name

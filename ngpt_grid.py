@@ -6,6 +6,8 @@ Trains what is missing of the grid, then writes ngpt_grid.csv, ngpt_tables.md, f
 fig_ngpt_curves. Any flag of ngpt_train.py, such as --text or --epochs, is passed on to every cell.
 """
 
+import normlab.startup
+
 import contextlib
 import itertools
 import shlex
@@ -110,7 +112,7 @@ def _report(base: NGPTSettings, cells: list[NGPTSettings], flags: Flags) -> None
     ]
     make_folder(flags.out_dir, "--out_dir")
     table = runs[["width", "depth", "seed", *MEASURES, "tag"]]
-    table.to_csv(flags.out_dir / "ngpt_grid.csv", index=False, float_format="%.10g")
+    tables.write_csv(flags.out_dir / "ngpt_grid.csv", table)
     tables.write_page(flags.out_dir / "ngpt_tables.md", parts)
 
     # Only the table goes to stdout, so that it can be piped into a paper.

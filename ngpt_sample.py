@@ -3,6 +3,8 @@
 python ngpt_sample.py logs/ngpt/TAG.weights.pt --prompt "It is a truth" --temperature 0.8
 """
 
+import normlab.startup
+
 import io
 import math
 import sys

@@ -6,6 +6,8 @@ Writes mine/TAG.csv, its record TAG.json, and the final TAG.weights.pt. Stop it 
 the same command goes on.
 """
 
+import normlab.startup
+
 import math
 import sys
 from typing import Any
@@ -17,12 +19,12 @@ from tqdm import tqdm
 from normlab.cli import Argv, command, parse_flags
 from normlab.ngpt.corpus import NOVEL_SHA256
 from normlab.ngpt.data import Data
-from normlab.ngpt.diagnostics import gains, mean_loss, turning_angles
+from normlab.ngpt.diagnostics import gains, mean_loss, overfitting_note, turning_angles
 from normlab.ngpt.fast import checked_engine
 from normlab.ngpt.model import PlainEngine
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.weights import build_model, save_weights
-from normlab.runs.files import WEIGHTS, run_file
+from normlab.runs.files import WEIGHTS, read_log, run_file
 from normlab.runs.run import Run, execute
 
 
@@ -103,7 +105,11 @@ def _train(settings: NGPTSettings, run: Run) -> None:
     geometry = {"gains": gains(model), "angles": turning_angles(model, validation[::4])}
     save_weights(run_file(settings, WEIGHTS), model, data.vocabulary, settings.config())
     run.finish({**outcome, "heldout_loss": heldout_loss, **geometry})
-    print(f"{settings.tag}: held-out loss {heldout_loss:.4f}; wrote {run_file(settings, WEIGHTS)}")
+    note = overfitting_note(read_log(run_file(settings, ".csv")))
+    print(
+        f"{settings.tag}: held-out loss {heldout_loss:.4f}{note}; "
+        f"wrote {run_file(settings, WEIGHTS)}"
+    )
 
 
 @command

@@ -5,6 +5,8 @@
 Reads the tables that width_summarize.py wrote, prints the knees, and writes width_reproduction.md.
 """
 
+import normlab.startup
+
 import sys
 from dataclasses import dataclass
 from pathlib import Path

@@ -6,6 +6,8 @@ Prints the main table, and writes width_dose_response.csv, width_knees.csv and w
 With --suggest it prints the queue lines that would narrow each knee most, and writes nothing.
 """
 
+import normlab.startup
+
 import math
 import sys
 from dataclasses import dataclass
@@ -205,7 +207,7 @@ def main(argv: Argv = None) -> None:
 
     make_folder(flags.out_dir, "--out_dir")
     for name, table in (("dose_response", finished(runs)[DOSE_COLUMNS]), ("knees", knees)):
-        table.to_csv(flags.out_dir / f"width_{name}.csv", index=False, float_format="%.13g")
+        tables.write_csv(flags.out_dir / f"width_{name}.csv", table, "%.13g")
     tables.write_page(flags.out_dir / "width_tables.md", page)
 
     # Only tables go to stdout, so that it can be piped into a paper.

@@ -7,22 +7,28 @@ one is private, and may change in any release.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from normlab.clamp.settings import ClampSettings
-from normlab.ngpt.settings import NGPTSettings
-from normlab.rows import read_logs
-
 if TYPE_CHECKING:
     from normlab.clamp.model import MLP
+    from normlab.clamp.settings import ClampSettings
     from normlab.ngpt.model import NGPT
+    from normlab.ngpt.settings import NGPTSettings
     from normlab.ngpt.weights import load_weights
+    from normlab.rows import read_logs
 
 __all__ = ["MLP", "NGPT", "ClampSettings", "NGPTSettings", "load_weights", "read_logs"]
 
 # Imported when first used, so that the worker and the reports start without torch.
-_NEED_TORCH = {"MLP": "clamp.model", "NGPT": "ngpt.model", "load_weights": "ngpt.weights"}
+_MODULES = {
+    "MLP": "clamp.model",
+    "ClampSettings": "clamp.settings",
+    "NGPT": "ngpt.model",
+    "NGPTSettings": "ngpt.settings",
+    "load_weights": "ngpt.weights",
+    "read_logs": "rows",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NEED_TORCH:
+    if name not in _MODULES:
         raise AttributeError(f"module 'normlab' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"normlab.{_NEED_TORCH[name]}"), name)
+    return getattr(importlib.import_module(f"normlab.{_MODULES[name]}"), name)

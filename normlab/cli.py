@@ -1,5 +1,6 @@
 """Flags from dataclasses, and one way to tell users of their mistakes."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -7,12 +8,15 @@ import io
 import itertools
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
+
+from normlab import terminal
 
 Argv = Sequence[str] | None
 Flags = TypeVar("Flags")
@@ -25,6 +29,12 @@ class UserError(Exception):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocators, and a thread with no room for its stack, say so only in words."""
+    words = "out of memory|allocate memory|not enough memory|bad_alloc|start new thread"
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 
 def parse_flags(kind: type[Flags], argv: Argv, *, add_help: bool = True) -> Flags:
@@ -85,18 +95,28 @@ def command(main: Callable[[Argv], int | None]) -> Callable[..., int]:
     def guarded(argv: Argv = None) -> int:
         if isinstance(sys.stdout, io.TextIOWrapper):  # for letters that the locale lacks
             sys.stdout.reconfigure(errors="backslashreplace")
-        try:
-            return main(argv) or 0
-        except BrokenPipeError:  # piped into `head`; Python would complain again as it exits
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 141
-        except (UserError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            return 2
-        except KeyboardInterrupt:
-            return 130
+        if signal.getsignal(signal.SIGINT) is terminal.end_interrupted:  # the imports are over
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        with terminal.outliving_the_terminal():
+            status = _status_of(main, None if argv is None else [str(word) for word in argv])
+        if status == terminal.INTERRUPTED and argv is None and os.isatty(0):
+            atexit.register(terminal.end_interrupted)
+        return status
 
     return guarded
+
+
+def _status_of(main: Callable[[Argv], int | None], argv: Argv) -> int:
+    try:
+        return main(argv) or 0
+    except BrokenPipeError:  # piped into `head`; Python would complain again as it exits
+        terminal.discard_output(sys.stdout)
+        return 141
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return terminal.INTERRUPTED
 
 
 def read_text(path: Path) -> str:

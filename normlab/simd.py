@@ -7,6 +7,7 @@ checks bounds: give kernels arrays from `padded`.
 
 import operator
 import os
+import pickle
 import tempfile
 import zlib
 from collections.abc import Callable
@@ -14,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import config, njit, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
+
+from normlab.runs.files import lock
 
 Array = NDArray[np.float32]
 Vec = Any  # LANES floats; exists only inside kernels
@@ -30,7 +32,9 @@ LANES = 32 if ROOMY else 16  # two registers, so that each scalar fetched does t
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
 _ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer n, and leaves n + 127 in the low bits
-_SOURCE_HASH = zlib.crc32(Path(__file__).read_bytes())
+_PROCESSOR = f"{config.CPU_NAME or binding.get_host_cpu_name()} {_FEATURES}"
+_BUILD_HASH = zlib.crc32(Path(__file__).read_bytes() + _PROCESSOR.encode())
+_CACHED_KERNELS: list[Any] = []
 # Kernels allocate nothing, so they can do without counting references to every array they pass.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
@@ -39,17 +43,26 @@ inline: Callable[[Any], Any] = njit(forceinline=True, **_OPTIONS)
 
 def kernel(function: Any) -> Any:
     """Compile on first use and cache on disk."""
-    # numba notices edits to a kernel's own file only, so its cache entry is named after this one.
-    function.__qualname__ += f"_{_SOURCE_HASH:x}"
+    # numba notices edits to a kernel's own file only, and a cluster's nodes share the cache but
+    # not the lock on it. So an entry is named after this file and the processor.
+    function.__qualname__ += f"_{_BUILD_HASH:x}"
     try:
-        return njit(cache=True, nogil=True, **_OPTIONS)(function)
+        _CACHED_KERNELS.append(njit(cache=True, nogil=True, **_OPTIONS)(function))
     except RuntimeError:  # neither this package's folder nor the user's cache can be written to
         return njit(nogil=True, **_OPTIONS)(function)
+    return _CACHED_KERNELS[-1]
 
 
-def compile_lock() -> FileLock:
-    """Hold this over a kernel's first call: numba's disk cache races between processes."""
-    return FileLock(Path(tempfile.gettempdir(), f"normlab-kernels-{os.getuid()}.lock"))
+def compile_kernels(first_call: Callable[[], object]) -> None:
+    """Make their first call under a lock, since numba's disk cache races between processes."""
+    path = Path(tempfile.gettempdir(), f"normlab-kernels-{os.getuid()}.lock")
+    with lock(path, "set TMPDIR to a folder"):
+        try:
+            first_call()
+        except (EOFError, pickle.UnpicklingError):  # a crash or a full disk cut a cached file short
+            for cached in _CACHED_KERNELS:
+                cached.recompile()  # which empties its cache
+            first_call()
 
 
 def padded(rows: int, columns: int) -> Array:

@@ -1,5 +1,7 @@
 """The program behind width_worker.sh, and the one module that knows every trainer."""
 
+import normlab.startup
+
 import contextlib
 import os
 import re
@@ -25,7 +27,6 @@ _ROOT = Path(__file__).resolve().parents[1]
 _TRAINERS: Trainers = {_ROOT / "clamp_gen.py": ClampSettings, _ROOT / "ngpt_train.py": NGPTSettings}
 _DEFAULT_QUEUE = Path("width_queue.txt")
 _MOST_JOBS = 4_096
-_ASKS_FOR_GPU = re.compile(r"(--gres[= ]\S*gpu|--gpus|(^| )-G)(?!\S*[:=]0( |$))")
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ def _survey(queue: Path, flags: Flags) -> int:
     done = count["finished"] + count["diverged"]
     summary = progress(done, count["running"], len(pending), seconds, len(_slots(flags)))
     options = _sbatch_options(flags)
-    gpu = bool(flags.gpus or _ASKS_FOR_GPU.search(" ".join(options)))
+    gpu = slurm.asks_for_gpu(options) if flags.slurm else bool(flags.gpus)
     if flags.status:
         for job, state in states:
             if state not in ("new", "finished") or not job.settings:
@@ -134,7 +135,7 @@ def _survey(queue: Path, flags: Flags) -> int:
             print(_as_queue_line(job, gpu))
         print(f"{len(jobs)} runs: {summary}", file=sys.stderr)
     elif pending:
-        slurm.submit(pending, options, throttle=flags.jobs, gpu=gpu)
+        slurm.submit(pending, options, throttle=flags.jobs)
     else:
         print(f"nothing to submit: {summary}")
     return 2 if problems else 0

@@ -1,4 +1,6 @@
 import json
+import runpy
+import signal
 import subprocess
 import time
 from dataclasses import asdict
@@ -9,10 +11,13 @@ import pytest
 import torch
 
 from normlab.clamp.settings import ClampSettings
+from normlab.runs.run import Run
 
 ROOT = Path(__file__).parents[1]
 WORKER = str(ROOT / "width_worker.sh")
 TINY = "--p 7 --d_hid 16 --d_emb 4 --log_every 10"
+SQUARES = ROOT / "tests/format_1/squares.txt"
+TINY_NGPT = f"--width 8 --depth 1 --heads 2 --head_dim 4 --context 16 --text {SQUARES}"
 
 torch.set_num_threads(1)
 
@@ -33,6 +38,39 @@ def wait_for(condition, seconds=120):
 
 def run_worker(*args, **options):
     return subprocess.run([WORKER, *args], capture_output=True, text=True, timeout=300, **options)
+
+
+def train_until(step, action, main, flags):
+    """Run a trainer, and call `action` when it reaches `step`."""
+    reached = Run.reached
+
+    def spy(run, now):
+        if now == step:
+            action()
+        reached(run, now)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Run, "reached", spy)
+        return main(flags.split())
+
+
+def stop_at(step, main, flags, number=signal.SIGTERM):
+    assert train_until(step, lambda: signal.raise_signal(number), main, flags) == 128 + number
+
+
+def snapshot():
+    return {path: path.read_bytes() for path in Path("logs").rglob("*") if path.is_file()}
+
+
+def edited_main(script, *edits, name=None):
+    """The `main` of a copy of a script, in which each edit's old text is replaced by its new."""
+    source = (ROOT / script).read_text()
+    for old, new in edits:
+        assert old in source
+        source = source.replace(old, new)
+    path = Path(name or Path(script).name)
+    path.write_text(source)
+    return runpy.run_path(str(path))["main"]
 
 
 def made_up_log(grok_step, *, last=None, status="finished", folder="logs", record=True, **flags):

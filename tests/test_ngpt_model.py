@@ -2,14 +2,16 @@
 
 import math
 import random
+from typing import get_args
 
 import numpy as np
 import pytest
 import torch
 
 from normlab.cli import UserError
-from normlab.ngpt import diagnostics, fast
+from normlab.ngpt import archs, diagnostics, fast
 from normlab.ngpt.model import MLP, NGPT, PlainEngine
+from normlab.ngpt.settings import Arch
 
 
 def small_model(seed=0, **shape):
@@ -121,6 +123,16 @@ def test_an_edited_model_stops_the_fast_engine(monkeypatch):
     monkeypatch.setattr(MLP, "forward", lambda self, h: self.write(self.read(h).relu()))
     with pytest.raises(UserError, match="--engine plain"):
         fast.checked_engine(small_model(), windows)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_an_unedited_model_is_never_refused(seed):
+    rng, arch = random.Random(seed), get_args(Arch)[seed % 6]
+    for width in (1, 2, 8):
+        torch.manual_seed(seed)
+        shape = {"width": width, "depth": rng.choice([1, 2]), "heads": 1, "head_dim": 2}
+        model = archs.build(arch, 0.05, vocab_size=11, context=2, **shape)
+        assert fast.checked_engine(model, torch.randint(11, (1, 3))).model is model
 
 
 def test_a_matrix_of_another_shape_never_reaches_the_kernels():

@@ -231,3 +231,11 @@ def test_the_grid_trains_what_is_missing_and_reports_the_rest(capsys):
 def test_grid_refusals(flags, cause, capsys):
     assert ngpt_grid.main(flags.split()) == 2
     assert cause in capsys.readouterr().err and not Path("results").exists()
+
+
+def test_a_run_that_overfits_says_so(capsys):
+    train()
+    assert "overfitted" not in capsys.readouterr().out
+    Path("text").write_text("abcdefgh" * 100 + "abdcefhg" * 25)
+    rows = pd.read_csv(train("--epochs 30", folder="other"))
+    assert f"overfitted from epoch {rows.val_loss.idxmin() + 1}," in capsys.readouterr().out

@@ -138,3 +138,14 @@ def test_an_edited_copy_is_not_taken_for_the_trainer():
 def test_a_huge_queue_is_refused(text):
     with pytest.raises(UserError, match="100,000"):
         parse(text)
+
+
+@pytest.mark.parametrize("following", ["--p 11", "ngpt_train.py --width 8", "python clamp_gen.py"])
+def test_a_commented_out_ending_does_not_swallow_the_next_line(following):
+    jobs, (problem,) = parse(f"--p 7 \\\n#  --seed 1\n{following}\n")
+    assert not jobs and "line 1" in problem and "remove the backslash" in problem
+
+
+def test_a_line_with_one_bad_expansion_schedules_nothing():
+    jobs, problems = parse("--clamp total --norm {79,5;82,5}")
+    assert not jobs and len(problems) == 1

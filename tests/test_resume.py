@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import TINY, edit_record
+from conftest import TINY, edit_record, snapshot, stop_at, train_until
 from filelock import FileLock
 
 import clamp_gen
 from normlab.runs import files
 from normlab.runs import run as run_module
-from normlab.runs.run import Run
 
 LOG = Path("logs/none0_lr0.001_T1_seed0_wd1_p7_h16_e4_log_every10.csv")
 RECORD, CHECKPOINT = LOG.with_suffix(".json"), LOG.with_suffix(".ckpt")
@@ -30,25 +29,8 @@ def unbroken(flags=""):
     return Path("twin", LOG.name).read_bytes()
 
 
-def train_until(step, action, flags=""):
-    reached = Run.reached
-
-    def spy(run, now):
-        if now == step:
-            action()
-        reached(run, now)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Run, "reached", spy)
-        return train(flags)
-
-
 def interrupt(step=35, flags="", number=signal.SIGTERM):
-    assert train_until(step, lambda: signal.raise_signal(number), flags) == 128 + number
-
-
-def snapshot():
-    return {path: path.read_bytes() for path in Path("logs").rglob("*") if path.is_file()}
+    stop_at(step, clamp_gen.main, f"{TINY} --steps 100 {flags}", number)
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
@@ -56,7 +38,7 @@ def test_signals_lose_nothing(engine, capsys):
     for step, number in (
         (0, signal.SIGINT),
         (35, signal.SIGTERM),
-        (60, signal.SIGINT),
+        (60, signal.SIGHUP),
         (100, signal.SIGINT),
     ):
         interrupt(step, f"--engine {engine}", number)
@@ -70,7 +52,7 @@ def test_signals_lose_nothing(engine, capsys):
 def test_a_crash_goes_on_from_the_timed_checkpoint(monkeypatch, capsys):
     monkeypatch.setattr(run_module, "CHECKPOINT_SECONDS", 0)
     with pytest.raises(ZeroDivisionError):
-        train_until(42, lambda: 1 / 0)
+        train_until(42, lambda: 1 / 0, clamp_gen.main, f"{TINY} --steps 100")
     with LOG.open("a") as file:
         file.write("50,1.9")
     assert train() == 0
@@ -148,7 +130,11 @@ def test_without_a_log_the_run_starts_whatever_is_left():
     train("--steps 200")
     LOG.unlink()
     RECORD.write_text("rubbish")
+    weights = LOG.with_suffix(files.WEIGHTS)
+    weights.write_text("precious")
     assert train() == 0
+    assert Path("logs/old", RECORD.name).read_text() == "rubbish"
+    assert Path("logs/old", weights.name).read_text() == "precious"
     assert LOG.read_bytes() == unbroken()
 
 

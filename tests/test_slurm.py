@@ -11,6 +11,7 @@ import pytest
 from conftest import TINY, run_worker, wait_for
 
 from normlab import worker
+from normlab.ngpt import corpus
 
 pytestmark = pytest.mark.xdist_group("slurm")  # one process, so one cluster
 
@@ -120,3 +121,34 @@ def test_without_sbatch(monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
     assert worker.main(["queue", "--slurm"]) == 2
     assert "needs sbatch" in capsys.readouterr().err and not Path("logs").exists()
+
+
+@pytest.fixture
+def sbatch_calls(monkeypatch):
+    """Stand-ins for sbatch, which notes its arguments in the file `calls`, and for squeue."""
+    for name, code in {"sbatch": 'echo "$@" >> calls; echo 1', "squeue": ""}.items():
+        Path(name).write_text(f"#!/bin/sh\n{code}\n")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", os.getcwd(), prepend=os.pathsep)
+    Path("queue").write_text(TINY)
+    return Path("calls")
+
+
+@pytest.mark.parametrize("option", ["--cpus-per-gpu=4", "--tres-per-task=cpu=4", "--mem=1G"])
+def test_only_one_option_counts_the_cpus(option, sbatch_calls):
+    assert worker.main(["queue", "--slurm", f"--sbatch=--gpus=1 {option}"]) == 0
+    assert ("--cpus-per-task" in sbatch_calls.read_text()) == (option == "--mem=1G")
+
+
+@pytest.mark.parametrize("option", ["--clusters=other", "-M other", "-Mother"])
+def test_another_cluster_is_refused(option, sbatch_calls, capsys):
+    assert worker.main(["queue", "--slurm", f"--sbatch={option}"]) == 2
+    assert "--clusters" in capsys.readouterr().err and not sbatch_calls.exists()
+
+
+def test_the_novel_is_fetched_before_submitting(sbatch_calls, monkeypatch):
+    submitted_by_then = []
+    monkeypatch.setattr(corpus, "novel", lambda _: submitted_by_then.append(sbatch_calls.exists()))
+    Path("queue").write_text("ngpt_train.py --seed {0..3}")
+    assert worker.main(["queue", "--slurm"]) == 0
+    assert set(submitted_by_then) == {False} and sbatch_calls.exists()

@@ -275,3 +275,10 @@ def test_every_curve_has_its_own_colour(monkeypatch):
     monkeypatch.setattr("normlab.plot.save", lambda figure, *_: figures.append(figure))
     assert fig_curves.main(list(map(str, logs))) == 0
     assert len({tuple(key.get_color()) for key in figures[0].legends[0].get_lines()}) == 9
+
+
+def test_no_text_cell_starts_a_formula(sweep):
+    for suffix in (".csv", ".json"):
+        sweep.with_suffix(suffix).rename(f"logs/=1+1{suffix}")
+    assert width_summarize.main([]) == 0
+    assert "'=1+1" in set(pd.read_csv("results/width_dose_response.csv")["tag"])

@@ -74,6 +74,7 @@ def test_gpus_are_dealt_out(monkeypatch):
         [["c", "--device", "cpu"], "6"],
     ]
     assert drain("job.py a", "--gpus", "2") == (2, [])
+    assert drain("job.py --device cuda:1", "--gpus", "0")[1] == [[["--device", "cuda:1"], "4,6"]]
 
 
 def test_status_and_dry_run_change_nothing(capsys):
@@ -96,6 +97,10 @@ def test_status_and_dry_run_change_nothing(capsys):
     [
         ("--gres=gpu:a100:1", True),
         ("--sbatch=--gpus=1", True),
+        ("--sbatch=--tres-per-task=gres/gpu:1", True),
+        ("--sbatch=--tres-per-task cpu=2,gres/gpu:a100=1", True),
+        ("--sbatch=-G a100:2", True),
+        ("--sbatch=--gpus 0", False),
         ("--gres=gpu:0", False),
         ("--partition=gpu", False),
     ],

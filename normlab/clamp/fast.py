@@ -165,9 +165,7 @@ class FastEngine:
             logits=padded(_BLOCK, p),
         )
         self._buf.b_out[:] = -np.inf  # the classes that padding adds get probability 0
-        with simd.compile_lock():
-            self.logits(train.pairs[:1])
-            self.backward()
+        simd.compile_kernels(lambda: (self.logits(train.pairs[:1]), self.backward()))
 
     def _read_weights(self) -> None:
         weights, buf = self._weights, self._buf

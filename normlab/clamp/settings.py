@@ -48,6 +48,7 @@ class ClampSettings:
 
     experiment: ClassVar[str] = "clamp"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
+    size_flags: ClassVar[str] = "--p, --d_hid or --d_emb"
 
     p: int = 97
     """The modulus."""
@@ -108,7 +109,7 @@ class ClampSettings:
     log_dir: Path = Path("logs")
     """Where the log, record and checkpoint go."""
     force: bool = False
-    """Start again, after moving an earlier log and record into old/."""
+    """Start again, after moving an earlier run's files into old/."""
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -169,6 +170,9 @@ class ClampSettings:
                 prefix += f"_{short}{spell(getattr(self, name))}"
         in_prefix = ["clamp", "norm", "lr", "temp", "seed", "wd", *SHORT_NAMES]
         return make_tag(prefix, self, leave_out=[*in_prefix, "steps"])
+
+    def fetch(self) -> None:
+        """The task needs no download."""
 
     def config(self) -> dict[str, Any]:
         """The settings as the record holds them."""

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from normlab.ngpt.fast import FastEngine
 from normlab.ngpt.model import NGPT, Gain, PlainEngine, norm
+
+_OVERFITTED = 0.05  # nats above the least val_loss
 
 
 @torch.no_grad()
@@ -16,6 +19,17 @@ def mean_loss(engine: FastEngine | PlainEngine, groups: Iterable[Tensor], batch_
     device = engine.model.embedding.device
     total = sum(float(engine.loss(batch.to(device))) * batch[:, 1:].numel() for batch in batches)
     return total / sum(batch[:, 1:].numel() for batch in batches)
+
+
+def overfitting_note(rows: pd.DataFrame) -> str:
+    """Empty, unless the log's `val_loss` rose again while its training loss kept falling."""
+    best, last = rows.loc[rows["val_loss"].idxmin()], rows.iloc[-1]
+    if last.val_loss <= best.val_loss + _OVERFITTED or last.train_loss >= best.train_loss:
+        return ""
+    return (
+        f"; it overfitted from epoch {best.epoch:.0f}, where val_loss was {best.val_loss:.4f} "
+        "(try more text or fewer --epochs)"
+    )
 
 
 @torch.no_grad()

@@ -31,8 +31,7 @@ class FastEngine:
         self.model = model
         self._shared = [(_padded(*m.shape), _padded(*m.T.shape)) for m in fold.weights(model)]
         self._threads: list[Passes] = []
-        with simd.compile_lock():
-            self.backward(torch.zeros(1, 2, dtype=torch.long))
+        simd.compile_kernels(lambda: self.backward(torch.zeros(1, 2, dtype=torch.long)))
 
     @torch.no_grad()
     def loss(self, windows: Tensor) -> Tensor:
@@ -71,8 +70,10 @@ class FastEngine:
 
 
 @fitting()
-def checked_engine(model: NGPT, windows: Tensor) -> FastEngine:
+def checked_engine(model: NGPT, windows: Tensor) -> FastEngine | PlainEngine:
     """The fast engine, once it has matched the plain one on the first of these windows."""
+    if model.embedding.shape[1] == 1:  # that sphere is two points, with no gradient to compare
+        return PlainEngine(model)
     probe = copy.deepcopy(model)
     for part in probe.modules():
         if isinstance(part, Gain):

@@ -22,7 +22,7 @@ def read_runs(cells: list[NGPTSettings]) -> tuple[pd.DataFrame, dict[str, pd.Dat
     for settings in cells:
         run: dict[str, Any] = {name: getattr(settings, name) for name in _SETTINGS}
         try:
-            state, record = inspect(settings)
+            state, record = inspect(settings, "ngpt_train.py")
             run["status"] = "missing" if state == "new" else state
             if state != "new" and len(rows := load(run_file(settings, ".csv")).rows):
                 lacking = ", ".join(name for name in verdicts.LOSSES if name not in rows)

@@ -41,6 +41,7 @@ class NGPTSettings:
 
     experiment: ClassVar[str] = "ngpt"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
+    size_flags: ClassVar[str] = "--batch_size, --context, --width, --depth or --threads"
 
     arch: Arch = "simple"
     """The simplified nGPT, or one of its rivals in archs.py."""
@@ -67,7 +68,7 @@ class NGPTSettings:
     seed: int = 0
     """Sets the initial weights and the batches."""
     text: Path | None = None
-    """Your own text. Unless given: the file that NORMLAB_CORPUS names, or Pride and Prejudice."""
+    """Your own text, or a folder of *.txt. Unless given: NORMLAB_CORPUS, or Pride and Prejudice."""
     encoding: str = "utf-8-sig"
     """Of --text."""
     keep_boilerplate: bool = False
@@ -81,14 +82,14 @@ class NGPTSettings:
     log_dir: Path = Path("logs/ngpt")
     """Where the log, record, checkpoint and weights go."""
     force: bool = False
-    """Start again, after moving an earlier log, record and weights into old/."""
+    """Start again, after moving an earlier run's files into old/."""
 
     def __post_init__(self) -> None:
         check_choices(self)
         settle_machine_flags(self)
         text = self.text or os.environ.get("NORMLAB_CORPUS")
         if text and not self.text:
-            require(Path(text).is_file(), f"NORMLAB_CORPUS names {text}, which is not a file")
+            require(Path(text).exists(), f"NORMLAB_CORPUS names {text}, which does not exist")
         object.__setattr__(self, "text", Path(text) if text else None)
         for name in ("lr", "alpha_init"):
             object.__setattr__(self, name, float(getattr(self, name)))
@@ -125,6 +126,10 @@ class NGPTSettings:
             f"characters, fewer than --context {self.context}",
         )
         return text
+
+    def fetch(self) -> None:
+        if not self.text:
+            corpus.novel(self.keep_boilerplate)
 
     @functools.cached_property
     def text_sha256(self) -> str:

@@ -1,8 +1,10 @@
 """Read a run's record and log, and tell from them what state the run is in. Free of torch."""
 
+import errno
 import fcntl
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +12,7 @@ import pandas as pd
 from filelock import FileLock
 
 from normlab.cli import UserError, read_text, require
-from normlab.runs.settings import Settings
+from normlab.runs.settings import MACHINE_FLAGS, Settings
 from normlab.tables import csv_lines, parse_csv
 
 FORMAT = 1
@@ -22,7 +24,7 @@ State = Literal["new", "unfinished", "finished", "diverged"]
 
 _RECORD_FIELDS: dict[str, Any] = {
     **dict(format=int, experiment=str, recipe=int, config=dict, status=str, last_step=int),
-    **dict(outcome=dict, wall_seconds=int | float, last_row=str | None),
+    **dict(outcome=dict, wall_seconds=int | float, last_row=str | None, script=str | None),
 }
 
 
@@ -109,19 +111,15 @@ def state_of(record: Record, rows: pd.DataFrame) -> State:
     return record["status"] if whole and record["status"] != "running" else "unfinished"
 
 
-def inspect(settings: Settings) -> tuple[State, Record]:
-    """What is on disk for these settings. Refuses what a run could only destroy."""
+def inspect(settings: Settings, script: str) -> tuple[State, Record]:
+    """What is on disk for this run. Refuses what it could only destroy, or be mistaken for."""
     log, record_path = run_file(settings, ".csv"), run_file(settings, ".json")
     if not log.exists():
         return "new", {}
     try:
         require(record_path.exists(), f"{log} has no record")
         record = read_record(record_path)
-        require(
-            (record["experiment"], record["recipe"]) == (settings.experiment, settings.recipe),
-            f"{log} comes from {record['experiment']} recipe {record['recipe']}, "
-            f"and this code is {settings.experiment} recipe {settings.recipe}",
-        )
+        _check_origin(record, settings, script, log)
         if record["status"] == "running":
             return "unfinished", record
         # Parsing takes 5 ms a log, and is needed only for one that is not as its run left it.
@@ -132,9 +130,39 @@ def inspect(settings: Settings) -> tuple[State, Record]:
     return ("unfinished" if state == "finished" and settings.extends(record) else state), record
 
 
+def _check_origin(record: Record, settings: Settings, script: str, log: Path) -> None:
+    require(
+        (record["experiment"], record["recipe"]) == (settings.experiment, settings.recipe),
+        f"{log} comes from {record['experiment']} recipe {record['recipe']}, "
+        f"and this code is {settings.experiment} recipe {settings.recipe}",
+    )
+    author = record.get("script") or script
+    require(author == script, f"{log} was written by {author}, and this is {script}")
+    # Tags leave out defaults, so runs on both sides of an edited default share one.
+    config = json.loads(json.dumps(settings.config()))
+    for name, then in record["config"].items():
+        now = config.get(name, "no such setting")
+        if name not in {*MACHINE_FLAGS, "steps"}:
+            require(then == now, f"{log} was run with {name} {then}, and this run has {now}")
+
+
+def lock(path: Path, mend: str) -> FileLock:
+    """One that the operating system drops when its process dies."""
+    # Without flock, filelock would fail obscurely, or use a lock file that outlives a kill.
+    with tempfile.TemporaryFile(dir=path.parent) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            require(
+                error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP),
+                f"the file system of {path.parent} has no file locks (flock); "
+                f"{mend} on one that has, such as a local disk",
+            )
+    return FileLock(path)
+
+
 def run_lock(settings: Settings) -> FileLock:
-    """The operating system drops it when its process dies."""
-    return FileLock(run_file(settings, ".lock"))
+    return lock(run_file(settings, ".lock"), "use a --log_dir")
 
 
 def is_running(settings: Settings) -> bool:

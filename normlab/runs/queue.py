@@ -47,6 +47,10 @@ class Job:
     def steps(self) -> int:
         return self.settings.steps if self.settings else 0
 
+    @property
+    def names_a_card(self) -> bool:
+        return bool(re.search(r"(^| )--device[ =]cuda:", " ".join(self.args)))
+
     def command(self, *, gpu: bool = False) -> list[str]:
         """With `gpu`, a line that chose neither a device nor the CPU's engine goes to the GPU."""
         chosen = re.search(r"(^| )--(device[ =]|engine[ =]fast)", " ".join(self.args))
@@ -59,11 +63,14 @@ def parse_queue(
 ) -> tuple[list[Job], list[str]]:
     """The distinct runs in order, and a message for each bad line."""
     problems: dict[int, str] = {}
-    expanded: list[tuple[int, str]] = []
-    for number, line in _logical_lines(text):
+    expanded: dict[int, list[str]] = {}
+    count = 0
+    for number, parts in _logical_lines(text):
         try:
-            expanded += [(number, one) for one in _expand(line)]
-            if len(expanded) > MOST_RUNS:
+            _check_one_line(parts, trainers)
+            expanded[number] = _expand(" ".join(parts).strip())
+            count += len(expanded[number])
+            if count > MOST_RUNS:
                 raise bracex.ExpansionLimitException
         except bracex.ExpansionLimitException:
             message = f"{path}, line {number}: the queue expands past {MOST_RUNS:,} runs; split it"
@@ -72,31 +79,53 @@ def parse_queue(
             problems[number] = str(error)
 
     jobs: dict[Path, Job] = {}
-    for number, line in expanded:
-        try:
-            job = _job(shlex.split(line), path.parent, trainers, log_dir)
+    for number, lines in expanded.items():
+        try:  # all or none: one bad expansion means that the others are not as meant either
+            own = [_job(shlex.split(line), path.parent, trainers, log_dir) for line in lines]
         except (UserError, OSError, ValueError) as error:
-            problems.setdefault(number, str(error))
+            problems[number] = str(error)
             continue
-        if job.console not in jobs or job.steps > jobs[job.console].steps:
-            jobs[job.console] = job
+        for job in own:
+            if job.console not in jobs or job.steps > jobs[job.console].steps:
+                jobs[job.console] = job
     return list(jobs.values()), [f"{path}, line {n}: {problems[n]}" for n in sorted(problems)]
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Lines without their comments, joined where they end in a backslash."""
-    start, joined = 0, ""
-    for number, line in enumerate([*text.split("\n"), ""], 1):
-        line = line.replace("\ufeff", "").strip()
-        if line.startswith("#"):
-            continue
-        line = re.sub(f"({_QUOTED})|{_COMMENT}", r"\1", line).strip()
-        start = start if joined else number
-        joined += " " + line.removesuffix("\\")
-        if not line.endswith("\\"):
-            if joined.strip():
-                yield start, joined.strip()
-            joined = ""
+def _logical_lines(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Lines joined where they end in a backslash, each as the parts between its comments."""
+    start, parts = 0, [""]
+    for number, raw in enumerate([*text.split("\n"), ""], 1):
+        raw = raw.replace("\ufeff", "").strip()
+        line = re.sub(f"({_QUOTED})|{_COMMENT}", r"\1", " " + raw).strip()
+        start = start if any(parts) else number
+        if line:
+            parts[-1] += " " + line.removesuffix("\\")
+        if raw.startswith("#") or line.endswith("\\"):
+            if line != raw and parts[-1]:
+                parts.append("")
+        else:
+            if "".join(parts).strip():
+                yield start, parts
+            parts = [""]
+
+
+def _check_one_line(parts: list[str], trainers: Trainers) -> None:
+    """With its last part commented out, a continued line runs on into the next one."""
+    flags: set[str] = set()
+    for number, part in enumerate(parts):
+        bare = re.sub(f"[{_DASHES}]", "--", re.sub(_QUOTED, "''", part))
+        own = {name.replace("-", "_") for name in re.findall(r"(?<!\S)--+([a-z][\w-]*)", bare)}
+        clues = [f"repeats --{name}" for name in sorted(own & flags)]
+        word = next(iter(part.split()), "").strip("'\"")
+        is_script = word.endswith(".py") or word in [script.stem for script in trainers]
+        if number and (is_script or _LAUNCHER.fullmatch(word)):
+            clues.append(f"names {word}")
+        if clues:
+            raise UserError(
+                f"it goes on past a comment into what seems another line, which {clues[0]}; "
+                "remove the backslash before the comment"
+            )
+        flags |= own
 
 
 def _expand(line: str) -> list[str]:

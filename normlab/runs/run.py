@@ -1,14 +1,11 @@
 """A trainer's side of a run: its lock, log, record and checkpoint, and going on after a stop."""
 
-import hashlib
 import itertools
 import json
-import os
 import platform
 import shutil
-import signal
 import subprocess
-import threading
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -20,123 +17,143 @@ import torch
 from filelock import Timeout
 from threadpoolctl import threadpool_limits
 
-from normlab.cli import make_folder, require
-from normlab.runs import files, tensors
+from normlab.cli import UserError, is_out_of_memory, make_folder, require
+from normlab.runs import files, rehearsal, state, tensors
 from normlab.runs.files import Record, run_file
 from normlab.runs.settings import Settings
+from normlab.runs.writer import LogWriter
+from normlab.terminal import on_stop_signal
 
 CHECKPOINT_SECONDS = 30.0
+_WITNESS_EVERY = 50  # steps, once that many are done: a witness costs a copy of the state
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
-class _Stopped(Exception):
-    """A signal arrived, and the checkpoint is written."""
+class _Stopped(BaseException):
+    """A signal arrived, and nothing is left to save."""
 
 
 class Run:
     """Call `start` once, `reached` at the top of each step, `log` for each row, then `finish`."""
 
-    def __init__(self, settings: Settings, earlier: Record) -> None:
-        self.settings = settings
-        self.budget = settings.steps
+    def __init__(self, settings: Settings, earlier: Record, script: str) -> None:
+        """`earlier` is the record of a run to go on with, or empty."""
+        self.settings, self.script = settings, script
+        self.budget = max(settings.steps, earlier.get("config", {}).get("steps", 0))
         self.stop_signal = 0
         self.status = "running"
-        self._earlier = earlier  # the record of a run to go on with, or empty
-        self._log = run_file(settings, ".csv")
-        self._written = bytearray()  # the log so far
+        self._log = LogWriter(run_file(settings, ".csv"))
         self._saved_at = self._began = time.monotonic()
         self._commit = _commit()
         self._device_kind = torch.device(settings.device).type  # any GPU may go on from another
+        self._saved = self._load_checkpoint() if earlier else {}
+        self._witnesses: dict[str, rehearsal.Witness] = self._saved.get("witnesses", {})
+        self._before: state.State | None = None  # the step under way, if it is to be a witness
+        self._has_unsaved_work = False
+
+    def refuse_edited_code(self, train: Callable[[Any, "Run"], None]) -> None:
+        for then in self._witnesses.values():
+            now = rehearsal.rehearse(train, self.settings, self.budget, then["before"])
+            if difference := rehearsal.difference(then, now, self._witnesses["first"]):
+                raise state.edited(f"at step {then['before']['step']}, {difference}")
+        if self._saved.get("step") and not self._witnesses:  # checked from here on, at least
+            self._witnesses["first"] = rehearsal.rehearse(train, self.settings, self.budget, None)
 
     def start(self, **parts: Any) -> tuple[int, dict[str, Any]]:
         """Restore `parts`, which have a `state_dict`. Return the step, and a dict for the rest."""
-        self._parts, self._step = parts, 0
-        self._memo: dict[str, Any] = {}
-        if self._earlier:
-            self.budget = max(self.budget, self._earlier["config"].get("steps", 0))
-        if saved := self._earlier and self._load_checkpoint():
-            for name, part in parts.items():
-                part.load_state_dict(saved["parts"][name])
-            self._step, self._memo = saved["step"], saved["memo"]
+        saved, self._saved = self._saved, {}
+        self._parts, self._step = parts, saved.get("step", 0)
+        self._memo: dict[str, Any] = saved.get("memo", {})
+        if self._step:
+            state.restore(parts, saved)
+        self._has_unsaved_work = True
+        if saved:
             self._began -= saved["seconds"]
             print(f"{self.settings.tag}: going on from step {self._step}")
         else:
             self._set_aside()
         self._write_record({})
-        with self._log.open("ab") as file:
-            file.truncate(len(self._written))
+        self._log.rewrite()
         return self._step, self._memo
 
     def reached(self, step: int) -> None:
         """The parts hold the state after `step` updates, whose row is not logged yet."""
+        self._has_unsaved_work = True
         # Even the last checkpoint dates from here, since a longer run might not log that row.
-        self._step, self._log_bytes, self._memo_then = step, len(self._written), dict(self._memo)
-        if self.stop_signal or time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
+        self._step, self._lines_then, self._memo_then = step, len(self._log.lines), dict(self._memo)
+        self._keep_witnesses()
+        last = step == self.budget
+        if self.stop_signal or last or time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
             self._save_checkpoint()
         if self.stop_signal:
             self._write_record({})
             print(f"{self.settings.tag}: stopped at step {step}; the same command goes on")
             raise _Stopped
+        self._has_unsaved_work = not last
 
-    def log(self, row: Mapping[str, float | None]) -> None:
-        cells = (
-            "" if x is None else str(x) if isinstance(x, int) else f"{x:.9g}" for x in row.values()
-        )
-        text = ("" if self._written else ",".join(row) + "\n") + ",".join(cells) + "\n"
-        with self._log.open("ab") as file:
-            file.write(text.encode())
-        self._written += text.encode()
+    def log(self, row: Mapping[str, Any]) -> None:
+        """Numbers, or None for an empty cell. A new name adds a column."""
+        self._log.append(row)
 
     def finish(self, outcome: dict[str, Any], *, diverged: bool = False) -> None:
+        self._has_unsaved_work = True
         self.status = "diverged" if diverged else "finished"
         self._save_checkpoint()
         self._write_record(outcome)
 
+    def stop(self, signal_number: int) -> None:
+        """At the next `reached`; or at once, before the first step and after the last."""
+        self.stop_signal = signal_number
+        if not self._has_unsaved_work:
+            raise _Stopped
+
+    def _keep_witnesses(self) -> None:
+        if self._before and self._step > self._before["step"]:
+            which = "recent" if self._witnesses else "first"
+            self._witnesses[which] = rehearsal.witness_of(self._before, self._parts)
+        self._before = None
+        if self._step < _WITNESS_EVERY or (self._step + 1) % _WITNESS_EVERY == 0:
+            self._before = state.capture(self._parts, self._step, self._memo)
+
     def _save_checkpoint(self) -> None:
-        with self._log.open("ab") as file:
-            os.fsync(file.fileno())
-        state = {
+        content = {
+            **state.capture(self._parts, self._step, self._memo_then),
+            **self._log.mark(self._lines_then),
+            "witnesses": self._witnesses,
             "engine": self.settings.engine,
             "device": self._device_kind,
-            "step": self._step,
-            "memo": self._memo_then,
-            "parts": {name: part.state_dict() for name, part in self._parts.items()},
             "seconds": time.monotonic() - self._began,
-            "log_bytes": self._log_bytes,
-            "log_sha256": hashlib.sha256(self._written[: self._log_bytes]).hexdigest(),
         }
-        tensors.save(run_file(self.settings, ".ckpt"), state)
+        tensors.save(run_file(self.settings, ".ckpt"), content)
         self._saved_at = time.monotonic()
 
-    def _load_checkpoint(self) -> dict[str, Any] | None:
+    def _load_checkpoint(self) -> dict[str, Any]:
         path = run_file(self.settings, ".ckpt")
         saved = tensors.load(path) or {}
-        so_far = self._log.read_bytes()[: saved.get("log_bytes")]
         if "log_sha256" not in saved:
             problem = "is damaged" if path.exists() else "is missing"
         elif (saved["engine"], saved["device"]) != (self.settings.engine, self._device_kind):
             problem = f"is from the {saved['engine']} engine on {saved['device']}"
-        elif saved["log_sha256"] != hashlib.sha256(so_far).hexdigest():
+        elif not self._log.go_back_to(saved):
             problem = "does not match the log"
         else:
-            self._written += so_far
             return saved
         print(f"{self.settings.tag}: starting again, since its checkpoint {problem}")
-        return None
+        return {}
 
     def _set_aside(self) -> None:
-        """Move an earlier log, record and weights into old/, under a name that is free."""
+        """Move whatever an earlier run left into old/, under a name that is free."""
         tag, old = self.settings.tag, self.settings.log_dir / "old"
-        if self._log.exists():
-            old.mkdir(exist_ok=True)
-            names = (f"{tag}.{n}" if n else tag for n in itertools.count())
-            name = next(name for name in names if not (old / f"{name}.csv").exists())
-            # The log first: without one, a run is simply new.
-            for suffix in (".csv", ".json", files.WEIGHTS):
-                if run_file(self.settings, suffix).exists():
-                    run_file(self.settings, suffix).replace(old / (name + suffix))
-        run_file(self.settings, ".ckpt").unlink(missing_ok=True)
+        suffixes = (".csv", ".json", files.WEIGHTS, ".ckpt")  # without its log, a run is simply new
+        for number in itertools.count():
+            name = f"{tag}.{number}" if number else tag
+            if not any((old / (name + suffix)).exists() for suffix in suffixes):
+                break
+        for suffix in suffixes:
+            if run_file(self.settings, suffix).exists():
+                old.mkdir(exist_ok=True)
+                run_file(self.settings, suffix).replace(old / (name + suffix))
 
     def _write_record(self, outcome: dict[str, Any]) -> None:
         config = self.settings.config()
@@ -147,18 +164,19 @@ class Run:
             "format": files.FORMAT,
             "experiment": self.settings.experiment,
             "recipe": self.settings.recipe,
+            "script": self.script,
             "config": config,
             "status": self.status,
             "last_step": self._step,
             "outcome": outcome,
-            "last_row": self._written.decode().splitlines()[-1] if outcome else None,
+            "last_row": self._log.lines[-1] if outcome else None,
             "wall_seconds": round(time.monotonic() - self._began, 1),
             "engine": self.settings.engine,
             "device": self.settings.device,
             "versions": {"python": platform.python_version(), **libraries},
             "commit": self._commit,
         }
-        text = json.dumps(record, indent=2) + "\n"
+        text = json.dumps(record, indent=2, default=lambda tensor: tensor.tolist()) + "\n"
         files.write_atomically(run_file(self.settings, ".json"), text.encode())
 
 
@@ -171,10 +189,11 @@ def execute(
 
     `prepare` may still refuse a run that is due, before any file is made.
     """
+    script = Path(sys._getframe(1).f_globals.get("__file__", "notebook")).name
     _check_device(settings.device)
     with ExitStack() as stack:
-        state, record = ("new", {}) if settings.force else files.inspect(settings)
-        if state in ("new", "unfinished"):
+        found, record = ("new", {}) if settings.force else files.inspect(settings, script)
+        if found in ("new", "unfinished"):
             prepare()
             make_folder(settings.log_dir, "--log_dir")
             try:  # a worker that only looks at the lock holds it for a moment
@@ -182,32 +201,34 @@ def execute(
             except Timeout:
                 print(f"{settings.tag}: another process is training it")
                 return files.BUSY
-            state, record = ("new", {}) if settings.force else files.inspect(settings)
-        if state in ("finished", "diverged"):
+            found, record = ("new", {}) if settings.force else files.inspect(settings, script)
+        if found in ("finished", "diverged"):
             print(
-                f"{settings.tag}: already {state}; use --force or another --log_dir to run it again"
+                f"{settings.tag}: already {found}; use --force or another --log_dir to run it again"
             )
             return 0
 
-        run = Run(settings, record)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                before = signal.signal(
-                    number, lambda caught, _: setattr(run, "stop_signal", caught)
-                )
-                stack.callback(signal.signal, number, before)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.enter_context(threadpool_limits(settings.threads, user_api="blas"))
         torch.set_num_threads(settings.threads)
         torch.set_float32_matmul_precision("highest")  # no TF32
-        try:
-            train(settings, run)
-        except _Stopped:
-            return 128 + run.stop_signal
-        except OSError as error:  # a failed write does not say where
-            error.filename = error.filename or str(run_file(settings, ".csv"))
-            raise
-        return int(run.status == "diverged")
+        return _train_or_stop(Run(settings, record, script), train)
+
+
+def _train_or_stop(run: Run, train: Callable[[Any, Run], None]) -> int:
+    try:
+        with on_stop_signal(run.stop):
+            run.refuse_edited_code(train)
+            train(run.settings, run)
+    except _Stopped:
+        pass
+    except (OSError, MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise UserError(f"out of memory; lower {run.settings.size_flags}") from None
+        if isinstance(error, OSError):  # a failed write does not say where
+            error.filename = error.filename or str(run_file(run.settings, ".csv"))
+        raise
+    return 128 + run.stop_signal if run.stop_signal else int(run.status == "diverged")
 
 
 def _check_device(name: str) -> None:

@@ -19,6 +19,7 @@ class Settings(Protocol):
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     experiment: ClassVar[str]
     recipe: ClassVar[int]
+    size_flags: ClassVar[str]  # those to lower when memory runs out
 
     @property
     def tag(self) -> str: ...
@@ -34,6 +35,9 @@ class Settings(Protocol):
     def log_dir(self) -> Path: ...
     @property
     def force(self) -> bool: ...
+
+    def fetch(self) -> None:
+        """Download what the run needs, for a machine that cannot."""
 
     def config(self) -> dict[str, Any]:
         """The settings as the record holds them."""

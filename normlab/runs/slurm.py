@@ -3,29 +3,60 @@
 The commands travel in a JSON file, and the job script is a constant, so no queue text is code.
 """
 
+import argparse
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
-from normlab.cli import make_folder, require
-from normlab.runs.files import write_atomically
+from normlab.cli import UserError, make_folder, require
+from normlab.runs.files import lock, write_atomically
 from normlab.runs.queue import Job
 from normlab.runs.worker import job_environment
 
 # With exec, the SIGTERM that Slurm sends at a cancel or a time limit reaches the trainer itself.
 _JOB_SCRIPT = b'#!/bin/sh\nexec "$@"\n'
+_GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task")
 
 
-def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None, gpu: bool) -> None:
+def _requests(options: Sequence[str]) -> dict[str, str]:
+    """Of the options that matter here, what sbatch will take from these and from its variables."""
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False, allow_abbrev=False)
+    spellings = {"gpus": ["-G"], "clusters": ["-M", "--cluster"]}
+    for name in ("gres", "tres_per_task", "cpus_per_gpu", "clusters", *_GPU_COUNTS):
+        flags = [f"--{name.replace('_', '-')}", *spellings.get(name, [])]
+        parser.add_argument(*flags, default=os.environ.get(f"SBATCH_{name.upper()}", ""))
+    try:
+        return vars(parser.parse_known_args(options)[0])
+    except argparse.ArgumentError as error:
+        raise UserError(f"--sbatch: {error}") from None
+
+
+def asks_for_gpu(options: Sequence[str]) -> bool:
+    asked = _requests(options)
+    resources = f"{asked['gres']},{asked['tres_per_task']}".split(",")
+    gpus = [one for one in resources if re.match(r"(gres[/:])?gpu\b", one)]
+    gpus += [one for name in _GPU_COUNTS for one in asked[name].split(",") if one]
+    return any(re.split("[:=]", one)[-1] != "0" for one in gpus)  # each ends in its count, if any
+
+
+def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None) -> None:
+    asked, gpu = _requests(options), asks_for_gpu(options)
+    require(
+        not asked["clusters"],
+        "with --clusters or SBATCH_CLUSTERS, squeue would not see the array, and runs could be "
+        "submitted twice; log in to that cluster and submit there",
+    )
     for program in ("sbatch", "squeue"):
         require(shutil.which(program), f"--slurm needs {program}, which is not on the PATH")
+    for job in jobs:
+        if job.settings:
+            job.settings.fetch()  # compute nodes are often offline
     for log_dir in dict.fromkeys(job.log_dir for job in jobs):
         own = [job for job in jobs if job.log_dir == log_dir]
         folder = log_dir / "slurm"
@@ -34,7 +65,7 @@ def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None,
         output = str(folder).replace("%", "%%") + "/%A_%a.out"
         make_folder(folder, "--log_dir")
         name = f"normlab-{_digest(os.fsencode(log_dir))}"
-        with FileLock(folder / "submit.lock"):
+        with lock(folder / "submit.lock", "use a --log_dir"):
             if listed := _call(["squeue", "--all", "--noheader", f"--name={name}", "--format=%F"]):
                 array = listed.split()[0]
                 print(f"submitted nothing for {log_dir}: squeue still lists its array {array}")
@@ -48,10 +79,13 @@ def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None,
             write_atomically(task_file, content)
             write_atomically(folder / "task.sh", _JOB_SCRIPT)
             threads = max(job.settings.threads if job.settings else 1 for job in own)
+            cpus = [f"--cpus-per-task={threads}"]
+            if asked["cpus_per_gpu"] or re.search(r"\bcpu[:=]", asked["tres_per_task"]):
+                cpus = []  # sbatch takes only one of them
             # The user's options may override the first three, but not those that the tasks need.
             answer = _call(
                 [
-                    *("sbatch", f"--cpus-per-task={threads}", f"--output={output}", "--export=ALL"),
+                    *("sbatch", *cpus, f"--output={output}", "--export=ALL"),
                     *options,
                     *("--parsable", f"--job-name={name}"),
                     f"--array=0-{len(own) - 1}" + (f"%{throttle}" if throttle else ""),

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from normlab.cli import UserError, make_folder, read_text
 from normlab.runs import files
 from normlab.runs.queue import Job, Trainers, parse_queue
+from normlab.terminal import on_stop_signal
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5.0  # for runs to write their checkpoints
@@ -26,7 +27,7 @@ def job_state(job: Job) -> tuple[str, files.Record]:
         return "new", {}
     if files.is_running(job.settings):  # asked first, since its files may be on the move
         return "running", {}
-    return files.inspect(job.settings)
+    return files.inspect(job.settings, job.script.name)
 
 
 def job_environment() -> dict[str, str]:
@@ -77,38 +78,36 @@ class Worker:
     def drain(self) -> int:
         """Return an exit status once no run is left, here or in another process."""
         self._read_queue()
-        handlers = {
-            number: signal.signal(number, lambda caught, _: setattr(self, "_stop_signal", caught))
-            for number in (signal.SIGINT, signal.SIGTERM)
-        }
         self._bar = tqdm(bar_format="{bar:20} {desc}", disable=None, leave=False)
-        try:
-            for job in list(self._pending.values()):
-                self._look_at(job)
-            skipped = f"skipped {self._done} runs that have ended" if self._done else ""
-            self._say(
-                skipped or ("starting" if self._pending else f"nothing to run in {self._queue}")
-            )
-            while not self._stop_signal:
-                self._collect()
-                if len(self._children) < len(self._gpus):
-                    self._read_queue_again()
-                    self._start_runs()
-                if not self._pending and not self._children:
-                    break
-                self._bar.n, self._bar.total = self._done, self._done + len(self._pending)
-                self._bar.set_description_str(self._progress())
-                time.sleep(_POLL_SECONDS if self._children else 5 * _POLL_SECONDS)
-        finally:
-            self._stop_children()
-            self._bar.close()
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        with on_stop_signal(lambda number: setattr(self, "_stop_signal", number)):
+            try:
+                self._work()
+            finally:
+                self._stop_children()
+                self._bar.close()
         if self._stop_signal:
             print("stopped; the same command goes on from here")
             return 128 + self._stop_signal
         print(f"{self._done} done, {self._failed} failed, {len(self._problems)} queue errors")
         return 1 if self._failed else 2 if self._problems else 0
+
+    def _work(self) -> None:
+        for job in list(self._pending.values()):
+            self._look_at(job)
+        if self._done:
+            self._say(f"skipped {self._done} runs that have ended")
+        else:
+            self._say("starting" if self._pending else f"nothing to run in {self._queue}")
+        while not self._stop_signal:
+            self._collect()
+            if len(self._children) < len(self._gpus):
+                self._read_queue_again()
+                self._start_runs()
+            if not self._pending and not self._children:
+                break
+            self._bar.n, self._bar.total = self._done, self._done + len(self._pending)
+            self._bar.set_description_str(self._progress())
+            time.sleep(_POLL_SECONDS if self._children else 5 * _POLL_SECONDS)
 
     def _read_queue(self) -> None:
         before, self._text = self._text, None  # so a queue that comes back is parsed again
@@ -168,7 +167,9 @@ class Worker:
             self._say(f"waiting for {elsewhere} runs that other processes are training")
 
     def _spawn(self, job: Job, gpu: str | None) -> _Child:
-        env = job_environment() | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+        env = job_environment()
+        if gpu and not job.names_a_card:
+            env["CUDA_VISIBLE_DEVICES"] = gpu
         make_folder(job.log_dir, "--log_dir")
         with job.console.open("ab") as console:
             command = job.command(gpu=bool(gpu))
@@ -188,6 +189,8 @@ class Worker:
                 self._settle(job, _last_line(job.console) or f"finished {job.name}")
             elif status != files.BUSY:
                 cause = f"killed by signal {-status}" if status < 0 else _last_line(job.console)
+                if status == -signal.SIGKILL:
+                    cause += ", perhaps for lack of memory"
                 cause = (
                     cause.removeprefix(f"{job.name}: ")
                     or f"exit status {status}; is the disk full?"

@@ -1,0 +1,76 @@
+"""Write a log's rows by name, and take them up again from a checkpoint."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from normlab.cli import UserError, require
+from normlab.runs.files import write_atomically
+
+
+class LogWriter:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: list[str] = []  # the header, then the rows
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        columns = self.lines[0].split(",") if self.lines else []
+        new = [name for name in row if name not in columns]
+        line = ",".join(_cell(name, row.get(name)) for name in columns + new)
+        if new:
+            _check_names(columns + new)
+            earlier = [old + "," * len(new) for old in self.lines[1:]]
+            self.lines = [",".join(columns + new), *earlier, line]
+            self.rewrite()
+        else:
+            with self.path.open("ab") as file:
+                file.write(_as_bytes([line]))
+            self.lines.append(line)
+
+    def rewrite(self) -> None:
+        write_atomically(self.path, _as_bytes(self.lines))
+
+    def mark(self, line_count: int) -> dict[str, Any]:
+        """Put the log on disk, and return what a checkpoint knows its first lines by."""
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+        content = _as_bytes(self.lines[:line_count])
+        return {"log_bytes": len(content), "log_sha256": hashlib.sha256(content).hexdigest()}
+
+    def go_back_to(self, mark: Mapping[str, Any]) -> bool:
+        """Take up the marked lines, if the file still holds them. It may have gained columns."""
+        lines = self.path.read_text(encoding="utf-8", errors="replace").split("\n")
+        rows = [line.split(",") for line in lines]
+        for width in range(len(rows[0]), 0, -1):
+            content = _as_bytes([",".join(cells[:width]) for cells in rows])[: mark["log_bytes"]]
+            if hashlib.sha256(content).hexdigest() == mark["log_sha256"]:
+                self.lines = content.decode().split("\n")[:-1]
+                return True
+        return False
+
+
+def _as_bytes(lines: list[str]) -> bytes:
+    return "".join(line + "\n" for line in lines).encode()
+
+
+def _cell(name: str, value: Any) -> str:
+    if value is None:
+        return ""
+    try:
+        number = value.item() if hasattr(value, "item") else value  # of torch or NumPy
+        return f"{number:d}" if isinstance(number, int) else f"{number:.9g}"
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"the logged value `{name}` is not one number") from None
+
+
+def _check_names(columns: list[str]) -> None:
+    """A log is read in any letter case, and with spaces for underscores."""
+    as_read = [name.strip().lower().replace(" ", "_") for name in columns]
+    for name, read in zip(columns, as_read, strict=True):
+        require(
+            re.fullmatch(r'[^,"\r\n]+', name) and as_read.count(read) == 1,
+            f"cannot log `{name}`: a column needs a name of its own, without commas or quotes",
+        )
