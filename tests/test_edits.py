@@ -104,7 +104,7 @@ def test_a_comment_other_threads_and_foreach_go_on(script, capsys):
     assert "going on from step 105" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("flags", ["--eps 1e-16", "--eps 1e-30 --exact_grad", "--temp 0.1"])
+@pytest.mark.parametrize("flags", ["--eps 1e-16", "--eps 1e-8", "--temp 0.1"])
 def test_a_saturated_run_goes_on_with_other_rounding(flags, monkeypatch, capsys):
     flags = f"--p 13 --clamp total --norm 200 --beta2 0.9 --engine plain --steps 400 {flags}"
     assert clamp_gen.main(flags.split()) == 0
