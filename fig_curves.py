@@ -19,8 +19,8 @@ import tyro
 from matplotlib.lines import Line2D
 
 from normlab import plot
-from normlab.clamp.sweep import complete_columns
-from normlab.clamp.variants import config_of
+from normlab.clamp.analysis.sweep import complete_columns
+from normlab.clamp.analysis.variants import config_of
 from normlab.cli import Argv, UserError, command, parse_flags, require
 from normlab.runs.logs import Log, load
 

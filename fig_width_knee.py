@@ -21,10 +21,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from normlab import plot
-from normlab.clamp import knee
-from normlab.clamp.intervals import SCALES, Interval
-from normlab.clamp.report import interval_cell
-from normlab.clamp.sweep import read_result
+from normlab.clamp.analysis import knee
+from normlab.clamp.analysis.intervals import SCALES, Interval
+from normlab.clamp.analysis.sweep import read_result
+from normlab.clamp.analysis.sweep_tables import interval_cell
 from normlab.cli import Argv, command, parse_flags, require
 from normlab.plot import AQUA, BLUE, GREY, ORANGE, YELLOW
 

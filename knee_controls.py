@@ -18,13 +18,13 @@ from typing import NamedTuple
 import pandas as pd
 
 from normlab import plot, tables, worker
-from normlab.clamp import claims_report
-from normlab.clamp import control_reports as reports
-from normlab.clamp.conditions import Condition
+from normlab.clamp.analysis import claims_page, reports
+from normlab.clamp.analysis.conditions import Condition
+from normlab.clamp.analysis.sweep import no_runs, read_sweep
+from normlab.clamp.analysis.variants import NAMED_VARIANTS
 from normlab.clamp.settings import ClampSettings
-from normlab.clamp.sweep import no_runs, read_sweep
-from normlab.clamp.variants import NAMED_VARIANTS
-from normlab.cli import Argv, command, make_folder, parse_flags, parse_flags_quickly, require
+from normlab.cli import Argv, command, parse_flags, parse_flags_quickly, require
+from normlab.disk import make_folder
 
 _FOLDER = "knee_controls"
 _SEEDS = range(3)
@@ -212,7 +212,7 @@ def _score_claims(runs: pd.DataFrame, flags: Flags) -> None:
         "other wd": others("wd"),
     }
     path = flags.out_dir / _FOLDER / "claims.md"
-    path.write_text(claims_report.markdown(runs, groups), encoding="utf-8")
+    path.write_text(claims_page.markdown(runs, groups), encoding="utf-8")
     print(f"wrote {path}", file=sys.stderr)
 
 

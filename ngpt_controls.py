@@ -21,10 +21,10 @@ from typing import Any, NamedTuple, get_args
 import pandas as pd
 
 from normlab import plot, tables, worker
-from normlab.cli import Argv, command, make_folder, parse_flags, parse_own_flags, require
-from normlab.ngpt import control_reports as reports
-from normlab.ngpt import verdicts
-from normlab.ngpt.outcomes import MEASURES, read_runs
+from normlab.cli import Argv, command, parse_flags, parse_own_flags, require
+from normlab.disk import make_folder
+from normlab.ngpt.analysis import reports, verdicts
+from normlab.ngpt.analysis.outcomes import MEASURES, read_runs
 from normlab.ngpt.settings import Arch, NGPTSettings
 from normlab.runs.files import run_file
 

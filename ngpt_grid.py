@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from normlab import plot, tables, worker
-from normlab.cli import Argv, command, make_folder, parse_flags, parse_own_flags, require
-from normlab.ngpt import figures, verdicts
-from normlab.ngpt.outcomes import MEASURES, read_runs
+from normlab.cli import Argv, command, parse_flags, parse_own_flags, require
+from normlab.disk import make_folder
+from normlab.ngpt.analysis import figures, verdicts
+from normlab.ngpt.analysis.outcomes import MEASURES, read_runs
 from normlab.ngpt.settings import NGPTSettings
 from normlab.tables import Row, cell
 

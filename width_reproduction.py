@@ -15,9 +15,9 @@ from typing import Any
 import pandas as pd
 
 from normlab import clamp, tables
-from normlab.clamp import knee
-from normlab.clamp.report import time_cell
-from normlab.clamp.sweep import read_result
+from normlab.clamp.analysis import knee
+from normlab.clamp.analysis.sweep import read_result
+from normlab.clamp.analysis.sweep_tables import time_cell
 from normlab.cli import Argv, command, parse_flags
 from normlab.tables import Row, cell
 

@@ -17,10 +17,11 @@ from typing import Any
 import pandas as pd
 
 from normlab import tables
-from normlab.clamp import intervals, knee, report
-from normlab.clamp.search import Search
-from normlab.clamp.sweep import DOSE_COLUMNS, FREE_COLUMNS, finished, read_sweep
-from normlab.cli import Argv, command, make_folder, parse_flags, require
+from normlab.clamp.analysis import intervals, knee, sweep_tables
+from normlab.clamp.analysis.search import Search
+from normlab.clamp.analysis.sweep import DOSE_COLUMNS, FREE_COLUMNS, finished, read_sweep
+from normlab.cli import Argv, command, parse_flags, require
+from normlab.disk import make_folder
 from normlab.runs.settings import spell
 
 _LAST_COLUMNS = "The last two columns give the value below the knee, then at it."
@@ -152,17 +153,17 @@ def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flag
         f"Each seed's own ratio reaches {knee.KNEE_RATIO} between two norms that were run. The "
         "knee is the mean over seeds, with a 95% interval that covers both their spread and those "
         "gaps. W_c is from the same seeds' free runs.",
-        tables.render(map(report.interval_row, knees.itertuples())),
+        tables.render(map(sweep_tables.interval_row, knees.itertuples())),
         "### By seed",
-        tables.render(report.bracket_rows(finished(runs), flags.eps, flags.baseline_eps)),
+        tables.render(sweep_tables.bracket_rows(finished(runs), flags.eps, flags.baseline_eps)),
         "### By the ratio and the test accuracy that define them",
         "`grid` marks a grid knee, where the seeds give no interval.",
-        tables.render(report.sensitivity_rows(finished(runs), flags.eps, flags.baseline_eps)),
+        tables.render(sweep_tables.sensitivity_rows(finished(runs), flags.eps, flags.baseline_eps)),
         "## Grid knees",
         f"The grid knee is the smallest N whose ratio is known to be at least {knee.KNEE_RATIO}. "
         "Norms that were run for one seed alone pull it toward the earliest seed. The free run "
         "here is the lowest seed's. " + _LAST_COLUMNS,
-        tables.render(map(report.main_row, knees.itertuples())),
+        tables.render(map(sweep_tables.main_row, knees.itertuples())),
         *(["## Notes", tables.bullets(notes)] if notes else []),
         "## Timing",
         f"The crossing is the eps {eps} run's first logged step with `grad_rms` < "
@@ -171,20 +172,20 @@ def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flag
         f"{knee.UNHARMED} when it comes after {knee.LATE} x, or never. It holds for "
         f"{(timing['rule'] == 'holds').sum()} of the {timing['rule'].notna().sum()} pairs "
         "that can be scored.",
-        tables.render(map(report.timing_row, timing.itertuples())),
+        tables.render(map(sweep_tables.timing_row, timing.itertuples())),
     ]
     for name, variant in runs.groupby("variant", sort=False):
         d_hid, d_emb = variant.iloc[0][["d_hid", "d_emb"]]
         parts += [
             f"## {name} (d_hid {d_hid}, d_emb {d_emb})",
             "### Free runs",
-            tables.render(map(report.free_row, finished(variant, free=True).itertuples())),
+            tables.render(map(sweep_tables.free_row, finished(variant, free=True).itertuples())),
             "### By norm",
             f"The columns after the ratio are means over the eps {eps} runs that have the value, "
             "geometric for `grad_rms`.",
-            tables.render(report.norm_rows(finished(variant), flags.eps, flags.baseline_eps)),
+            tables.render(sweep_tables.norm_rows(finished(variant), flags.eps, flags.baseline_eps)),
             "### By run",
-            tables.render(map(report.run_row, finished(variant).itertuples())),
+            tables.render(map(sweep_tables.run_row, finished(variant).itertuples())),
         ]
     return parts
 
@@ -212,8 +213,14 @@ def main(argv: Argv = None) -> None:
 
     # Only tables go to stdout, so that it can be piped into a paper.
     if knees["knee_mean"].notna().any():
-        print(tables.render(map(report.interval_row, knees.itertuples()), flags.table_format), "\n")
-    print(tables.render(map(report.main_row, knees.itertuples()), flags.table_format), flush=True)
+        print(
+            tables.render(map(sweep_tables.interval_row, knees.itertuples()), flags.table_format),
+            "\n",
+        )
+    print(
+        tables.render(map(sweep_tables.main_row, knees.itertuples()), flags.table_format),
+        flush=True,
+    )
     print(
         "", _LAST_COLUMNS, *notes, f"wrote the tables to {flags.out_dir}", sep="\n", file=sys.stderr
     )

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from normlab import tables
-from normlab.clamp import intervals
+from normlab.clamp.analysis import intervals
 
 DESIGNS: dict[str, tuple[Any, ...]] = {
     "seeds": (3, 5, 8),

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab import tables
-from normlab.cli import read_text
+from normlab.disk import read_text
 from normlab.runs.queue import parse_queue
 from normlab.worker import _ROOT, _TRAINERS
 

@@ -24,7 +24,7 @@ import numpy as np
 import pandas as pd
 
 from normlab import tables
-from normlab.runs.worker import job_environment
+from normlab.runs.scheduler import job_environment
 
 FAST, TWO_THREADS, JAX = "fast", "fast, two threads", "jax.jit"
 TEXTBOOK, COMPILED = "textbook PyTorch", "torch.compile"

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
     from normlab.ngpt.weights import load_weights
-    from normlab.rows import read_logs
+    from normlab.reader import read_logs
 
 __all__ = ["MLP", "NGPT", "ClampSettings", "NGPTSettings", "load_weights", "read_logs"]
 
@@ -24,7 +24,7 @@ _MODULES = {
     "NGPT": "ngpt.model",
     "NGPTSettings": "ngpt.settings",
     "load_weights": "ngpt.weights",
-    "read_logs": "rows",
+    "read_logs": "reader",
 }
 
 

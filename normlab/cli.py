@@ -11,7 +11,6 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
@@ -117,20 +116,3 @@ def _status_of(main: Callable[[Argv], int | None], argv: Argv) -> int:
         return 2
     except KeyboardInterrupt:
         return terminal.INTERRUPTED
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-
-
-def make_folder(path: Path, flag: str) -> None:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"cannot make the folder {path} ({error.strerror}); use another {flag}"
-        ) from None
-    require(os.access(path, os.W_OK | os.X_OK), f"{path} is read-only; use another {flag}")

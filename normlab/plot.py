@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from normlab.cli import make_folder
+from normlab.disk import make_folder
 
 Format = Literal["png", "pdf", "svg"]
 

@@ -17,11 +17,12 @@ from typing import Annotated
 import tyro
 
 from normlab.clamp.settings import ClampSettings
-from normlab.cli import Argv, UserError, command, parse_flags, read_text, require
+from normlab.cli import Argv, UserError, command, parse_flags, require
+from normlab.disk import read_text
 from normlab.ngpt.settings import NGPTSettings
 from normlab.runs import slurm
 from normlab.runs.queue import Job, Trainers, parse_queue
-from normlab.runs.worker import Worker, job_state, progress
+from normlab.runs.scheduler import Scheduler, job_state, progress
 
 _ROOT = Path(__file__).resolve().parents[1]
 _TRAINERS: Trainers = {_ROOT / "clamp_gen.py": ClampSettings, _ROOT / "ngpt_train.py": NGPTSettings}
@@ -151,7 +152,7 @@ def main(argv: Argv = None) -> int:
     require(queue.is_file(), f"there is no queue file {queue}")
     if flags.status or flags.dry_run or flags.slurm:
         return _survey(queue, flags)
-    return Worker(queue, _TRAINERS, flags.log_dir, _slots(flags)).drain()
+    return Scheduler(queue, _TRAINERS, flags.log_dir, _slots(flags)).drain()
 
 
 def run_lines(lines: Sequence[str], jobs: int | None, gpus: str | None) -> int:

@@ -15,10 +15,10 @@ import knee_controls
 import width_summarize
 from benchmarks.interval_coverage import sweeps_with_an_interval
 from normlab import worker
-from normlab.clamp import claims, intervals
-from normlab.clamp.search import Search
+from normlab.clamp.analysis import claims, intervals
+from normlab.clamp.analysis.search import Search
+from normlab.clamp.analysis.sweep import no_runs
 from normlab.clamp.settings import ClampSettings
-from normlab.clamp.sweep import no_runs
 from normlab.cli import parse_flags_quickly
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
-from normlab.clamp import knee
+from normlab.clamp.analysis import knee
 
 EPS = 1e-8, 1e-16
 

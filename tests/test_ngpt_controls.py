@@ -12,7 +12,7 @@ from scipy import stats
 import ngpt_controls
 from normlab import worker
 from normlab.cli import parse_flags_quickly
-from normlab.ngpt import estimates, verdicts
+from normlab.ngpt.analysis import estimates, verdicts
 from normlab.ngpt.settings import NGPTSettings
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from normlab.ngpt import verdicts
+from normlab.ngpt.analysis import verdicts
 
 HEALTHY = {(32, 4): 1.5, (32, 8): 1.53, (64, 4): 1.3, (64, 8): 1.25}
 

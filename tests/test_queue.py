@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
-from normlab.cli import UserError, read_text
+from normlab.cli import UserError
+from normlab.disk import read_text
 from normlab.runs.queue import parse_queue
 from normlab.worker import _TRAINERS
 

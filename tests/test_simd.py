@@ -7,7 +7,7 @@ import numba
 import numpy as np
 import pytest
 
-from normlab import simd
+from normlab.fast import simd
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -17,7 +17,7 @@ from normlab.clamp import model as clamp_model
 from normlab.ngpt import model as ngpt_model
 
 KERNEL = """
-from normlab import simd
+from normlab.fast import simd
 
 @simd.kernel
 def double(x):

@@ -14,7 +14,7 @@ from conftest import ROOT, TINY, TINY_NGPT, WORKER, stop_at, train_until, wait_f
 
 import clamp_gen
 import ngpt_train
-from normlab import simd
+from normlab.fast import simd
 from normlab.ngpt.data import Data
 
 FOR_EVER = f"{TINY} --engine plain --stop_after never --steps 999999999"

@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from normlab import simd
 from normlab.clamp.model import MLP, PlainEngine, Split
-from normlab.engines import check_gradients, fitting
-from normlab.simd import LANES, Array, inline, kernel, load, matmul, padded, splat, store
+from normlab.fast import simd
+from normlab.fast.check import check_gradients, fitting
+from normlab.fast.simd import LANES, Array, inline, kernel, load, matmul, padded, splat, store
 
 Indices = NDArray[np.int64]
 

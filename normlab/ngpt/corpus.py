@@ -11,8 +11,8 @@ import zlib
 from pathlib import Path
 
 from normlab.cli import UserError, require
+from normlab.disk import lock, write_atomically
 from normlab.ngpt.gutenberg import has_boilerplate, without_boilerplate
-from normlab.runs.files import lock, write_atomically
 
 # Of the text that is trained on, by whether Project Gutenberg's boilerplate is kept.
 NOVEL_SHA256 = {

@@ -1,4 +1,4 @@
-"""The simplified nGPT in plain PyTorch. This file is the definition; `fast.py` only copies it."""
+"""The simplified nGPT in plain PyTorch. This file is the definition; `fast/` only copies it."""
 
 import math
 from collections.abc import Callable

@@ -1,17 +1,15 @@
 """Read a run's record and log, and tell from them what state the run is in. Free of torch."""
 
-import errno
 import fcntl
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
 from filelock import FileLock
 
-from normlab.cli import UserError, read_text, require
+from normlab.cli import UserError, require
+from normlab.disk import lock, read_text
 from normlab.runs.settings import MACHINE_FLAGS, Settings
 from normlab.tables import csv_lines, parse_csv
 
@@ -30,21 +28,6 @@ _RECORD_FIELDS: dict[str, Any] = {
 
 def run_file(settings: Settings, suffix: str) -> Path:
     return settings.log_dir / (settings.tag + suffix)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """The caller holds the run's lock, so one temporary name is enough."""
-    temporary = path.with_name(path.name + ".tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:  # a failed write does not say where
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def read_record(path: Path) -> Record:
@@ -144,21 +127,6 @@ def _check_origin(record: Record, settings: Settings, script: str, log: Path) ->
         now = config.get(name, "no such setting")
         if name not in {*MACHINE_FLAGS, "steps"}:
             require(then == now, f"{log} was run with {name} {then}, and this run has {now}")
-
-
-def lock(path: Path, mend: str) -> FileLock:
-    """One that the operating system drops when its process dies."""
-    # Without flock, filelock would fail obscurely, or use a lock file that outlives a kill.
-    with tempfile.TemporaryFile(dir=path.parent) as probe:
-        try:
-            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            require(
-                error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP),
-                f"the file system of {path.parent} has no file locks (flock); "
-                f"{mend} on one that has, such as a local disk",
-            )
-    return FileLock(path)
 
 
 def run_lock(settings: Settings) -> FileLock:

@@ -17,7 +17,8 @@ import torch
 from filelock import Timeout
 from threadpoolctl import threadpool_limits
 
-from normlab.cli import UserError, is_out_of_memory, make_folder, require
+from normlab.cli import UserError, is_out_of_memory, require
+from normlab.disk import make_folder, write_atomically
 from normlab.runs import files, rehearsal, state, tensors
 from normlab.runs.files import Record, run_file
 from normlab.runs.settings import Settings
@@ -177,7 +178,7 @@ class Run:
             "commit": self._commit,
         }
         text = json.dumps(record, indent=2, default=lambda tensor: tensor.tolist()) + "\n"
-        files.write_atomically(run_file(self.settings, ".json"), text.encode())
+        write_atomically(run_file(self.settings, ".json"), text.encode())
 
 
 def execute(

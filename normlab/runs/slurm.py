@@ -14,10 +14,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from normlab.cli import UserError, make_folder, require
-from normlab.runs.files import lock, write_atomically
+from normlab.cli import UserError, require
+from normlab.disk import lock, make_folder, write_atomically
 from normlab.runs.queue import Job
-from normlab.runs.worker import job_environment
+from normlab.runs.scheduler import job_environment
 
 # With exec, the SIGTERM that Slurm sends at a cancel or a time limit reaches the trainer itself.
 _JOB_SCRIPT = b'#!/bin/sh\nexec "$@"\n'

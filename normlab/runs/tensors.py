@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from normlab.runs.files import FORMAT, write_atomically
+from normlab.disk import write_atomically
+from normlab.runs.files import FORMAT
 
 
 def save(path: Path, content: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.cli import UserError, require
-from normlab.runs.files import write_atomically
+from normlab.disk import write_atomically
 
 
 class LogWriter:

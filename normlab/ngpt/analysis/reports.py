@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from normlab import plot
-from normlab.ngpt import estimates, figures
+from normlab.ngpt.analysis import estimates, figures
 from normlab.ngpt.settings import Arch
 from normlab.tables import Row, cell
 

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from normlab import plot
-from normlab.ngpt.verdicts import cell_losses
+from normlab.ngpt.analysis.verdicts import cell_losses
 
 _SHADE: dict[str, Any] = {"color": plot.GREY, "alpha": 0.12, "linewidth": 0}
 

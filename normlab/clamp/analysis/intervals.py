@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from normlab.clamp.knee import KNEE_RATIO
+from normlab.clamp.analysis.knee import KNEE_RATIO
 
 LEAST_SEEDS = 3  # two that fall between the same norms would pass for no spread at all
 SCALES = ("wc_50", "wc_99", "init_norm")  # a free run's norms, which the knee might follow

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from normlab.clamp import intervals, knee
+from normlab.clamp.analysis import intervals, knee
 from normlab.runs.settings import spell
 from normlab.tables import Row, cell
 

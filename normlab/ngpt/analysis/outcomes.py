@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from normlab.cli import UserError, require
-from normlab.ngpt import verdicts
+from normlab.ngpt.analysis import verdicts
 from normlab.ngpt.settings import NGPTSettings
 from normlab.runs.files import inspect, run_file
 from normlab.runs.logs import load

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from normlab.clamp import intervals, knee
-from normlab.clamp.intervals import Interval
+from normlab.clamp.analysis import intervals, knee
+from normlab.clamp.analysis.intervals import Interval
 
 
 def prediction_error(knees: pd.Series, predictor: pd.Series) -> float:

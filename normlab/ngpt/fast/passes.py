@@ -5,12 +5,12 @@ import math
 import numpy as np
 from torch import Tensor
 
-from normlab import simd
-from normlab.ngpt import attention, dense, pointwise
-from normlab.ngpt.dense import CHUNK, Matrix, chunks
-from normlab.ngpt.fold import Norms
+from normlab.fast import simd
+from normlab.fast.simd import Array
+from normlab.ngpt.fast import attention_kernels, dense_kernels, pointwise_kernels
+from normlab.ngpt.fast.dense_kernels import CHUNK, Matrix, chunks
+from normlab.ngpt.fast.fold import Norms
 from normlab.ngpt.model import rotary_angles
-from normlab.simd import Array
 
 
 class Workspace:
@@ -24,7 +24,7 @@ class Workspace:
         angles = rotary_angles(count * CHUNK, head_dim).view(count, CHUNK, -1).mT.contiguous()
         self.cos, self.sin = angles.cos().float().numpy(), angles.sin().float().numpy()
         self.minus_sin = -self.sin
-        self.attention = attention.scratch(head_dim, count * CHUNK)
+        self.attention = attention_kernels.scratch(head_dim, count * CHUNK)
         self.hidden, self.room = chunks(2, hidden), simd.padded(CHUNK, max(width, CHUNK))
         self.d_h, self.d_x, self.d_y = (chunks(count, width) for _ in range(3))
         self.d_mixed, self.d_qkv = chunks(count, self.inner), chunks(count, 3 * self.inner)
@@ -43,13 +43,13 @@ class _Norm:
 
     def forward(self, x: Array, out: Array) -> Array:
         if self.present:
-            pointwise.normalize(x, self.size, out, self.inverse_norms)
+            pointwise_kernels.normalize(x, self.size, out, self.inverse_norms)
         self.out = out if self.present else x
         return self.out
 
     def backward(self, d: Array) -> None:
         if self.present:
-            pointwise.normalize_backward(self.out, self.size, self.inverse_norms, d)
+            pointwise_kernels.normalize_backward(self.out, self.size, self.inverse_norms, d)
 
 
 class _Attention:
@@ -63,24 +63,24 @@ class _Attention:
 
     def forward(self, x: Array, y: Array) -> None:
         space, qkv, scales = self.space, self.qkv, self.scales.read
-        dense.product(self.read.read, x, qkv, False)
-        pointwise.rotate(qkv, space.cos, space.sin)
+        dense_kernels.product(self.read.read, x, qkv, False)
+        pointwise_kernels.rotate(qkv, space.cos, space.sin)
         self.qk_norm.forward(qkv, qkv)
         bound = float(abs(scales).max()) if space.norms.qk else math.inf
-        attention.forward(qkv, scales, bound, self.mixed, self.log_sums, space.attention)
-        dense.product(self.write.write, self.mixed, y, False)
+        attention_kernels.forward(qkv, scales, bound, self.mixed, self.log_sums, space.attention)
+        dense_kernels.product(self.write.write, self.mixed, y, False)
 
     def backward(self, x: Array, d_y: Array, d_x: Array) -> None:
         space, d_mixed, d_qkv = self.space, self.space.d_mixed, self.space.d_qkv
-        dense.add_to_grad(self.write.grad, self.mixed, d_y, space.room)
-        dense.product(self.write.read, d_y, d_mixed, False)
-        attention.backward(
+        dense_kernels.add_to_grad(self.write.grad, self.mixed, d_y, space.room)
+        dense_kernels.product(self.write.read, d_y, d_mixed, False)
+        attention_kernels.backward(
             self.qkv, self.scales, self.mixed, self.log_sums, d_mixed, d_qkv, space.attention
         )
         self.qk_norm.backward(d_qkv)
-        pointwise.rotate(d_qkv, space.cos, space.minus_sin)
-        dense.add_to_grad(self.read.grad, d_qkv, x, space.room)
-        dense.product(self.read.write, d_qkv, d_x, True)
+        pointwise_kernels.rotate(d_qkv, space.cos, space.minus_sin)
+        dense_kernels.add_to_grad(self.read.grad, d_qkv, x, space.room)
+        dense_kernels.product(self.read.write, d_qkv, d_x, True)
 
 
 class _MLP:
@@ -91,11 +91,13 @@ class _MLP:
         self.u = chunks(space.count, hidden)
 
     def forward(self, x: Array, y: Array) -> None:
-        dense.mlp(self.up, self.down, x, self.u, y, self.space.hidden)
+        dense_kernels.mlp(self.up, self.down, x, self.u, y, self.space.hidden)
 
     def backward(self, x: Array, d_y: Array, d_x: Array) -> None:
         space = self.space
-        dense.mlp_backward(self.up, self.down, x, self.u, d_y, d_x, space.hidden, space.room)
+        dense_kernels.mlp_backward(
+            self.up, self.down, x, self.u, d_y, d_x, space.hidden, space.room
+        )
 
 
 class _Update:
@@ -112,14 +114,16 @@ class _Update:
     def forward(self, h: Array) -> Array:
         self.h = h
         self.sub.forward(self.input_norm.forward(h, self.x), self.y)
-        pointwise.blend(self.shares.read, h, self.output_norm.forward(self.y, self.y), self.out)
+        pointwise_kernels.blend(
+            self.shares.read, h, self.output_norm.forward(self.y, self.y), self.out
+        )
         return self.sum_norm.forward(self.out, self.out)
 
     def backward(self, d_h: Array) -> None:
         """In place."""
         d_x, d_y = self.space.d_x, self.space.d_y
         self.sum_norm.backward(d_h)
-        pointwise.blend_backward(self.shares, self.h, self.y, d_h, d_y)
+        pointwise_kernels.blend_backward(self.shares, self.h, self.y, d_h, d_y)
         self.output_norm.backward(d_y)
         if self.input_norm.present:
             d_x[:] = 0
@@ -154,17 +158,17 @@ class Passes:
         for window in windows.numpy():
             tokens.flat[: len(window) - 1] = window[:-1]
             targets.flat[: len(window) - 1] = window[1:]
-            pointwise.embed(embedding.read, tokens, h := self.embedded)
+            pointwise_kernels.embed(embedding.read, tokens, h := self.embedded)
             for update in self.updates:
                 h = update.forward(h)
             h = self.last_norm.forward(h, self.last)
-            dense.product(output.read, h, self.logits, False)
-            loss += pointwise.cross_entropy(self.logits, targets, space.room)
+            dense_kernels.product(output.read, h, self.logits, False)
+            loss += pointwise_kernels.cross_entropy(self.logits, targets, space.room)
             if backward:
-                dense.add_to_grad(output.grad, self.logits, h, space.room)
-                dense.product(output.write, self.logits, space.d_h, False)
+                dense_kernels.add_to_grad(output.grad, self.logits, h, space.room)
+                dense_kernels.product(output.write, self.logits, space.d_h, False)
                 self.last_norm.backward(space.d_h)
                 for update in self.updates[::-1]:
                     update.backward(space.d_h)
-                pointwise.embed_backward(embedding.grad, tokens, space.d_h)
+                pointwise_kernels.embed_backward(embedding.grad, tokens, space.d_h)
         return loss

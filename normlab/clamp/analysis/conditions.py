@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from normlab.clamp import intervals, knee
-from normlab.clamp.search import Search
-from normlab.clamp.sweep import finished
-from normlab.clamp.variants import Config, config_from_flags, queue_flags, variant_name
+from normlab.clamp.analysis import intervals, knee
+from normlab.clamp.analysis.search import Search
+from normlab.clamp.analysis.sweep import finished
+from normlab.clamp.analysis.variants import Config, config_from_flags, queue_flags, variant_name
 
 BASELINE_EPS = 1e-16
 _WIDTH = 3  # of a seed's bracket, in norm units

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from normlab import tables
-from normlab.clamp import claims, knee
-from normlab.clamp.conditions import Condition
-from normlab.clamp.report import interval_text
+from normlab.clamp.analysis import claims, knee
+from normlab.clamp.analysis.conditions import Condition
+from normlab.clamp.analysis.sweep_tables import interval_text
 from normlab.tables import Row, cell
 
 _NEAR = 5  # norm units from the knee

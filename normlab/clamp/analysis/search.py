@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from normlab.clamp import intervals, knee
+from normlab.clamp.analysis import intervals, knee
 from normlab.runs.settings import spell
 
 _FREE_STEPS = 20_000  # a free run stops soon after it groks

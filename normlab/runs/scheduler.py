@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from normlab.cli import UserError, make_folder, read_text
+from normlab.cli import UserError
+from normlab.disk import make_folder, read_text
 from normlab.runs import files
 from normlab.runs.queue import Job, Trainers, parse_queue
 from normlab.terminal import on_stop_signal
@@ -59,7 +60,7 @@ class _Child:
     began: float
 
 
-class Worker:
+class Scheduler:
     def __init__(
         self, queue: Path, trainers: Trainers, log_dir: Path | None, gpus: Sequence[str | None]
     ) -> None:

@@ -8,9 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from normlab.clamp.analysis.variants import (
+    NAMED_VARIANTS,
+    Config,
+    config_of,
+    queue_flags,
+    variant_name,
+)
 from normlab.clamp.settings import count_parameters
-from normlab.clamp.variants import NAMED_VARIANTS, Config, config_of, queue_flags, variant_name
-from normlab.cli import UserError, read_text, require
+from normlab.cli import UserError, require
+from normlab.disk import read_text
 from normlab.runs.logs import Log, scan
 from normlab.runs.settings import spell
 from normlab.tables import csv_lines, parse_csv

@@ -21,7 +21,7 @@ from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
 
-from normlab.runs.files import lock
+from normlab.disk import lock
 
 Array = NDArray[np.float32]
 Vec = Any  # LANES floats; exists only inside kernels

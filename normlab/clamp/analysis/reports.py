@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from normlab import plot
-from normlab.clamp import knee
-from normlab.clamp.report import bracket_cell, interval_cell, time_cell
+from normlab.clamp.analysis import knee
+from normlab.clamp.analysis.sweep_tables import bracket_cell, interval_cell, time_cell
 from normlab.tables import Row, cell
 
 

@@ -6,8 +6,8 @@ a chunk, so that what one product writes is still in cache for the next.
 
 from typing import NamedTuple
 
-from normlab import simd
-from normlab.simd import LANES, Array, inline, item, kernel, load, matmul, store
+from normlab.fast import simd
+from normlab.fast.simd import LANES, Array, inline, item, kernel, load, matmul, store
 
 CHUNK = 64
 

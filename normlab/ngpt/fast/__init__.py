@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normlab import simd
-from normlab.engines import check_gradients, fitting
-from normlab.ngpt import fold
-from normlab.ngpt.dense import CHUNK, Matrix
+from normlab.fast import simd
+from normlab.fast.check import check_gradients, fitting
+from normlab.fast.simd import Array
+from normlab.ngpt.fast import fold
+from normlab.ngpt.fast.dense_kernels import CHUNK, Matrix
+from normlab.ngpt.fast.passes import Passes, Workspace
 from normlab.ngpt.model import NGPT, Gain, PlainEngine
-from normlab.ngpt.passes import Passes, Workspace
-from normlab.simd import Array
 
 
 def _padded(rows: int, columns: int) -> Array:

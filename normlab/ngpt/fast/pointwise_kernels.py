@@ -1,15 +1,15 @@
 """The small per-token steps of nGPT, as one numba kernel per direction.
 
-They take one sequence in chunks (see `dense.py`). Each lane holds one token, so the code reads as
-the formula for one.
+They take one sequence in chunks (see `dense_kernels.py`). Each lane holds one token, so the code
+reads as the formula for one.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from normlab import simd
-from normlab.ngpt.dense import CHUNK, Matrix
-from normlab.simd import LANES, Array, Vec, fma, inline, item, kernel, load, splat, store
+from normlab.fast import simd
+from normlab.fast.simd import LANES, Array, Vec, fma, inline, item, kernel, load, splat, store
+from normlab.ngpt.fast.dense_kernels import CHUNK, Matrix
 
 Tokens = NDArray[np.int64]  # (chunk, token)
 

@@ -1,18 +1,30 @@
 """Causal attention for small heads, as numba kernels that never store a whole score matrix.
 
-They take one sequence in chunks (see `dense.py`), and work through it a head at a time, on square
-tiles of LANES queries by LANES keys. The forward pass puts queries in the lanes and the backward
-pass keys, so that sums run down a lane instead of across a vector.
+They take one sequence in chunks (see `dense_kernels.py`), and work through it a head at a time, on
+square tiles of LANES queries by LANES keys. The forward pass puts queries in the lanes and the
+backward pass keys, so that sums run down a lane instead of across a vector.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from normlab import simd
-from normlab.ngpt.dense import Matrix
-from normlab.simd import LANES, ROOMY, Array, Vec, fma, inline, item, kernel, load, splat, store
-from normlab.simd import vector_rows as rows
+from normlab.fast import simd
+from normlab.fast.simd import (
+    LANES,
+    ROOMY,
+    Array,
+    Vec,
+    fma,
+    inline,
+    item,
+    kernel,
+    load,
+    splat,
+    store,
+)
+from normlab.fast.simd import vector_rows as rows
+from normlab.ngpt.fast.dense_kernels import Matrix
 
 _LOG2_E = float(np.log2(np.e))  # scores are kept in base 2, where exp is cheapest
 _LEAST = -72.0  # smaller weights are raised to 2^-72, clear of subnormal floats

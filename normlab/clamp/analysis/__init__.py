@@ -1,0 +1,1 @@
+"""From clamp runs to knees, tables and figures. Free of torch."""

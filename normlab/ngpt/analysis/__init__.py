@@ -1,0 +1,1 @@
+"""From nGPT runs to verdicts, tables and figures. Free of torch."""
