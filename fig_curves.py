@@ -19,9 +19,9 @@ import tyro
 from matplotlib.lines import Line2D
 
 from normlab import plot
-from normlab.clamp.analysis.sweep import complete_columns
-from normlab.clamp.analysis.variants import config_of
+from normlab.clamp.analysis.measures import complete_columns
 from normlab.cli import Argv, UserError, command, parse_flags, require
+from normlab.reader import settings_of
 from normlab.runs.logs import Log, load
 
 # Per panel: its label and scale, then the column drawn solid and the one drawn dashed.
@@ -80,9 +80,9 @@ def main(argv: Argv = None) -> None:
     for log, colour in zip(logs, plot.colours(len(logs)), strict=True):
         path, rows = log.path, log.rows
         with contextlib.suppress(UserError):  # a renamed log still has curves
-            config = config_of(log)
-            rows = complete_columns(rows, config)
-            eps_values.add(config["eps"])
+            if "eps" in (config := settings_of(log)):
+                rows = complete_columns(rows, config)
+                eps_values.add(config["eps"])
         for ax, (_, scale, *columns) in zip(axes, panels, strict=True):
             for column, style in zip(columns, ("-", "--"), strict=True):
                 if column in rows:

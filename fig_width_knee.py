@@ -123,7 +123,7 @@ def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
         ax.scatter(
             x, own["ratio"], 14, marker=marker, facecolors=faces, edgecolors=colour, linewidths=0.8
         )
-        ax.plot([], [], marker, color=colour, markersize=4, label=name)
+        ax.plot([], [], marker, color=colour, markersize=4, label=plot.wrapped(name, 24))
     top = 1.08 * max([3, *pairs["ratio"]])
     ax.fill_between(
         [left, knee.EARLY], knee.SLOWED, top, color=GREY, alpha=0.12, linewidth=0, zorder=0
@@ -141,7 +141,11 @@ def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
     )
     ax.set_xlabel(f"crossing / T({baseline:g})")
     if len(pairs):
-        ax.legend(loc="upper right", handletextpad=0, frameon=True)
+        # Long names would hide the points, or the next panel.
+        are_short = pairs["variant"].str.len().max() <= 10 and pairs["variant"].nunique() <= 8
+        below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.25)}
+        place: dict[str, Any] = {"loc": "upper right"} if are_short else below
+        ax.legend(handletextpad=0, frameon=True, **place)
 
 
 def _draw_seeds(
@@ -163,12 +167,13 @@ def _headline(variant: Any, name: str) -> float:
 def _label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> None:
     """Every panel gets the same logarithmic axis of steps, and its own knee."""
     ax.axvline(_headline(variant, "knee"), color="black", linestyle=":", linewidth=1.2)
-    found = "no knee"
+    found = "knee undecided" if variant.provisional else "no knee"
     if pd.notna(variant.knee_mean):
         found = f"knee {interval_cell(variant, 'knee')}"
     elif pd.notna(variant.knee):
-        found = f"knee {variant.knee:g}" + "?" * int(variant.provisional)
-    title = f"{variant.variant} (d_hid {variant.d_hid}, d_emb {variant.d_emb})\n{found}"
+        found = f"knee {variant.knee:g}" + ("?" if variant.provisional else "")
+    name = f"{variant.variant} (d_hid\xa0{variant.d_hid}, d_emb\xa0{variant.d_emb})"
+    title = plot.wrapped(name, 32).replace("\xa0", " ") + f"\n{found}"
     steps = list(all_steps[all_steps > 0]) or [1]
     ax.set_ylim(min(steps) / 1.25, max(steps) * 1.25)
     ax.set(yscale="log", title=title, xlabel="clamped weight norm, N", ylabel=ylabel)

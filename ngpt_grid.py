@@ -8,20 +8,16 @@ fig_ngpt_curves. Any flag of ngpt_train.py, such as --text or --epochs, is passe
 
 import normlab.startup
 
-import contextlib
 import itertools
-import shlex
 import sys
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from normlab import plot, tables, worker
-from normlab.cli import Argv, command, parse_flags, parse_own_flags, require
-from normlab.disk import make_folder
+from normlab import study, tables
+from normlab.cli import Argv, command, parse_each_flag, parse_own_flags, require
 from normlab.ngpt.analysis import figures, verdicts
-from normlab.ngpt.analysis.outcomes import MEASURES, read_runs
 from normlab.ngpt.settings import NGPTSettings
+from normlab.study import Changes, Report, Runs
 from normlab.tables import Row, cell
 
 # The original study's converged losses, on a Gutenberg file with its boilerplate.
@@ -30,7 +26,7 @@ _MOST_RUNS = 10_000
 
 
 @dataclass(frozen=True)
-class Flags:
+class Flags(study.Flags):
     """Run the width x depth grid and judge it. Other flags go to ngpt_train.py."""
 
     widths: tuple[int, ...] = (32, 64, 128)
@@ -39,23 +35,9 @@ class Flags:
     """Numbers of layers."""
     seeds: tuple[int, ...] = (0,)
     """Each cell is run with each of these."""
-    dry_run: bool = False
-    """Print the grid's queue lines, and do nothing else."""
-    report_only: bool = False
-    """Train nothing, and report on the logs that there are."""
-    jobs: int | None = None
-    """Runs at a time. Unless given: one per core, or per entry of --gpus."""
-    gpus: str | None = None
-    """A GPU for each run at a time, such as 0,1."""
-    out_dir: Path = Path("results")
-    """Where the tables and figures go."""
-    format: plot.Format = "png"
-    """The figures' file format."""
-    table_format: str = "simple"
-    """Of the printed table: one of tabulate's, such as github or latex_booktabs."""
 
     def __post_init__(self) -> None:
-        tables.check_format(self.table_format)
+        super().__post_init__()
         runs = len(self.widths) * len(self.depths) * len(self.seeds)
         require(
             0 < runs <= _MOST_RUNS,
@@ -74,14 +56,15 @@ def _run_row(run: Any) -> Row:
     }
 
 
-def _beside_the_original(base: NGPTSettings) -> list[str]:
+def _beside_the_original(so_far: Runs) -> list[str]:
     """Only for the default text and schedule, which are the ones like the original's."""
+    base = so_far.settings({})
     if base.tag != f"ngpt_w{base.width}_d{base.depth}_seed{base.seed}":
         return []
-    cells = [replace(base, width=w, depth=d, keep_boilerplate=True) for w, d in _ORIGINAL]
+    runs = so_far.of({"width": w, "depth": d, "keep_boilerplate": True} for w, d in _ORIGINAL)
     rows = [
         _run_row(run) | {"original study": _ORIGINAL[run.width, run.depth]}
-        for run in read_runs(cells)[0].itertuples()
+        for run in verdicts.with_verdicts(runs).itertuples()
     ]
     return [
         "## With Project Gutenberg's boilerplate",
@@ -91,68 +74,59 @@ def _beside_the_original(base: NGPTSettings) -> list[str]:
     ]
 
 
-def _report(base: NGPTSettings, cells: list[NGPTSettings], flags: Flags) -> None:
-    runs, logs = read_runs(cells)
-    require(logs, f"no logs of this grid in {base.log_dir}; train it, or name another --log_dir")
-    judged = verdicts.judge(runs)
+def _report(cells: list[Changes], so_far: Runs) -> Report:
+    base, runs = so_far.settings({}), verdicts.with_verdicts(so_far.of(cells))
     names = ["arch", "heads", "head_dim", "context", "batch_size", "lr"]
     names += ["epochs", "steps_per_epoch"]
     shared = ", ".join(f"{name} {getattr(base, name)}" for name in names)
-    parts = [
-        "# The nGPT grid",
-        f"Written by `ngpt_grid.py`, for {shared} on the text with SHA-256 "
+    judged = [
+        f"- **{check}: {result}.** Evidence: {evidence}."
+        for check, result, evidence in verdicts.judge(runs)
+    ]
+    so_far.notes += [line.replace("**", "").removeprefix("- ") for line in judged]
+    page: list[str | list[Row]] = [
+        f"The runs have {shared}, on the text with SHA-256 "
         f"{base.text_sha256[:12]}. Losses are in nats per character. Converged loss is the mean "
         f"`val_loss` of the last {verdicts.CONVERGED_EPOCHS} epochs, and held-out loss is over the "
         "whole held-out text at the end.",
-        tables.render(map(_run_row, runs.itertuples())),
+        [_run_row(run) for run in runs.itertuples()],
         "## Verdicts",
-        "\n".join(
-            f"- **{check}: {result}.** Evidence: {evidence}." for check, result, evidence in judged
-        ),
-        *_beside_the_original(base),
+        "\n".join(judged),
+        *_beside_the_original(so_far),
     ]
-    make_folder(flags.out_dir, "--out_dir")
-    table = runs[["width", "depth", "seed", *MEASURES, "tag"]]
-    tables.write_csv(flags.out_dir / "ngpt_grid.csv", table)
-    tables.write_page(flags.out_dir / "ngpt_tables.md", parts)
-
-    # Only the table goes to stdout, so that it can be piped into a paper.
-    print(tables.render(map(_run_row, runs.itertuples()), flags.table_format), flush=True)
-    with contextlib.redirect_stdout(sys.stderr):
-        print(
-            "", *(f"{check}: {result} ({evidence})" for check, result, evidence in judged), sep="\n"
-        )
-        plot.save(figures.depth_figure(runs), flags.out_dir, "fig_ngpt_depth", flags.format)
-        curves = figures.curves_figure(runs, logs, base.warmup_steps)
-        plot.save(curves, flags.out_dir, "fig_ngpt_curves", flags.format)
+    drawn = {
+        "fig_ngpt_depth": figures.depth_figure(runs),
+        "fig_ngpt_curves": figures.curves_figure(runs, base.warmup_steps),
+    }
+    table = runs[["width", "depth", "seed", *verdicts.MEASURES, "tag"]]
+    return Report(runs, page, drawn, {"ngpt_grid": table}, page_name="ngpt_tables")
 
 
 @command
 def main(argv: Argv = None) -> int:
     flags, passed_on = parse_own_flags(Flags, argv)
-    named = {word.partition("=")[0] for word in passed_on}
+    base = parse_each_flag(NGPTSettings, passed_on)
     for name in ("width", "depth", "seed"):
-        require(f"--{name}" not in named, f"the grid sets --{name} itself; use --{name}s")
-    base = parse_flags(NGPTSettings, passed_on)
-    require(not base.force, "--force is for one run at a time; use another --log_dir")
+        require(name not in base, f"the grid sets --{name} itself; use --{name}s")
+    require("force" not in base, "--force is for one run at a time; use another --log_dir")
 
-    grid = itertools.product(
-        *(sorted(set(axis)) for axis in (flags.widths, flags.depths, flags.seeds))
-    )
-    cells = [replace(base, width=width, depth=depth, seed=seed) for width, depth, seed in grid]
-    lines = [
-        f"ngpt_train.py --width {one.width} --depth {one.depth} --seed {one.seed}"
-        + "".join(f" {shlex.quote(word)}" for word in passed_on)
-        for one in cells
+    axes = (sorted(set(axis)) for axis in (flags.widths, flags.depths, flags.seeds))
+    cells: list[Changes] = [
+        {"width": width, "depth": depth, "seed": seed}
+        for width, depth, seed in itertools.product(*axes)
     ]
-    if flags.dry_run:
-        print(*lines, sep="\n")
-        return 0
-    # The largest first, so that no core idles through one long run at the end.
-    status = 0 if flags.report_only else worker.run_lines(lines[::-1], flags.jobs, flags.gpus)
-    if status in (0, 1):  # a failed run is shown as such; an interrupt just stops
-        _report(base, cells, flags)
-    return status
+    grid = study.Study("The nGPT grid", lambda _: cells, lambda so_far: _report(cells, so_far))
+    runner = study.Runner(
+        script="ngpt_grid.py",
+        studies={"": grid},  # with no name, it gets no folders of its own
+        flags=flags,
+        kind=NGPTSettings,
+        base=base,
+        log_dir=base.get("log_dir", NGPTSettings.log_dir),
+        out_dir=flags.out_dir,
+        lists_ended_runs=True,
+    )
+    return runner.run([""])
 
 
 if __name__ == "__main__":

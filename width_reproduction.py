@@ -7,6 +7,7 @@ Reads the tables that width_summarize.py wrote, prints the knees, and writes wid
 
 import normlab.startup
 
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from normlab.clamp.analysis import knee
 from normlab.clamp.analysis.sweep import read_result
 from normlab.clamp.analysis.sweep_tables import time_cell
 from normlab.cli import Argv, command, parse_flags
+from normlab.disk import read_text
 from normlab.tables import Row, cell
 
 _ORIGINAL = Path(clamp.__file__).parent / "original"
@@ -85,6 +87,13 @@ def _read_runs(path: Path) -> pd.DataFrame:
     return runs.assign(N=runs["N"].astype(float), eps_name=[f"{eps:.12g}" for eps in runs["eps"]])
 
 
+def _origin(out_dir: Path) -> str:
+    """The end of a sentence that names the logs behind the summary's tables, as its page does."""
+    page = out_dir / "width_tables.md"
+    named = page.exists() and re.search(" from the logs in .*", read_text(page))
+    return named[0] if named else " from the summary's tables."
+
+
 @command
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
@@ -109,7 +118,8 @@ def main(argv: Argv = None) -> None:
         verdict += f" {missing} have not been run."
     parts = [
         "# Our width sweep beside the original study's",
-        f"Written by `width_reproduction.py`. {verdict} A run agrees if our T is within "
+        f"Written by `width_reproduction.py`{_origin(flags.out_dir)}",
+        f"{verdict} A run agrees if our T is within "
         f"{_SLACK_STEPS} steps or {_SLACK_SHARE:.0%} of the original's, whichever is more; "
         "a run that the original censored agrees if ours lasts as long.",
         "## Grid knees",

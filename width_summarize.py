@@ -9,6 +9,7 @@ With --suggest it prints the queue lines that would narrow each knee most, and w
 import normlab.startup
 
 import math
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +19,14 @@ import pandas as pd
 
 from normlab import tables
 from normlab.clamp.analysis import intervals, knee, sweep_tables
-from normlab.clamp.analysis.search import Search
-from normlab.clamp.analysis.sweep import DOSE_COLUMNS, FREE_COLUMNS, finished, read_sweep
+from normlab.clamp.analysis.search import Changes, Search, complete
+from normlab.clamp.analysis.sweep import DOSE_COLUMNS, FREE_COLUMNS, by_variant, finished
+from normlab.clamp.analysis.variants import differences
+from normlab.clamp.settings import ClampSettings
 from normlab.cli import Argv, command, parse_flags, require
 from normlab.disk import make_folder
-from normlab.runs.settings import spell
+from normlab.reader import run_table
+from normlab.runs.settings import as_words, spell
 
 _LAST_COLUMNS = "The last two columns give the value below the knee, then at it."
 
@@ -56,12 +60,26 @@ def _compared(runs: pd.DataFrame, flags: Flags) -> pd.DataFrame:
     return runs[(runs["clamp"] != "none") & runs["eps"].isin([flags.eps, flags.baseline_eps])]
 
 
+def _queue_line(like: Any, run: Changes) -> str:
+    """For one more run of the variant of the run `like`, with its script, engine and device."""
+    clamped = {"clamp": "total"} | differences(like.config)
+    clamped.pop("recipe", None)
+    if like.config["device"] != "cpu":
+        clamped["device"] = like.config["device"]
+    elif like.config["engine"] == "plain":
+        clamped["engine"] = "plain"
+    script = [] if like.script == ClampSettings.script else [like.script]
+    return shlex.join([*script, *as_words(complete(run, clamped))])
+
+
 def _suggest(runs: pd.DataFrame, flags: Flags) -> None:
+    search = Search(flags.eps, flags.baseline_eps)
     for name, own in runs.groupby("variant", sort=False):
-        run = own.iloc[-1]  # a clamped one, if there is any
-        search = Search(run["flags"], run["free_flags"], flags.eps, flags.baseline_eps)
+        like = own.iloc[-1]  # a clamped one, if there is any
         free = own[(own["clamp"] == "none") & (own["wd"] == 1)]
-        if lines := search.next_lines(_compared(own, flags), free):
+        if lines := [
+            _queue_line(like, run) for run in search.next_runs(_compared(own, flags), free)
+        ]:
             print(f"\n# {name}", *lines, sep="\n")  # the queue may lack a final line end
         else:
             why = "" if (finished(own)["censored"] == 0).any() else ", since no clamped run groks"
@@ -113,7 +131,7 @@ def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
     """For the runs at one undecided N."""
 
     def queue_line(run: Any, eps: float) -> str:
-        return f"{run.flags} --norm {spell(run.N)} --eps {spell(eps)} --seed {run.seed}"
+        return _queue_line(run, {"norm": run.N, "eps": eps, "seed": run.seed})
 
     if (unfinished := runs[runs["status"] == "unfinished"]).size:
         return [f"finish or mend {tag}" for tag in unfinished["tag"]]
@@ -132,11 +150,12 @@ def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
     log_every = runs["log_every"].iloc[0]
     steps = math.ceil(knee.steps_to_decide(pairs) / log_every) * log_every
     short = censored[censored["T"] < steps]
-    return [
-        f"queue {queue_line(run, run.eps)} --steps {steps}"
-        + " --log_dir ANOTHER_FOLDER" * (not run.has_record)  # the worker leaves older logs alone
-        for run in short.itertuples()
-    ]
+    advice = []
+    for run in short.itertuples():
+        # The worker leaves older logs alone.
+        elsewhere = "" if run.has_record else " --log_dir ANOTHER_FOLDER"
+        advice.append(f"queue {queue_line(run, run.eps)} --steps {steps}{elsewhere}")
+    return advice
 
 
 def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flags) -> list[str]:
@@ -144,7 +163,8 @@ def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flag
     timing = knee.timing(finished(runs), flags.eps, flags.baseline_eps)
     parts = [
         "# The width sweep",
-        "Written by `width_summarize.py`. T is the first logged step with test accuracy >= "
+        tables.provenance("width_summarize.py", runs["folder"]),
+        "T is the first logged step with test accuracy >= "
         "`--stop_acc` (0.99, unless the variant's name gives another); `>` marks a run that used "
         "its whole budget without getting there, and `-` a value that does not exist or was not "
         f"logged. The ratio is mean T at eps {eps} over mean T at eps {baseline}, over the seeds "
@@ -196,7 +216,8 @@ def main(argv: Argv = None) -> None:
     words = sys.argv[1:] if argv is None else argv
     repeats = sum(word.replace("-", "_").startswith("__log_dir") for word in words) > 1
     require(not repeats, "give --log_dir once, with every folder after it: --log_dir a b")
-    runs, notes = read_sweep(flags.log_dir, flags.eps)
+    runs, notes = by_variant(run_table(flags.log_dir), flags.eps)
+    require(len(runs), "\n".join(["found no clamp runs; name another --log_dir", *notes]))
     if flags.suggest:
         return _suggest(runs, flags)
     summaries = [

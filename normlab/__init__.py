@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
     from normlab.ngpt.weights import load_weights
-    from normlab.reader import read_logs
+    from normlab.reader import read_logs, read_runs
 
-__all__ = ["MLP", "NGPT", "ClampSettings", "NGPTSettings", "load_weights", "read_logs"]
+__all__ = ["MLP", "NGPT", "ClampSettings", "NGPTSettings", "load_weights", "read_logs", "read_runs"]
 
 # Imported when first used, so that the worker and the reports start without torch.
 _MODULES = {
@@ -25,6 +25,7 @@ _MODULES = {
     "NGPTSettings": "ngpt.settings",
     "load_weights": "ngpt.weights",
     "read_logs": "reader",
+    "read_runs": "reader",
 }
 
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import difflib
 import functools
 import io
 import itertools
@@ -10,8 +11,9 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import tyro
 
@@ -19,6 +21,9 @@ from normlab import terminal
 
 Argv = Sequence[str] | None
 Flags = TypeVar("Flags")
+
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "no value"}
+_TYPE_NAMES |= {str: "one word, or text in quotes", Path: "one path"}
 
 
 class UserError(Exception):
@@ -36,8 +41,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 
-def parse_flags(kind: type[Flags], argv: Argv, *, add_help: bool = True) -> Flags:
-    return _call_tyro(kind, argv, add_help=add_help)
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """For the end of a message about an unknown name."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.4)
+    return f" (did you mean {prefix}{nearest[0]}?)" if nearest else ""
+
+
+def parse_flags(kind: type[Flags], argv: Argv) -> Flags:
+    return _call_tyro(kind, argv)
 
 
 def parse_own_flags(kind: type[Flags], argv: Argv) -> tuple[Flags, list[str]]:
@@ -45,46 +56,87 @@ def parse_own_flags(kind: type[Flags], argv: Argv) -> tuple[Flags, list[str]]:
     return _call_tyro(kind, argv, return_unknown_args=True)
 
 
+def parse_each_flag(kind: Any, argv: Sequence[str]) -> dict[str, Any]:
+    """The values given, by name. tyro takes 10 ms a call, so it sees each distinct flag once."""
+    return dict(_parse_one_flag(kind, words) for words in _by_flag(argv))
+
+
 def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
-    """Raises `UserError` where tyro would print a box and exit."""
-    box = io.StringIO()
+    """tyro's own errors are boxes of many lines, so a mistake is found again, flag by flag."""
+    argv = sys.argv[1:] if argv is None else argv
+    if (parsed := _try_tyro(kind, argv, **options)) is not None:
+        return parsed
+    passes_on = options.get("return_unknown_args")
+    for words in _by_flag(argv):
+        if _name(words[0]) in _fields(kind) or not (passes_on or _has_positional(kind)):
+            _parse_one_flag(kind, words)
+        elif words[0].startswith("-") and not passes_on:
+            raise _unknown(kind, words[0])
+    raise UserError("an argument is missing, or out of place; see --help")
+
+
+def _try_tyro(kind: Any, argv: Sequence[str], **options: Any) -> Any:
+    """None where tyro would exit with an error."""
+    config = (tyro.conf.FlagCreatePairsOff,)
     try:
-        with contextlib.redirect_stderr(box):
-            config = (tyro.conf.FlagCreatePairsOff,)
+        with contextlib.redirect_stderr(io.StringIO()):
             return tyro.cli(kind, args=argv, use_underscores=True, config=config, **options)
     except SystemExit as stop:
-        if not stop.code:
+        if not stop.code:  # after --help
             raise
-    # The box is drawn in ASCII where the terminal is not UTF-8.
-    text = re.sub(r"\x1b\[[0-9;]*m", "", box.getvalue())
-    text = re.sub(r"^[│|]|[│|]$", "", text.lstrip().partition("\n")[2], flags=re.MULTILINE)
-    cause = " ".join(re.split("╰|─{5}|-{5}|Got errors", text.lstrip("-\n "))[0].split())
-    cause = re.sub(r"no type matching (\S+) could be instantiated from", r"wanted \1, not", cause)
-    if hint := re.search(r"Perhaps you meant:\s+(\S+)", text):
-        cause += f" (did you mean {hint[1]}?)"
-    if re.search(r"\d,\d", cause):
-        cause += " (no comma in a number: decimals take a point, and a list spaces or a queue's {})"
-    if cause.startswith("Missing value"):
-        cause += " (a value that starts with -- needs the form --flag=value)"
-    raise UserError(cause)
-
-
-def parse_flags_quickly(kind: Callable[..., Flags], argv: Sequence[str]) -> Flags:
-    """For many similar lines: tyro takes 10 ms a call, so it sees each distinct flag once."""
-    starts = [n for n, word in enumerate(argv) if n == 0 or word.startswith("--")]
-    flags = (tuple(argv[start:end]) for start, end in itertools.pairwise([*starts, len(argv)]))
-    return kind(**dict(_parse_one_flag(kind, words) for words in flags))
+    return None
 
 
 @functools.cache
 def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
-    name = words[0].partition("=")[0].removeprefix("--").replace("-", "_")
-    field = [(f.name, f.type, f.default) for f in dataclasses.fields(kind) if f.name == name]
-    parsed = parse_flags(
-        dataclasses.make_dataclass("Flag", field) if field else kind, words, add_help=False
-    )
-    require(field, f"{words[0]} is not a flag")
-    return name, getattr(parsed, name)
+    name = _name(words[0])
+    if name not in _fields(kind):
+        raise _unknown(kind, words[0])
+    annotation, default = _fields(kind)[name]
+    alone = dataclasses.make_dataclass("Flag", [(name, annotation, default)])
+    if (parsed := _try_tyro(alone, words, add_help=False)) is not None:
+        return name, getattr(parsed, name)
+    value = " ".join([*words[0].split("=", 1)[1:], *words[1:]])
+    require(value, f"--{name} needs a value; one that starts with -- takes the form --{name}=VALUE")
+    message = f"--{name} takes {_in_words(annotation)}, not `{value}`"
+    if re.search(r"\d,\d", value):
+        message += " (no comma in a number: write 0.5, and a list with spaces or a queue's {})"
+    raise UserError(message)
+
+
+def _by_flag(argv: Sequence[str]) -> list[tuple[str, ...]]:
+    """Each flag with its values."""
+    starts = [n for n, word in enumerate(argv) if n == 0 or word.startswith("--")]
+    return [tuple(argv[start:end]) for start, end in itertools.pairwise([*starts, len(argv)])]
+
+
+def _name(word: str) -> str:
+    return word.partition("=")[0][2:].replace("-", "_") if word.startswith("--") else ""
+
+
+@functools.cache
+def _fields(kind: Any) -> dict[Any, tuple[Any, Any]]:
+    """Each one's annotation and default."""
+    hints = get_type_hints(kind, include_extras=True)
+    return {field.name: (hints[field.name], field.default) for field in dataclasses.fields(kind)}
+
+
+def _has_positional(kind: Any) -> bool:
+    marks = (get_args(annotation) for annotation, _ in _fields(kind).values())
+    return any(tyro.conf.Positional in one for one in marks)
+
+
+def _unknown(kind: Any, word: str) -> UserError:
+    flag = word.partition("=")[0]
+    return UserError(f"{flag} is not a flag{suggestion(flag.lstrip('-'), _fields(kind), '--')}")
+
+
+def _in_words(annotation: Any) -> str:
+    if parts := get_args(annotation):  # of a union, a Literal or a tuple
+        return " or ".join(filter(None, map(_in_words, parts)))
+    if isinstance(annotation, str):
+        return annotation
+    return _TYPE_NAMES.get(annotation, "")
 
 
 def command(main: Callable[[Argv], int | None]) -> Callable[..., int]:

@@ -1,5 +1,8 @@
 """One style for every figure."""
 
+import io
+import re
+import textwrap
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from normlab.disk import make_folder
+from normlab.disk import make_folder, write_atomically
 
 Format = Literal["png", "pdf", "svg"]
 
@@ -56,8 +59,16 @@ def literal(text: str) -> str:
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
+def wrapped(text: str, width: int) -> str:
+    """`literal`, in lines that break at spaces, and after underscores where they must."""
+    pieces = re.sub("_(?=.)", "_\0 ", text)
+    return literal(textwrap.fill(pieces, width).replace("\0 ", "").replace("\0", ""))
+
+
 def save(figure: Figure, out_dir: Path, name: str, file_format: Format) -> None:
     make_folder(out_dir, "--out_dir")
     path = out_dir / f"{name}.{file_format}"
-    figure.savefig(path, dpi=160, metadata=_NO_DATE[file_format], bbox_inches="tight")
+    image, metadata = io.BytesIO(), _NO_DATE[file_format]
+    figure.savefig(image, format=file_format, dpi=160, metadata=metadata, bbox_inches="tight")
+    write_atomically(path, image.getvalue())
     print(f"wrote {path}")

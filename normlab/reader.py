@@ -1,27 +1,97 @@
-"""The logs of either experiment as one data frame, for a user's own analysis."""
+"""The one way from folders of logs to data frames: a row per run, or a row per logged step."""
 
+from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from normlab.clamp.analysis import measures as clamp_measures
 from normlab.clamp.settings import ClampSettings
-from normlab.cli import require
+from normlab.cli import UserError, require
+from normlab.ngpt.analysis import verdicts
 from normlab.ngpt.settings import NGPTSettings
 from normlab.runs.files import Record
-from normlab.runs.logs import scan
+from normlab.runs.logs import Log, scan
 
+_KINDS = {kind.experiment: kind for kind in (ClampSettings, NGPTSettings)}
 _NOT_RECORDED = {"log_dir", "force", "text", "encoding"}
-_DEFAULTS = {
-    kind.experiment: {f.name: f.default for f in fields(kind) if f.name not in _NOT_RECORDED}
-    for kind in (ClampSettings, NGPTSettings)
-}
+_LEADING = ["tag", "folder", "experiment", "script", "status", "log", "config"]
+_OUTCOMES = {"T": np.nan, "censored": False, "converged_loss": np.nan, "last_step": np.nan}
 
 
-def _settings_of(record: Record) -> dict[str, Any]:
+def read_runs(*folders: str | Path) -> pd.DataFrame:
+    """A row for each run in these folders (`logs` if none), with its settings and outcomes.
+
+    `attrs["left_out"]` says which CSV files could not be read, and why.
+    """
+    runs = run_table(Path(folder) for folder in folders or ["logs"])
+    left_out = list(runs.attrs["left_out"].values())
+    require(len(runs), "; ".join(["no readable logs", *left_out]))
+    runs = runs.drop(columns=["log", "config"])
+    runs.attrs = {"left_out": left_out}
+    return runs
+
+
+def run_table(folders: Iterable[Path]) -> pd.DataFrame:
+    """As `read_runs`, and for reports also each run's `log` and its `config`, as a dict.
+
+    `attrs["left_out"]` is by path.
+    """
+    logs, left_out = scan(folders)
+    rows = []
+    for log in logs:
+        try:
+            rows.append(_row(log))
+        except UserError as error:
+            left_out[log.path] = f"{log.path.name} {error}"
+    runs = pd.DataFrame(rows, columns=None if rows else [*_LEADING, *_OUTCOMES])
+    runs.attrs = {"left_out": left_out}
+    return runs
+
+
+def settings_of(log: Log) -> dict[str, Any]:
+    """Every setting, and the recipe. An older clamp log has them only in its name."""
+    if not log.record:
+        return clamp_measures.settings_in_tag(log.path.stem)
+    return _recorded_settings(log.record)
+
+
+def _recorded_settings(record: Record) -> dict[str, Any]:
     """A record that is older than a flag lacks it, and means its default."""
-    return _DEFAULTS.get(record["experiment"], {}) | record["config"] | {"recipe": record["recipe"]}
+    kind = _KINDS.get(record["experiment"])
+    flags = fields(kind) if kind else ()
+    defaults = {flag.name: flag.default for flag in flags if flag.name not in _NOT_RECORDED}
+    return defaults | record["config"] | {"recipe": record["recipe"]}
+
+
+def _row(log: Log) -> dict[str, Any]:
+    record = log.record or {"experiment": ClampSettings.experiment, "outcome": {}}
+    kind, config = _KINDS.get(record["experiment"]), settings_of(log)
+    measured: dict[str, Any] = {"status": log.state}
+    if kind is ClampSettings:
+        config = clamp_measures.checked(config)
+        measured = clamp_measures.outcome(log, config)
+    elif kind is NGPTSettings:
+        measured = verdicts.outcome(log)
+    leading = {
+        "tag": log.path.stem,
+        "folder": str(log.path.parent),
+        "experiment": record["experiment"],
+        "script": record.get("script") or (kind and kind.script),
+        "status": measured["status"],
+        "log": log,
+        "config": config,
+    }
+    recorded = {name: value for name, value in record["outcome"].items() if np.isscalar(value)}
+    finals = {f"final_{name}": log.rows[name].iloc[-1] for name in log.rows if len(log.rows)}
+    outcomes = _OUTCOMES | {"last_step": log.rows["step"].max()} | measured
+
+    # Where two share a name, the log counts before a setting, and a setting before the record.
+    row = leading | config | recorded | outcomes | finals
+    return row | config | outcomes | leading
 
 
 def read_logs(*folders: str | Path) -> pd.DataFrame:
@@ -33,10 +103,14 @@ def read_logs(*folders: str | Path) -> pd.DataFrame:
     require(logs, "; ".join(["no readable logs", *unreadable.values()]))
     frames = []
     for log in logs:
-        config = _settings_of(log.record) if log.record else {}
+        config = _recorded_settings(log.record) if log.record else {}
         about = {"tag": log.path.stem, "folder": str(log.path.parent), "status": log.state} | config
         # A logged value wins over a setting of the same name, such as a scheduled lr.
-        frames.append(log.rows.assign(**{k: v for k, v in about.items() if k not in log.rows}))
-    table = pd.concat(frames, ignore_index=True).astype({"step": int})
+        more = {
+            name: [value] * len(log.rows) for name, value in about.items() if name not in log.rows
+        }
+        frames.append(log.rows.assign(**more))
+    table = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)
+    table = table.astype({"step": int})
     table.attrs = {"left_out": list(unreadable.values())}
     return table

@@ -10,6 +10,7 @@ import pandas as pd
 from tabulate import tabulate, tabulate_formats
 
 from normlab.cli import UserError, require
+from normlab.disk import write_atomically
 
 Row = dict[str, object]  # of a text table, by heading
 
@@ -73,14 +74,23 @@ def write_csv(path: Path, table: pd.DataFrame, float_format: str = "%.10g") -> N
     table = table.rename(columns=as_text)
     for name in table.select_dtypes(exclude="number"):
         table[name] = pd.Series(map(as_text, table[name]), table.index, dtype=object)
-    table.to_csv(path, index=False, float_format=float_format)
+    write_atomically(path, table.to_csv(index=False, float_format=float_format).encode())
 
 
 def write_page(path: Path, paragraphs: Iterable[str]) -> None:
-    path.write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+    write_atomically(path, ("\n\n".join(paragraphs) + "\n").encode(errors="replace"))
+
+
+def provenance(script: str, folders: Iterable[object]) -> str:
+    """The sentence that opens each page."""
+    names = ", ".join(_as_text(str(folder)) for folder in sorted(set(map(str, folders))))
+    return f"Written by `{script}` from the logs in {names or 'no folder'}."
 
 
 def bullets(notes: Iterable[str]) -> str:
-    """A Markdown list in which file names stay text."""
-    escaped = (re.sub(r"[\\`*<\[|]|\b_|_\b", r"\\\g<0>", " ".join(note.split())) for note in notes)
-    return "\n".join(f"- {note}" for note in escaped)
+    return "\n".join(f"- {_as_text(note)}" for note in notes)
+
+
+def _as_text(words: str) -> str:
+    """So that Markdown shows a file's name as it is."""
+    return re.sub(r"[\\`*<\[|]|\b_|_\b", r"\\\g<0>", " ".join(words.split()))

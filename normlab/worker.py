@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated
 
@@ -23,9 +23,10 @@ from normlab.ngpt.settings import NGPTSettings
 from normlab.runs import slurm
 from normlab.runs.queue import Job, Trainers, parse_queue
 from normlab.runs.scheduler import Scheduler, job_state, progress
+from normlab.runs.settings import Planned, as_words
 
 _ROOT = Path(__file__).resolve().parents[1]
-_TRAINERS: Trainers = {_ROOT / "clamp_gen.py": ClampSettings, _ROOT / "ngpt_train.py": NGPTSettings}
+_TRAINERS: Trainers = {_ROOT / kind.script: kind for kind in (ClampSettings, NGPTSettings)}
 _DEFAULT_QUEUE = Path("width_queue.txt")
 _MOST_JOBS = 4_096
 
@@ -155,13 +156,21 @@ def main(argv: Argv = None) -> int:
     return Scheduler(queue, _TRAINERS, flags.log_dir, _slots(flags)).drain()
 
 
-def run_lines(lines: Sequence[str], jobs: int | None, gpus: str | None) -> int:
-    """For scripts that make their own queue. All output goes to stderr."""
+def queue_line(run: Planned) -> str:
+    """A line that names no script goes to the first trainer."""
+    script = [] if run.script == ClampSettings.script else [run.script]
+    off = {field.name for field in fields(run.settings) if field.default is False}
+    flags = {name: value for name, value in run.flags.items() if value or name not in off}
+    return shlex.join([*script, *as_words(flags)])
+
+
+def train(runs: Sequence[Planned], jobs: int | None, gpus: str | None) -> int:
+    """For scripts that plan their own runs. All output goes to stderr."""
     given = {"jobs": jobs, "gpus": gpus}
     options = [f"--{name}={value}" for name, value in given.items() if value is not None]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         queue = Path(folder, "queue.txt")
-        queue.write_text("\n".join(lines), encoding="utf-8")
+        queue.write_text("\n".join(map(queue_line, runs)), encoding="utf-8")
         return main([str(queue), *options])
 
 

@@ -11,7 +11,7 @@ from conftest import TINY
 
 import clamp_gen
 from normlab.clamp.settings import ClampSettings
-from normlab.cli import parse_flags, parse_flags_quickly
+from normlab.cli import parse_each_flag, parse_flags
 
 NEW_MATHS = "the maths changed: if that is meant, raise `recipe` in normlab/clamp/settings.py"
 GROKS = "--p 7 --op mul --train_frac 0.98 --d_hid 32 --d_emb 8 --lr 0.01 --log_every 10"
@@ -115,7 +115,7 @@ def test_tags_are_equal_exactly_when_settings_are():
         words += rng.sample(["--steps 9", "--threads 2", "--engine plain", "--log_dir x"], 2)
         rng.shuffle(words)
         argv = " ".join(words).split()
-        settings = parse_flags_quickly(ClampSettings, argv)
+        settings = ClampSettings(**parse_each_flag(ClampSettings, argv))
         assert tags.setdefault(tuple(values.values()), settings.tag) == settings.tag
         if rng.random() < 0.02:
             assert settings == parse_flags(ClampSettings, argv)

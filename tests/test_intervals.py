@@ -16,10 +16,13 @@ import width_summarize
 from benchmarks.interval_coverage import sweeps_with_an_interval
 from normlab import worker
 from normlab.clamp.analysis import claims, intervals
-from normlab.clamp.analysis.search import Search
-from normlab.clamp.analysis.sweep import no_runs
+from normlab.clamp.analysis.search import Search, complete
 from normlab.clamp.settings import ClampSettings
-from normlab.cli import parse_flags_quickly
+from normlab.cli import parse_each_flag
+
+NO_RUNS = pd.DataFrame(
+    columns=["variant", "N", "eps", "seed", "T", "censored", "status", "wc_50", "init_norm"]
+)
 
 
 def test_the_t_interval_is_scipys_from_each_end():
@@ -71,9 +74,12 @@ def test_the_summary_gives_intervals_and_the_figure_draws_them(capsys):
     ]
 
 
-def pretend_to_run(line, knee_of, groks_below=140):
+def settings_of(changes):
+    return ClampSettings(**complete(changes, {"clamp": "total"}))
+
+
+def pretend_to_run(settings, knee_of, groks_below=140):
     """The settings, and T if the budget allows it."""
-    settings = parse_flags_quickly(ClampSettings, line.split())
     slowed = settings.eps > 1e-16 and (settings.norm or 0) > knee_of(settings)
     steps = 1000 * (4 if slowed else 1) if (settings.norm or 0) < groks_below else math.inf
     return settings, steps if steps <= settings.steps else None
@@ -85,12 +91,12 @@ def test_the_search_ends_with_every_knee_bracketed(case):
     centre = [rng.uniform(20, 130), rng.uniform(80, 90), 500][case % 3]
     knees = [rng.gauss(centre, 2) for _ in range(3)]
     width, cap = rng.choice([1, 3]), rng.choice([None, 3])
-    search = Search("--clamp total", "--clamp none", 1e-8, 1e-16, 3, width, cap=cap)
-    runs, done = no_runs(), []
-    while lines := search.next_lines(runs[runs["N"] > 0], runs[runs["N"] == 0]):
+    search = Search(1e-8, 1e-16, 3, width, cap=cap)
+    runs, done = NO_RUNS, []
+    while lines := search.next_runs(runs[runs["N"] > 0], runs[runs["N"] == 0]):
         assert len(done) < 80
         for line in lines:
-            run, steps = pretend_to_run(line, lambda run: knees[run.seed])
+            run, steps = pretend_to_run(settings_of(line), lambda run: knees[run.seed])
             row = {"variant": "ref", "N": run.norm or 0, "eps": run.eps, "seed": run.seed}
             row |= {"T": steps or run.steps, "censored": int(not steps), "status": "finished"}
             done.append(row | {"wc_50": 85, "init_norm": 80})
@@ -106,11 +112,11 @@ def test_the_search_ends_with_every_knee_bracketed(case):
 @pytest.mark.parametrize("init_norm", [39.6, 40, 40.5])
 @pytest.mark.parametrize("groks_under", [36, 0])
 def test_the_search_goes_down_from_a_guess_at_which_nothing_groks(init_norm, groks_under):
-    search = Search("--clamp total", "--clamp none", 1e-8, 1e-16, seeds=2)
-    runs, done = no_runs(), []
-    while lines := search.next_lines(runs[runs["N"] > 0], runs[runs["N"] == 0]):
+    search = Search(1e-8, 1e-16, seeds=2)
+    runs, done = NO_RUNS, []
+    while lines := search.next_runs(runs[runs["N"] > 0], runs[runs["N"] == 0]):
         for line in lines:
-            run = parse_flags_quickly(ClampSettings, line.split())
+            run = settings_of(line)
             norm = run.norm or 0
             groks, slowed = 0 < norm < groks_under, norm > 30.3 and run.eps == 1e-8
             row = {"variant": "ref", "N": norm, "eps": run.eps, "seed": run.seed}
@@ -125,7 +131,8 @@ def test_the_search_goes_down_from_a_guess_at_which_nothing_groks(init_norm, gro
 
 def write_logs(lines, knee_of):
     for line in lines:
-        run, steps = pretend_to_run(line, knee_of)
+        settings = ClampSettings(**parse_each_flag(ClampSettings, line.split()))
+        run, steps = pretend_to_run(settings, knee_of)
         flags = run.config() | {"folder": run.log_dir}
         made_up_log(steps, last=None if steps else run.steps, **flags)
     return 0
@@ -145,10 +152,10 @@ def test_suggestions_go_from_a_free_run_to_five_seeds(capsys):
 
 
 def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
-    def run_lines(lines, jobs, gpus):
-        return write_logs(lines, lambda run: 80 + 2 * run.temp + 0.5)
+    def train(runs, jobs, gpus):
+        return write_logs(map(worker.queue_line, runs), lambda run: 80 + 2 * run.temp + 0.5)
 
-    monkeypatch.setattr(worker, "run_lines", run_lines)
+    monkeypatch.setattr(worker, "train", train)
     studies = ["--studies", "temp", "protocol"]
     assert knee_controls.main([*studies, "--report_only"]) == 2
     assert knee_controls.main([*studies, "--dry_run"]) == 0 and not list(Path().iterdir())
@@ -172,9 +179,10 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
 def test_scores_against_scipy_and_by_hand():
     rng = np.random.default_rng(0)
     x, y = pd.Series(rng.normal(size=9)), pd.Series(rng.normal(size=9))
-    fit = stats.linregress(x, y)
-    ends = stats.t.interval(0.95, 7, fit.slope, fit.stderr)
-    assert claims.slope(x, y) == pytest.approx((fit.slope, *ends))
+    # Residuals of -1/3, 2/3 and -1/3 give a standard error of sqrt(1/3), and t is 12.706.
+    margin = 12.706205 * math.sqrt(1 / 3)
+    fit = claims.slope(pd.Series([0, 1, 2]), pd.Series([0, 2, 2]))
+    assert fit == pytest.approx((1, 1 - margin, 1 + margin))
     right, ordered = claims.ordering(x, y)
     assert 2 * right / ordered - 1 == pytest.approx(stats.kendalltau(x, y).statistic)
     knees = pd.Series([2.0, 4, 6])
@@ -182,6 +190,5 @@ def test_scores_against_scipy_and_by_hand():
     assert claims.prediction_error(knees, knees * 0 + 1) == pytest.approx(math.sqrt(6))  # 3, 0, 3
 
     pairs = pd.DataFrame({"T": [1] * 4 + [2] * 5, "T_base": 1, "censored": 0, "censored_base": 0})
-    values = x.round()
-    wins = stats.mannwhitneyu(values[:4], values[4:]).statistic
-    assert claims.separation(pairs, values) == pytest.approx(wins / 20)
+    values = pd.Series([2, 3, 3, np.inf, 1, 1, 3, 4, np.inf])  # wins: 2, 2.5, 2.5 and 4.5
+    assert claims.separation(pairs, values) == pytest.approx(11.5 / 20)

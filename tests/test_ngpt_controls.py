@@ -11,16 +11,21 @@ from scipy import stats
 
 import ngpt_controls
 from normlab import worker
-from normlab.cli import parse_flags_quickly
-from normlab.ngpt.analysis import estimates, verdicts
+from normlab.cli import parse_each_flag
+from normlab.ngpt.analysis import estimates, reports, verdicts
 from normlab.ngpt.settings import NGPTSettings
+from normlab.runs.settings import Planned
 
 
-def made_up_runs(lines, *_):
-    for line in lines:
-        run = parse_flags_quickly(NGPTSettings, shlex.split(line)[1:])
+def made_up_runs(planned, *_):
+    for line in map(worker.queue_line, planned):
+        run = NGPTSettings(**parse_each_flag(NGPTSettings, shlex.split(line)[1:]))
         loss = 1.2 + 0.01 * run.seed + (run.arch == "gpt") * abs(run.lr - 0.003) / 10
-        loss += (run.arch == "raw_residual") * {4: 0.14, 12: 2}.get(run.depth, 0)
+        loss += (
+            1 / run.heads
+            - 1 / 8
+            + (run.arch == "raw_residual") * {4: 0.14, 12: 2}.get(run.depth, 0)
+        )
         rows = pd.DataFrame({"epoch": range(1, 101), "step": range(10, 1001, 10)})
         rows[verdicts.LOSSES] = loss
         run.log_dir.mkdir(parents=True, exist_ok=True)
@@ -39,7 +44,7 @@ def made_up_runs(lines, *_):
 
 
 def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
-    monkeypatch.setattr(worker, "run_lines", made_up_runs)
+    monkeypatch.setattr(worker, "train", made_up_runs)
     assert ngpt_controls.main(["--report_only"]) == 2
     assert ngpt_controls.main(["--dry_run"]) == 0 and not list(Path().iterdir())
     assert len(capsys.readouterr().out.splitlines()) == 9 + 6 + 9 + 5 + 5 + 2
@@ -60,8 +65,21 @@ def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
     assert set(search["verdict"]) == {"missing", "no baseline"}
 
 
+def test_a_new_study_may_vary_any_setting(monkeypatch):
+    runs = [{"arch": arch, "heads": n, "seed": 0} for arch in ("simple", "gpt") for n in (2, 8)]
+    new = reports.study("Do heads matter?", reports.table_only, runs)
+    monkeypatch.setitem(ngpt_controls._STUDIES, "heads", new)
+    monkeypatch.setattr(worker, "train", made_up_runs)
+    assert ngpt_controls.main(["--studies", "heads"]) == 0
+    table = pd.read_csv("results/ngpt_controls.csv").sort_values(["over_simple", "heads"])
+    assert table["heads"].tolist() == [2, 8, 2, 8]
+    assert table["over_simple"].tolist() == pytest.approx([0, 0, 0.0007, 0.0007])
+    page = Path("results/ngpt_controls/heads/table.md").read_text()
+    assert "heads |" in page and "logs/ngpt, logs/ngpt_controls/heads." in page
+
+
 def test_another_studys_logs_make_no_report(capsys):
-    made_up_runs(["ngpt_train.py --width=32 --depth=8"])
+    made_up_runs([Planned("ngpt_train.py", NGPTSettings(), {"width": 32, "depth": 8})])
     assert ngpt_controls.main(["--report_only", "--studies", "scale"]) == 2
     assert "no logs of these studies" in capsys.readouterr().err and not Path("results").exists()
 

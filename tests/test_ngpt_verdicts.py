@@ -56,7 +56,11 @@ def test_verdicts(changed, results):
 
 def test_a_run_is_ok_or_names_its_flags():
     runs = [run((1, 1), 1), run((1, 1), 3, val_loss=[1]), run((1, 1), 1, status="missing")]
-    assert verdicts.run_verdicts(pd.DataFrame(runs)) == ["ok", "spike stall", "missing"]
+    assert list(verdicts.with_verdicts(pd.DataFrame(runs))["verdict"]) == [
+        "ok",
+        "spike stall",
+        "missing",
+    ]
 
 
 def test_one_cell_tests_neither_depth_nor_width():

@@ -56,6 +56,7 @@ def test_the_public_names_keep_their_arguments():
         "NGPTSettings": FLAGS["ngpt_train"],
         "load_weights": "path",
         "read_logs": "folders",
+        "read_runs": "folders",
     }
     assert set(normlab.__all__) == set(kept)
     for name, arguments in kept.items():

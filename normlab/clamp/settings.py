@@ -48,6 +48,7 @@ class ClampSettings:
 
     experiment: ClassVar[str] = "clamp"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
+    script: ClassVar[str] = "clamp_gen.py"
     size_flags: ClassVar[str] = "--p, --d_hid or --d_emb"
 
     p: int = 97
@@ -155,6 +156,10 @@ class ClampSettings:
     @property
     def nparam(self) -> int:
         return count_parameters(self.p, self.d_hid, self.d_emb)
+
+    @property
+    def work(self) -> float:
+        return self.n_train * self.p * self.d_hid
 
     def eps_at(self, step: int) -> float:
         """Of the update that follows `step` others."""

@@ -41,6 +41,7 @@ class NGPTSettings:
 
     experiment: ClassVar[str] = "ngpt"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
+    script: ClassVar[str] = "ngpt_train.py"
     size_flags: ClassVar[str] = "--batch_size, --context, --width, --depth or --threads"
 
     arch: Arch = "simple"
@@ -141,6 +142,10 @@ class NGPTSettings:
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
+
+    @property
+    def work(self) -> float:
+        return self.width**1.5 * self.depth * self.steps
 
     @property
     def warmup_steps(self) -> int:

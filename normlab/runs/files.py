@@ -102,7 +102,7 @@ def inspect(settings: Settings, script: str) -> tuple[State, Record]:
     try:
         require(record_path.exists(), f"{log} has no record")
         record = read_record(record_path)
-        _check_origin(record, settings, script, log)
+        check_origin(record, settings, script, log)
         if record["status"] == "running":
             return "unfinished", record
         # Parsing takes 5 ms a log, and is needed only for one that is not as its run left it.
@@ -113,7 +113,7 @@ def inspect(settings: Settings, script: str) -> tuple[State, Record]:
     return ("unfinished" if state == "finished" and settings.extends(record) else state), record
 
 
-def _check_origin(record: Record, settings: Settings, script: str, log: Path) -> None:
+def check_origin(record: Record, settings: Settings, script: str, log: Path) -> None:
     require(
         (record["experiment"], record["recipe"]) == (settings.experiment, settings.recipe),
         f"{log} comes from {record['experiment']} recipe {record['recipe']}, "

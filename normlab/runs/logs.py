@@ -10,7 +10,7 @@ from normlab.cli import UserError, require
 from normlab.runs.files import Record, State, read_log, read_record, state_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Log:
     path: Path
     rows: pd.DataFrame

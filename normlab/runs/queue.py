@@ -11,7 +11,7 @@ from pathlib import Path
 
 import bracex
 
-from normlab.cli import UserError, parse_flags_quickly, require
+from normlab.cli import UserError, parse_each_flag, require
 from normlab.runs.settings import Settings
 
 MOST_RUNS = 100_000
@@ -166,7 +166,7 @@ def _job(words: list[str], queue_dir: Path, trainers: Trainers, log_dir: Path | 
     if script not in trainers:
         folders = re.findall("\0--log[_-]dir[=\0]([^\0]+)", "\0".join(["", *args]))
         return Job(script, tuple(args), None, Path(["logs", *folders][-1]).resolve())
-    settings = parse_flags_quickly(trainers[script], args)
+    settings = trainers[script](**parse_each_flag(trainers[script], args))
     return Job(script, tuple(args), settings, settings.log_dir.resolve())
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, get_args
+from typing import Any, ClassVar, NamedTuple, Protocol, get_args
 
 from normlab.cli import require
 
@@ -19,6 +19,7 @@ class Settings(Protocol):
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     experiment: ClassVar[str]
     recipe: ClassVar[int]
+    script: ClassVar[str]  # the file name of the trainer
     size_flags: ClassVar[str]  # those to lower when memory runs out
 
     @property
@@ -36,6 +37,10 @@ class Settings(Protocol):
     @property
     def force(self) -> bool: ...
 
+    @property
+    def work(self) -> float:
+        """Roughly in proportion to the run's time, so that long runs can start first."""
+
     def fetch(self) -> None:
         """Download what the run needs, for a machine that cannot."""
 
@@ -46,12 +51,37 @@ class Settings(Protocol):
         """Whether these settings ask for more of a run that has finished."""
 
 
+class Planned(NamedTuple):
+    """A run that is yet to be handed to the worker."""
+
+    script: str
+    settings: Settings
+    flags: Mapping[str, Any]  # those that were chosen; the worker may still choose a device
+
+    def covers(self, other: Settings) -> bool:
+        return self.settings.steps >= other.steps
+
+
 def spell(value: object) -> str:
     """A value as tags write it: `%g` where that loses nothing."""
     if isinstance(value, float):
         short = f"{value + 0.0:g}"  # -0.0 + 0.0 is 0.0
         return short if float(short) == value else repr(value)
     return str(value)
+
+
+def as_words(flags: Mapping[str, Any]) -> list[str]:
+    """Settings as a command line has them."""
+    words = []
+    for name, value in flags.items():
+        values = [spell(one) for one in (value if isinstance(value, list | tuple) else [value])]
+        if isinstance(value, bool):  # a flag whose default is true is turned off as --no_NAME
+            words.append(f"--{name}" if value else f"--no_{name}")
+        elif len(values) == 1 and values[0].startswith("-"):
+            words.append(f"--{name}={values[0]}")
+        else:
+            words += [f"--{name}", *values]
+    return words
 
 
 def check_ranges(settings: Settings, limits: Mapping[str, tuple[float, float]]) -> None:

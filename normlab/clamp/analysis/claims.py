@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
+from scipy import stats
 
 from normlab.clamp.analysis import intervals, knee
 from normlab.clamp.analysis.intervals import Interval
@@ -22,11 +22,9 @@ def slope(x: pd.Series, y: pd.Series) -> Interval:
     """Of the least-squares line, with its 95% interval."""
     if len(x) < 3 or x.nunique() < 2:
         return Interval()
-    x, y = x - x.mean(), y - y.mean()
-    fitted = (x @ y) / (x @ x)
-    error = math.sqrt(((y - fitted * x) ** 2).sum() / (len(x) - 2) / (x @ x))
-    margin = stdtrit(len(x) - 2, 0.975) * error
-    return Interval(fitted, fitted - margin, fitted + margin)
+    fit = stats.linregress(x.astype(float), y.astype(float))
+    margin = stats.t.ppf(0.975, len(x) - 2) * fit.stderr
+    return Interval(fit.slope, fit.slope - margin, fit.slope + margin)
 
 
 def ordering(x: pd.Series, y: pd.Series) -> tuple[int, int]:
@@ -39,9 +37,10 @@ def ordering(x: pd.Series, y: pd.Series) -> tuple[int, int]:
 def separation(pairs: pd.DataFrame, values: pd.Series) -> float:
     """The chance that a slowed run has a smaller value than one that is not. Ties count half."""
     below, above = intervals.sides(pairs)
-    slowed, others = values[above].to_numpy(float)[:, None], values[below].to_numpy(float)
-    wins = (slowed < others) + (slowed == others) / 2
-    return wins.mean() if wins.size else math.nan
+    if not below.any() or not above.any():
+        return math.nan
+    wins = stats.mannwhitneyu(values[below].astype(float), values[above].astype(float)).statistic
+    return wins / (below.sum() * above.sum())
 
 
 def timing_scores(pairs: pd.DataFrame) -> dict[str, float]:

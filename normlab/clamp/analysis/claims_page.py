@@ -16,7 +16,7 @@ _PREDICTORS = {"W_c(0.5)": "wc_50", "W_c(0.99)": "wc_99", "init norm": "init_nor
 _PAGE = """\
 # The original study's claims, scored
 
-Written by `knee_controls.py`. Square brackets hold 95% intervals.
+{provenance} Square brackets hold 95% intervals.
 
 ## What predicts the knee
 
@@ -42,29 +42,34 @@ columns give the chance that a slowed run has an earlier crossing / T, or a smal
 Values at the low end of the seeds' brackets, then at the high end. T is the baseline's, and
 crossing / T a median. The slopes are against N, in steps per norm unit, over pairs that crossed.
 
-{sides}
-"""
+{sides}"""
 
 
 def markdown(runs: pd.DataFrame, groups: Mapping[str, Sequence[Condition]]) -> str:
     so_far: list[pd.Series] = []
     predictors: list[Row] = []
-    timing, sides = [], []
+    timing, sides, folders = [], [], set()
     for title, group in groups.items():
         pooled = []
         for condition in group:
-            so_far.append(summary := pd.Series(condition.summary(runs)))
+            summary = pd.Series(condition.summary(runs))
+            so_far.append(summary)
+            for part in condition.runs(runs):
+                folders |= set(part["folder"])
             if condition.free_wd == 1:  # the others share ref's pairs
                 pairs = condition.pairs(runs)
                 distance = (pairs["N"] - summary["knee_mean"]).abs()
                 where = distance.le(_NEAR).map({True: "near", False: "far"})
                 pooled.append(pairs.assign(place=where.mask(distance.isna(), "no knee")))
                 sides.append(_sides_row(summary, pairs))
-        predictors += _predictor_rows("+ " * bool(predictors) + title, pd.DataFrame(so_far))
-        for place, pairs in pd.concat(pooled, ignore_index=True).groupby("place") if pooled else ():
-            timing.append(_timing_row(title, str(place), pairs))
+        predictors += _predictor_rows(f"+ {title}" if predictors else title, pd.DataFrame(so_far))
+        if pooled:
+            for place, pairs in pd.concat(pooled, ignore_index=True).groupby("place"):
+                timing.append(_timing_row(title, str(place), pairs))
     parts = {"predictors": predictors, "timing": timing, "sides": sides}
-    return _PAGE.format(near=_NEAR, knee=knee, **{k: tables.render(v) for k, v in parts.items()})
+    rendered = {name: tables.render(rows) for name, rows in parts.items()}
+    provenance = tables.provenance("knee_controls.py", folders)
+    return _PAGE.format(near=_NEAR, knee=knee, provenance=provenance, **rendered)
 
 
 def _predictor_rows(title: str, summaries: pd.DataFrame) -> list[Row]:

@@ -1,58 +1,76 @@
 """A condition of a control study: which runs are its own, what it still needs, and its knee."""
 
+import functools
 import math
-import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from normlab.clamp.analysis import intervals, knee
-from normlab.clamp.analysis.search import Search
-from normlab.clamp.analysis.sweep import finished
-from normlab.clamp.analysis.variants import Config, config_from_flags, queue_flags, variant_name
+from normlab.clamp.analysis.measures import config_of
+from normlab.clamp.analysis.search import Changes, Search, complete
+from normlab.clamp.analysis.sweep import by_variant, finished
+from normlab.clamp.analysis.variants import variant_name
+from normlab.clamp.settings import ClampSettings
+from normlab.study import Runs
 
 BASELINE_EPS = 1e-16
 _WIDTH = 3  # of a seed's bracket, in norm units
 _CAP = 3  # a bracket needs only a bound, so a slowed run stops at this many times its partner's T
 
 
+@functools.lru_cache(maxsize=1)
+def sweep_of(so_far: Runs) -> pd.DataFrame:
+    """The trainer's own runs by variant, which is what a condition's methods take."""
+    ours = so_far.table[so_far.table["script"] == ClampSettings.script]
+    runs, notes = by_variant(ours, eps=None)
+    so_far.notes += notes
+    return runs
+
+
 @dataclass(frozen=True)
 class Condition:
-    """The ref model with these flags. Methods take the table of all runs from `read_sweep`."""
+    """The ref model with some other settings."""
 
     name: str
-    flags: str = ""
+    changes: Changes = field(default_factory=dict)
     eps: float = 1e-8
     free_wd: float = 1  # clamped runs have none, so this moves only W_c
     highest: float = math.inf  # the largest norm to try
     seeds: int = 3
 
     @property
-    def _config(self) -> Config:
-        return config_from_flags(shlex.split(f"--clamp total --norm 1 {self.flags}"))
+    def variant(self) -> str:
+        clamped: Changes = {"clamp": "total", "norm": 1, **self.changes}
+        return variant_name(config_of(ClampSettings(**clamped)))
 
-    def _runs(self, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The clamped and the free."""
-        own = runs[(runs["variant"] == variant_name(self._config)) & (runs["seed"] < self.seeds)]
+    @property
+    def is_ref(self) -> bool:
+        ref = Condition("ref")
+        return (self.variant, self.eps, self.free_wd) == (ref.variant, ref.eps, ref.free_wd)
+
+    def runs(self, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Its own: the clamped, and the free."""
+        own = runs[(runs["variant"] == self.variant) & (runs["seed"] < self.seeds)]
         free = own["clamp"] == "none"
         return (
             own[~free & own["eps"].isin([self.eps, BASELINE_EPS]) & (own["N"] <= self.highest)],
             own[free & (own["eps"] == self.eps) & (own["wd"] == self.free_wd)],
         )
 
-    def next_lines(self, runs: pd.DataFrame) -> list[str]:
-        flags = queue_flags(self._config), queue_flags(self._config, free_wd=self.free_wd)
-        search = Search(*flags, self.eps, BASELINE_EPS, self.seeds, _WIDTH, self.highest, _CAP)
-        return search.next_lines(*self._runs(runs))
+    def next_runs(self, runs: pd.DataFrame) -> list[Changes]:
+        search = Search(self.eps, BASELINE_EPS, self.seeds, _WIDTH, self.highest, _CAP)
+        clamped = {"clamp": "total"} | self.changes
+        return [complete(run, clamped, self.free_wd) for run in search.next_runs(*self.runs(runs))]
 
     def pairs(self, runs: pd.DataFrame) -> pd.DataFrame:
-        return knee.timing(finished(self._runs(runs)[0]), self.eps, BASELINE_EPS)
+        return knee.timing(finished(self.runs(runs)[0]), self.eps, BASELINE_EPS)
 
     def summary(self, runs: pd.DataFrame) -> dict[str, Any]:
         """Its intervals, and what the runs at the two ends of each seed's bracket looked like."""
-        pairs, free = self.pairs(runs), finished(self._runs(runs)[1], free=True)
+        pairs, free = self.pairs(runs), finished(self.runs(runs)[1], free=True)
         by_seed = intervals.brackets(pairs)
         row = {"condition": self.name, **intervals.estimates(by_seed, free)}
         for seed, ends in by_seed.reindex(range(self.seeds)).iterrows():

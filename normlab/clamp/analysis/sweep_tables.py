@@ -86,6 +86,9 @@ def main_row(variant: Any) -> Row:
     at_below = (
         f"{cell(variant.last_below)} ({ratio_cell(variant.below_ratio, variant.below_bound)})"
     )
+    grid_knee = at_knee if found else "none"
+    if variant.provisional:
+        grid_knee += ", provisional"
     least_grad = variant.below_min_grad_rms, variant.knee_min_grad_rms
     logit_std = variant.below_logit_std, variant.knee_logit_std
     return {
@@ -95,8 +98,7 @@ def main_row(variant: Any) -> Row:
         "W_c(0.5)": cell(variant.wc_50, ".1f"),
         "W_c(0.99)": cell(variant.wc_99, ".1f"),
         "free T": time_cell(variant.free_T, variant.free_censored == 1),
-        "grid knee (ratio)": (at_knee if found else "none")
-        + (", provisional" * variant.provisional),
+        "grid knee (ratio)": grid_knee,
         "last below": at_below if below else "none",
         "knee/W_c(0.5)": cell(variant.knee_over_wc_50, ".2f"),
         "knee/W_c(0.99)": cell(variant.knee_over_wc_99, ".2f"),
@@ -110,6 +112,7 @@ def timing_row(pair: Any) -> Row:
     """From a row of `knee.timing`."""
     no_crossing = "did not cross" if pair.logged else "gradients not logged"
     crossed = pd.notna(pair.step_grad_cross)
+    sign = "<" if crossed and pair.censored_base else ""
     return {
         "variant": pair.variant,
         "N": cell(pair.N),
@@ -118,8 +121,7 @@ def timing_row(pair: Any) -> Row:
         f"T({spell(pair.eps_base)})": time_cell(pair.T_base, pair.censored_base),
         "ratio": ratio_cell(pair.ratio, pair.bound),
         "crossing": cell(pair.step_grad_cross) if crossed else no_crossing,
-        f"crossing / T({spell(pair.eps_base)})": "<" * int(crossed and pair.censored_base)
-        + cell(pair.lateness, ".2f"),
+        f"crossing / T({spell(pair.eps_base)})": sign + cell(pair.lateness, ".2f"),
         "timing rule": cell(pair.rule, "s"),
     }
 

@@ -42,8 +42,8 @@ def alphas(runs: pd.DataFrame) -> pd.DataFrame:
     """A row for each learned alpha of each finished run."""
     rows = [
         (run.alpha_init, run.depth, ("attention", "mlp")[int(name[-1])], value)
-        for run in runs.dropna(subset="gains").itertuples()
-        for name, value in run.gains.items()
+        for run in runs[runs["status"] == "finished"].itertuples()
+        for name, value in run.log.record["outcome"].get("gains", {}).items()
         if ".alphas." in name
     ]
     return pd.DataFrame(rows, columns=["alpha_init", "depth", "sub", "alpha"])

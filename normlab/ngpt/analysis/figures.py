@@ -1,7 +1,6 @@
 """The grid's two figures."""
 
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -37,17 +36,19 @@ def depth_figure(runs: pd.DataFrame) -> Figure:
     return figure
 
 
-def curves_figure(
-    runs: pd.DataFrame, logs: Mapping[str, pd.DataFrame], warmup_steps: int
-) -> Figure:
-    """`logs` holds each run's rows, by tag."""
+def with_rows(runs: pd.DataFrame) -> list[Any]:
+    """Those that have logged something, as named tuples."""
+    return [run for run in runs.dropna(subset="log").itertuples() if len(run.log.rows)]
+
+
+def curves_figure(runs: pd.DataFrame, warmup_steps: int) -> Figure:
     figure, axes = plot.panels(runs["width"].nunique(), size=(3.4, 3.2))
     depths = sorted(set(runs["depth"]))
     colours = dict(zip(depths, plot.colours(len(depths)), strict=True))
     for ax, (width, own) in zip(axes, runs.groupby("width"), strict=True):
         ax.axvspan(0, warmup_steps, **_SHADE)
-        for run in own[own["tag"].isin(logs)].itertuples():
-            rows, style = logs[run.tag], "-" if run.status == "finished" else ":"
+        for run in with_rows(own):
+            rows, style = run.log.rows, "-" if run.status == "finished" else ":"
             ax.plot(
                 rows["step"],
                 rows["val_loss"],

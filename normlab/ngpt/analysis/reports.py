@@ -1,18 +1,18 @@
-"""The tables and figures of each nGPT control study, from its runs and their logs by tag."""
+"""nGPT's control studies: what each report is given, and the reports."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, get_args
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
 
 import pandas as pd
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from normlab import plot
-from normlab.ngpt.analysis import estimates, figures
+from normlab.ngpt.analysis import estimates, figures, verdicts
 from normlab.ngpt.settings import Arch
+from normlab.runs.settings import MACHINE_FLAGS, spell
+from normlab.study import Changes, Report, Runs, Study
 from normlab.tables import Row, cell
-
-Logs = Mapping[str, pd.DataFrame]
 
 _COLOURS = dict(zip(get_args(Arch), plot.PALETTE, strict=False))
 _LOSS = "loss (nats per character)"
@@ -23,18 +23,44 @@ _BASELINES = {
 _AFTER_WARMUP = "epoch > epoch.max() / 10"
 
 
-class Report(NamedTuple):
-    tables: dict[str, list[Row]]  # by caption
-    figures: dict[str, Figure]  # by file name
+def study(
+    question: str,
+    report: Callable[[pd.DataFrame], Report],
+    runs: Sequence[Changes] | Callable[[Runs], Sequence[Changes]],
+) -> Study:
+    """`runs` may depend on those so far. `report` gets a row for each, with its verdict."""
+    needs = runs if callable(runs) else lambda _: runs
+    return Study(question, needs, lambda so_far: report(judged(needs(so_far), so_far)))
 
 
-def _run_table(
-    runs: pd.DataFrame, *settings: str, gap: str = "over_simple"
-) -> dict[str, list[Row]]:
+def judged(wanted: Sequence[Changes], so_far: Runs) -> pd.DataFrame:
+    """Each run's baseline is seed 0 of the simple arch, with all of its other settings.
+
+    Archs want different learning rates, so it has the usual one, unless the study runs it at this.
+    """
+    by_tag = {so_far.settings(run).tag: run for run in wanted}
+    losses = []
+    for run in by_tag.values():
+        simple = {name: run[name] for name in run if name not in ("arch", "alpha_init", "seed")}
+        if so_far.settings(simple).tag not in by_tag:
+            simple.pop("lr", None)
+        losses.append(so_far.find(so_far.settings(simple)).get("converged_loss", math.nan))
+    return verdicts.beside_simple(verdicts.with_verdicts(so_far.of(wanted)), losses)
+
+
+def varying(runs: pd.DataFrame) -> list[str]:
+    """The settings that differ among these runs."""
+    configs = pd.DataFrame(list(runs["config"])).drop(columns=MACHINE_FLAGS, errors="ignore")
+    return [name for name in configs if configs[name].nunique() > 1]
+
+
+def run_table(runs: pd.DataFrame, gap: str = "over_simple") -> list[str | list[Row]]:
+    """With its caption."""
+    settings = [name for name in varying(runs) if name not in ("width", "depth")]
     rows: list[Row] = [
         {
             "size": f"{run.width} x {run.depth}",
-            **{name: getattr(run, name) for name in settings},
+            **{name: _setting_cell(run, name) for name in settings},
             "nparam": cell(run.nparam, ",.0f"),
             "converged loss": cell(run.converged_loss, ".3f"),
             "least val_loss": cell(run.least_val_loss, ".3f"),
@@ -44,10 +70,20 @@ def _run_table(
         }
         for run in runs.itertuples()
     ]
-    return {f"The runs. `{gap.replace('_', ' ')}` is against {_BASELINES[gap]}.": rows}
+    return [f"The runs. `{gap.replace('_', ' ')}` is against {_BASELINES[gap]}.", rows]
 
 
-def gpt_lr(runs: pd.DataFrame, _: Logs) -> Report:
+def _setting_cell(run: Any, name: str) -> str:
+    if name == "alpha_init" and run.arch not in ("learned_alpha", "full"):
+        return "-"
+    return spell(run.config[name])
+
+
+def table_only(runs: pd.DataFrame) -> Report:
+    return Report(runs, run_table(runs))
+
+
+def gpt_lr(runs: pd.DataFrame) -> Report:
     figure, (ax,) = plot.panels(1, size=(4.5, 3.2))
     gpt = runs[runs["arch"] == "gpt"]
     ax.plot(gpt["lr"], gpt["converged_loss"], "o-", color=_COLOURS["gpt"], label="gpt")
@@ -56,25 +92,26 @@ def gpt_lr(runs: pd.DataFrame, _: Logs) -> Report:
     ax.set(xscale="log", xlim=(runs["lr"].min() / 2, runs["lr"].max() * 2))
     ax.set(xlabel="peak learning rate", ylabel=f"converged {_LOSS}")
     figure.legend(loc="outside lower center", ncols=2)
-    return Report(_run_table(runs, "arch", "lr"), {"figure": figure})
+    return Report(runs, run_table(runs), {"figure": figure})
 
 
-def archs(runs: pd.DataFrame, logs: Logs) -> Report:
+def archs(runs: pd.DataFrame) -> Report:
     repeats = runs.duplicated(["width", "depth", "arch"])
     runs = runs.assign(line=repeats.map({False: "-", True: "--"}))
     sizes = list(runs.groupby(["width", "depth"]))
     curves, axes = plot.panels(len(sizes), size=(3.4, 3.2))
     angles, both = plot.panels(2 * len(sizes), len(sizes), size=(3.4, 2.6))
     for n, ((width, depth), own) in enumerate(sizes):
-        for run in own[own["tag"].isin(logs)].itertuples():
-            rows = logs[run.tag].query(_AFTER_WARMUP)
+        for run in figures.with_rows(own):
+            rows = run.log.rows.query(_AFTER_WARMUP)
             axes[n].plot("step", "val_loss", run.line, data=rows, color=_COLOURS[run.arch])
         axes[n].set(title=f"{width} x {depth}", xlabel="step, after the warm-up")
         axes[n].set(ylabel=f"validation {_LOSS}")
         layers = range(1, depth + 1)
         for ax, sub in zip(both[n :: len(sizes)], ("attention", "mlp"), strict=True):
-            for run in own.dropna(subset="angles").itertuples():
-                turns = [run.angles[f"layers.{layer - 1}.{sub}"] for layer in layers]
+            for run in own[own["status"] == "finished"].itertuples():
+                angles_of = run.log.record["outcome"]["angles"]
+                turns = [angles_of[f"layers.{layer - 1}.{sub}"] for layer in layers]
                 ax.plot(layers, turns, f"o{run.line}", color=_COLOURS[run.arch], markersize=3)
             ax.set(title=f"{width} x {depth}, {sub}", xlabel="layer", xticks=layers)
             ax.set(ylabel="turn of h (degrees)", ylim=(0, None))
@@ -84,16 +121,16 @@ def archs(runs: pd.DataFrame, logs: Logs) -> Report:
             [],
             color=_COLOURS[run.arch],
             linestyle=run.line,
-            label=run.arch + (run.arch == "gpt") * f", lr {run.lr:g}",
+            label=f"gpt, lr {run.lr:g}" if run.arch == "gpt" else run.arch,
         )
         for run in runs.drop_duplicates(["arch", "line"]).itertuples()
     ]
     for figure in (curves, angles):
         figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
-    return Report(_run_table(runs, "arch", "lr"), {"figure": curves, "angles": angles})
+    return Report(runs, run_table(runs), {"figure": curves, "angles": angles})
 
 
-def alpha(runs: pd.DataFrame, _: Logs) -> Report:
+def alpha(runs: pd.DataFrame) -> Report:
     alphas, depths = estimates.alphas(runs), runs["depth"].drop_duplicates().sort_values()
     figure, (ax,) = plot.panels(1, size=(5.5, 3.4))
     ax.plot(depths, 1 / depths, "--", color=plot.GREY, label="1 / L")
@@ -118,38 +155,30 @@ def alpha(runs: pd.DataFrame, _: Logs) -> Report:
         axis.set_ticks(ticks, [f"{tick:g}" for tick in ticks])
     figure.legend(loc="outside right center")
     caption = "The absolute value of alpha at the end, over sub-modules."
-    runs = runs.assign(
-        alpha_init=runs["alpha_init"].astype(str).mask(runs["arch"] == "simple", "-")
-    )
-    return Report(_run_table(runs, "arch", "alpha_init") | {caption: settled}, {"figure": figure})
+    return Report(runs, [*run_table(runs), caption, settled], {"figure": figure})
 
 
-def seeds(runs: pd.DataFrame, _: Logs) -> Report:
+def seeds(runs: pd.DataFrame) -> Report:
     noise, freedom = estimates.seed_noise(runs)
     caption = (
         f"Between seeds, converged loss has a standard deviation of {cell(noise, '.4f')}, pooled "
         f"over sizes ({freedom} degrees of freedom). The 95% intervals assume it for all."
     )
-    differences: list[Row] = [
-        {
-            "width": row.width,
-            "depths": f"{row.deep} less {row.shallow}",
-            "difference": f"{row.difference:+.3f} +- {cell(row.margin, '.3f')}",
-            "past the noise": "-"
-            if not freedom
-            else ("no", "yes")[abs(row.difference) > row.margin],
-        }
-        for row in estimates.depth_differences(runs).itertuples()
-    ]
-    tables = _run_table(runs, "seed") | {caption: differences}
-    return Report(tables, {"figure": figures.depth_figure(runs)})
+    differences: list[Row] = []
+    for pair in estimates.depth_differences(runs).itertuples():
+        row: Row = {"width": pair.width, "depths": f"{pair.deep} less {pair.shallow}"}
+        row["difference"] = f"{pair.difference:+.3f} +- {cell(pair.margin, '.3f')}"
+        is_past = "yes" if abs(pair.difference) > pair.margin else "no"
+        differences.append(row | {"past the noise": is_past if freedom else "-"})
+    page = [*run_table(runs), caption, differences]
+    return Report(runs, page, {"figure": figures.depth_figure(runs)})
 
 
-def scale(runs: pd.DataFrame, logs: Logs) -> Report:
+def scale(runs: pd.DataFrame) -> Report:
     """Training loss beside validation loss, which tells overfitting from instability."""
     figure, axes = plot.panels(2, size=(3.8, 3.2))
-    for run, colour in zip(runs[runs["tag"].isin(logs)].itertuples(), plot.PALETTE, strict=False):
-        rows = logs[run.tag].query(_AFTER_WARMUP)
+    for run, colour in zip(figures.with_rows(runs), plot.PALETTE, strict=False):
+        rows = run.log.rows.query(_AFTER_WARMUP)
         axes[0].plot(rows["step"], rows["train_loss"], color=colour)
         axes[1].plot(
             "step", "val_loss", data=rows, color=colour, label=f"{run.width} x {run.depth}"
@@ -161,4 +190,4 @@ def scale(runs: pd.DataFrame, logs: Logs) -> Report:
     if axes[1].lines:
         figure.legend(loc="outside lower center", ncols=5)
     runs = runs.assign(over_smaller=estimates.over_best_smaller(runs))
-    return Report(_run_table(runs, gap="over_smaller"), {"figure": figure})
+    return Report(runs, run_table(runs, gap="over_smaller"), {"figure": figure})

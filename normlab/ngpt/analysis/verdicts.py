@@ -1,11 +1,13 @@
 """Is nGPT well-behaved? Pure functions over logs, and over a table with a row per run."""
 
 import itertools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from normlab.cli import require
+from normlab.runs.logs import Log
 from normlab.tables import cell
 
 Result = Literal["pass", "fail", "inconclusive", "incomplete", "not tested"]
@@ -15,6 +17,8 @@ CONVERGED_EPOCHS = 10
 DEPTH_PENALTY = 0.04  # the spread between depths that the original study saw
 VAL_RISE, VAL_RISE_EPOCHS, TRAIN_JUMP = 0.15, 3, 0.5
 BEHIND = 0.15
+MEASURES = ["nparam", "converged_loss", "heldout_loss", "verdict", "status"]
+MEASURES += ["least_val_loss", "val_rise", "train_jump", "bigram_loss", "converged_train_loss"]
 
 
 class Verdict(NamedTuple):
@@ -23,17 +27,28 @@ class Verdict(NamedTuple):
     evidence: str
 
 
+def outcome(log: Log) -> dict[str, Any]:
+    """The run's status and, if it has finished, its `measure`."""
+    lacking = ", ".join(name for name in LOSSES if name not in log.rows)
+    require(not lacking or log.rows.empty, f"lacks {lacking}")
+    if log.state != "finished" or not log.record:
+        return {"status": log.state}
+    if not np.isfinite(log.rows[LOSSES]).all(axis=None):
+        return {"status": "diverged"}
+    recorded = isinstance(log.record["outcome"].get("bigram_loss"), float)
+    require(recorded, "has a record that lacks its bigram_loss")
+    return {"status": log.state} | measure(log.rows)
+
+
 def measure(rows: pd.DataFrame) -> dict[str, float]:
     """A finished run's converged loss, and how near it came to a spike."""
     recent_best = rows["val_loss"].shift().rolling(VAL_RISE_EPOCHS, min_periods=1).min()
-    finite = np.isfinite(rows[LOSSES]).all(axis=None)
     return {
         "converged_loss": rows["val_loss"].tail(CONVERGED_EPOCHS).mean(skipna=False),
         "converged_train_loss": rows["train_loss"].tail(CONVERGED_EPOCHS).mean(skipna=False),
         "least_val_loss": rows["val_loss"].min(),
         "val_rise": (rows["val_loss"] - recent_best).max(),
         "train_jump": (rows["max_train_loss"] - rows["train_loss"].shift()).max(),
-        "finite": int(finite),
     }
 
 
@@ -46,22 +61,27 @@ def stalls(runs: pd.DataFrame) -> pd.Series:
     return runs["converged_loss"] >= runs["bigram_loss"]
 
 
-def run_verdicts(runs: pd.DataFrame) -> list[str]:
-    """`ok`, the run's flags, or why it has no result."""
-    return [
-        status if status != "finished" else " ".join(["spike"] * spike + ["stall"] * stall) or "ok"
-        for status, spike, stall in zip(runs["status"], spikes(runs), stalls(runs), strict=True)
-    ]
+def with_verdicts(runs: pd.DataFrame) -> pd.DataFrame:
+    """Adds `verdict`: `ok`, the run's flags, or why it has no result."""
+    runs = runs.reindex(columns=runs.columns.union(MEASURES, sort=False))
+    is_finished = runs["status"] == "finished"
+    numbers = [name for name in MEASURES if name not in ("verdict", "status")]
+    runs[numbers] = runs[numbers].astype(float).where(is_finished)
+    verdict = pd.Series("ok", runs.index).mask(spikes(runs), "spike")
+    verdict = _flagged(verdict, stalls(runs), "stall")
+    return runs.assign(verdict=verdict.where(is_finished, runs["status"]))
 
 
-def beside_simple(runs: pd.DataFrame) -> pd.DataFrame:
-    """Adds `over_simple`, against seed 0 of the simple arch at that size, and the flag `behind`."""
-    simple = runs[(runs["arch"] == "simple") & (runs["seed"] == 0)]
-    losses = simple.groupby(["width", "depth"])["converged_loss"].first().rename("simple")
-    gaps = runs["converged_loss"] - runs.join(losses, on=["width", "depth"])["simple"]
-    flags = runs["verdict"].mask(gaps > BEHIND, runs["verdict"] + " behind").str.removeprefix("ok ")
-    flags = flags.mask((flags == "ok") & gaps.isna() & (runs["arch"] != "simple"), "no baseline")
-    return runs.assign(over_simple=gaps, verdict=flags)
+def beside_simple(runs: pd.DataFrame, simple_losses: list[float]) -> pd.DataFrame:
+    """Adds `over_simple`, against each run's baseline, and the flag `behind`."""
+    gaps = runs["converged_loss"] - np.array(simple_losses, float)
+    verdict = _flagged(runs["verdict"], gaps > BEHIND, "behind")
+    unjudged = (verdict == "ok") & gaps.isna() & (runs["arch"] != "simple")
+    return runs.assign(over_simple=gaps, verdict=verdict.mask(unjudged, "no baseline"))
+
+
+def _flagged(verdict: pd.Series, where: pd.Series, flag: str) -> pd.Series:
+    return verdict.mask(where, verdict + f" {flag}").str.removeprefix("ok ")
 
 
 def cell_losses(runs: pd.DataFrame) -> pd.DataFrame:
@@ -137,7 +157,8 @@ def _unless_any(check: str, culprits: pd.DataFrame, evidence: str) -> Verdict:
     if culprits.empty:
         return Verdict(check, "pass", evidence)
     names = ", ".join(
-        f"{run.width} x {run.depth} seed {run.seed}" + " (diverged)" * (run.status == "diverged")
+        f"{run.width} x {run.depth} seed {run.seed}"
+        + (" (diverged)" if run.status == "diverged" else "")
         for run in culprits.itertuples()
     )
     return Verdict(check, "fail", f"{names}; {evidence}")
