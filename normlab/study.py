@@ -160,6 +160,8 @@ class Runs:
         ranked = table.assign(ended=table["status"] != "unfinished")
         ranked = ranked.sort_values(["ended", "last_step"], kind="stable")
         self._by_tag = {run["tag"]: run for run in ranked.to_dict("records")}
+        # A copy of the trainer that has these folders to itself stands in for it.
+        self._copy = table["script"].iloc[0] if table["script"].nunique() == 1 else None
         self._unreadable = {path.stem: path for path in table.attrs["left_out"]}
 
     def settings(self, changes: Changes) -> Any:
@@ -175,7 +177,8 @@ class Runs:
             return absent
         try:
             if run["log"].record:
-                check_origin(run["log"].record, settings, settings.script, run["log"].path)
+                script = self._copy or settings.script
+                check_origin(run["log"].record, settings, script, run["log"].path)
         except UserError as error:
             self.notes.append(f"left out: {error}")
             return absent | {"status": "unreadable", "folder": run["folder"]}

@@ -11,6 +11,8 @@ from typing import Any, TextIO
 
 INTERRUPTED = 128 + signal.SIGINT
 
+_is_stopping = threading.Event()
+
 
 def end_interrupted(*_: object) -> None:
     """End the process. A shell leaves its loop only for a command that SIGINT itself has killed."""
@@ -26,13 +28,18 @@ def end_interrupted(*_: object) -> None:
 @contextlib.contextmanager
 def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
     """Pass SIGINT, SIGTERM and SIGHUP to `handle`. Under `nohup` the last stays ignored."""
+
+    def caught(number: int, _: object) -> None:
+        _is_stopping.set()
+        handle(number)
+
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
-                before = signal.signal(number, lambda caught, _: handle(caught))
+                before = signal.signal(number, caught)
                 stack.callback(signal.signal, number, before)
         yield
 
@@ -51,7 +58,8 @@ class _Output:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            if error.errno != errno.EIO:
+            # Ctrl-C also ends a `tee`, whose broken pipe must not hide the interrupt.
+            if error.errno != errno.EIO and not _is_stopping.is_set():
                 raise
             discard_output(self._stream)
         return len(text)
@@ -63,6 +71,7 @@ def discard_output(stream: TextIO) -> None:
 
 @contextlib.contextmanager
 def outliving_the_terminal() -> Iterator[None]:
+    _is_stopping.clear()
     # A terminal that has closed already is no longer `isatty`, so files are wrapped as well.
     stdout: Any = _Output(sys.stdout)
     stderr: Any = _Output(sys.stderr)

@@ -48,6 +48,8 @@ def assert_refused(main, flags, capsys, *words):
         ("clamp_gen.py", "settings.eps_at(step)", "1e-6"),
         ("clamp_gen.py", "held, settings.norm", "held, settings.norm * 1.01"),
         ("clamp_gen.py", "settings.eps_at(step)", "1e-8 if step < 80 else 1e-6"),
+        ("clamp_gen.py", "step += 1", "step += 1; model.out.bias.data.zero_()"),
+        ("clamp_gen.py", "step >= settings.clamp_from", "step < 50"),
         ("ngpt_train.py", "(0.9, 0.95)", "(0.9, 0.99)"),
         ("ngpt_train.py", "settings.seed, step)", "settings.seed + 1, step)"),
         ("ngpt_train.py", "(1 + math.cos(", "(1 + math.sin("),
@@ -122,6 +124,13 @@ def test_a_model_with_dropout_goes_on_byte_for_byte(monkeypatch):
     assert ngpt_train.main(flags.split()) == 0
     assert ngpt_train.main(f"{flags} --log_dir twin".split()) == 0
     assert the_log().read_bytes() == the_log("twin").read_bytes()
+
+
+def test_the_check_leaves_a_trainers_own_files_alone():
+    note = "print(step, file=open(settings.log_dir / 'steps.txt', 'a')); step += 1"
+    main = edited_main("clamp_gen.py", ("step += 1", note))
+    assert main(f"{CLAMP} --steps 60".split()) == main(CLAMP.split()) == 0
+    assert Path("logs/steps.txt").read_text().split() == [str(step) for step in range(120)]
 
 
 def test_an_edited_default_is_not_already_finished(capsys):

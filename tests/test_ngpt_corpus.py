@@ -149,11 +149,12 @@ def test_bigram_loss_by_hand():
     assert Data("aab" * 4 + "bab", context=2).bigram_loss() == pytest.approx(expected)
 
 
-OWN = "My own words, which are more than a line long.\nThey go on.\n"
+OWN = "My own words, on two lines.\nI like the Project Gutenberg ebook, and GUTINDEX.ALL.\n"
 HEADER = (
     "The Project Gutenberg EBook of A\n\nThis eBook is for the use of anyone anywhere.\n\n"
     "*** START OF THIS PROJECT GUTENBERG EBOOK A ***\n\n"
 )
+TRIMMED = "Title: A\n\nAuthor: B\n\n*** START OF THIS PROJECT GUTENBERG EBOOK A ***\n\n"
 LICENCE = (
     "\n*** END OF THIS PROJECT GUTENBERG EBOOK A ***\n\nThe Project Gutenberg-tm licence.\n"
     "Subscribe to our email newsletter to hear about new eBooks.\n"
@@ -165,7 +166,9 @@ SMALL_PRINT = (
 )
 
 
-@pytest.mark.parametrize("book", [HEADER + STORY + LICENCE, SMALL_PRINT + STORY])
+@pytest.mark.parametrize(
+    "book", [HEADER + STORY + LICENCE, SMALL_PRINT + STORY, TRIMMED + STORY + LICENCE]
+)
 @pytest.mark.parametrize("order", ["b", "ob", "bo", "obo", "bob", "bb"])
 def test_text_that_is_joined_to_a_book_is_kept(book, order):
     joined = "".join({"b": book, "o": OWN}[letter] for letter in order)

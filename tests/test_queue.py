@@ -141,7 +141,9 @@ def test_a_huge_queue_is_refused(text):
         parse(text)
 
 
-@pytest.mark.parametrize("following", ["--p 11", "ngpt_train.py --width 8", "python clamp_gen.py"])
+@pytest.mark.parametrize(
+    "following", ["--p 11", "{--p=3,--p=5}", "ngpt_train.py --width 8", "python clamp_gen.py"]
+)
 def test_a_commented_out_ending_does_not_swallow_the_next_line(following):
     jobs, (problem,) = parse(f"--p 7 \\\n#  --seed 1\n{following}\n")
     assert not jobs and "line 1" in problem and "remove the backslash" in problem

@@ -40,7 +40,7 @@ def test_ctrl_c_ends_a_shell_loop(when, monkeypatch):
     if when == "importing":
         Path("torch.py").write_text(SLOW_IMPORT)
         monkeypatch.setenv("PYTHONPATH", os.getcwd())
-    run = f"{sys.executable} {ROOT}/clamp_gen.py {FOR_EVER} --seed $s > out 2>&1"
+    run = f"{sys.executable} {ROOT}/clamp_gen.py {FOR_EVER} --seed $s 2> out | tee copy"
     shell, terminal = in_terminal(f"for s in 0 1; do touch seed$s; {run}; done")
     try:
         wait_for(has_logged if when == "training" else Path("importing").exists)

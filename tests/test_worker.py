@@ -100,6 +100,7 @@ def test_status_and_dry_run_change_nothing(capsys):
         ("--sbatch=--tres-per-task=gres/gpu:1", True),
         ("--sbatch=--tres-per-task cpu=2,gres/gpu:a100=1", True),
         ("--sbatch=-G a100:2", True),
+        ("--sbatch=--gpus-per-n=1", True),
         ("--sbatch=--gpus 0", False),
         ("--gres=gpu:0", False),
         ("--partition=gpu", False),

@@ -15,7 +15,15 @@ _MARK = re.compile(
     r"(?:(?:Produced by|E-?text prepared by).*(?:\n.+)*)?",  # the credits
     _FLAGS,
 )
-_TITLE = re.compile(r"\**(?:The )?Project Gutenberg(?:['’]s| E-?book| E-?text)", _FLAGS)
+_TITLE = re.compile(
+    r"(?:\A.*, an? |\**(?:The )?)Project Gutenberg(?:['’]s| E-?book| E-?text)", _FLAGS
+)
+# Of a header that has lost its stock sentences.
+_FIELD = re.compile(
+    r"\ufeff?(?:Title|Author|Translator|Editor|Illustrator|Language|Edition|Credits|"
+    r"(?:Release|Posting) Date|Character set encoding|\[?Last updated):",
+    _FLAGS,
+)
 _HEADER_WORDS = re.compile(
     "This eBook is for the use of anyone|Copyright laws are changing|"
     r"Please take a look at the important information|START\**THE SMALL PRINT",
@@ -28,7 +36,7 @@ _FOOTER_LINES = re.compile(
 )
 _LICENCE_WORDS = re.compile(r"This file should be named|Project Gutenberg(?:-tm|™)", _FLAGS)
 _LICENCE_END = re.compile(
-    r"to\s+hear\s+about\s+new\s+eBooks\.(?:[\s\S]{0,2000}GUTINDEX\.ALL)?"
+    r"to\s+hear\s+about\s+new\s+eBooks\.(?:\s*Each eBook is in a[\s\S]{0,2000}GUTINDEX\.ALL)?"
     r"(?:\s*\*\*\* END: FULL LICENSE \*\*\*)?",
     _FLAGS,
 )
@@ -60,13 +68,16 @@ def _trim(text: str) -> str:
 
 def _before_header(text: str, source: Path) -> str:
     """`text` runs up to a header's last line."""
-    words = _HEADER_WORDS.search(text)
-    end = words.start() if words else len(text)
-    if titles := list(_TITLE.finditer(text, max(0, end - _TITLE_REACH), end)):
+    if words := _HEADER_WORDS.search(text):
+        titles = list(_TITLE.finditer(text, max(0, words.start() - _TITLE_REACH), words.start()))
+        require(titles, _unclear(source, "header begins"))
         # An old header names its book twice, in lines of stars.
         starred = [title for title in titles if title[0].startswith("*")]
         return text[: (starred[0] if starred else titles[-1]).start()]
-    require(not words, _unclear(source, "header begins"))
+    lines = text.split("\n")
+    while lines and (not (last := _trim(lines[-1])) or _FIELD.match(last) or _TITLE.match(last)):
+        lines.pop()
+    text = "\n".join(lines)
     return "" if _is_stray(text, source) else text
 
 

@@ -114,7 +114,7 @@ def _check_one_line(parts: list[str], trainers: Trainers) -> None:
     flags: set[str] = set()
     for number, part in enumerate(parts):
         bare = re.sub(f"[{_DASHES}]", "--", re.sub(_QUOTED, "''", part))
-        own = {name.replace("-", "_") for name in re.findall(r"(?<!\S)--+([a-z][\w-]*)", bare)}
+        own = {name.replace("-", "_") for name in re.findall(r"(?<![^\s{,])--+([a-z][\w-]*)", bare)}
         clues = [f"repeats --{name}" for name in sorted(own & flags)]
         word = next(iter(part.split()), "").strip("'\"")
         is_script = word.endswith(".py") or word in [script.stem for script in trainers]

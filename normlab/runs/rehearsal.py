@@ -7,8 +7,10 @@ rounding. The recent one shows those that begin to matter later, as a schedule's
 
 import copy
 import io
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,8 +27,7 @@ _NO_MATHS = ("/fused", "/foreach")
 # Of the optimiser's state. A saturated run's gradient is largely rounding, whose size does not
 # shrink with it, so each gap is also allowed a share of the first step's value.
 _STATE_TOLERANCE, _STATE_FLOOR = 1e-3, 2e-4
-# Of the weights' move in the first step. Later on, Adam can scale rounding up to a whole step.
-_MOVE_TOLERANCE, _LATE_MOVE_TOLERANCE = 0.01, 2.0
+_MOVE_TOLERANCE, _LATE_MOVE_TOLERANCE, _ERROR_MARGIN = 0.01, 2.0, 10  # of the weights' move
 _WEIGHT_ROUNDING = 1e-6
 
 
@@ -66,9 +67,18 @@ def rehearse(
     train: Callable[[Any, Any], None], settings: Settings, budget: int, before: State | None
 ) -> Witness:
     """The step that `train` takes from this state or, with none, from its own start."""
-    rehearsal, silence = _Rehearsal(settings, budget, before), io.StringIO()
+    with tempfile.TemporaryDirectory() as scratch:  # for files that a user's trainer writes
+        elsewhere = copy.copy(settings)
+        object.__setattr__(elsewhere, "log_dir", Path(scratch))
+        with suppress(FileNotFoundError):  # then it reads files of its own from its log folder
+            return _take_step(train, _Rehearsal(elsewhere, budget, before))
+    return _take_step(train, _Rehearsal(settings, budget, before))
+
+
+def _take_step(train: Callable[[Any, Any], None], rehearsal: _Rehearsal) -> Witness:
+    silence = io.StringIO()
     with redirect_stdout(silence), redirect_stderr(silence), suppress(_Over):
-        train(settings, rehearsal)
+        train(rehearsal.settings, rehearsal)
     return rehearsal.witness
 
 
@@ -91,23 +101,43 @@ def difference(then: Witness, now: Witness, first: Witness) -> str | None:
 
     weights = [path for path in _shapes(old) if path.partition("/")[0] in then["models"]]
     others = [path for path in _shapes(old) if path not in weights]
-    for kind in {_name(path) for path in others}:
-        paths = [path for path in others if _name(path) == kind]
-        floor = _STATE_FLOOR * _rms(_joined(first["after"], paths))
+    if _gradient_differs(old, new, first["after"], others):
+        return "the gradient differs"
+
+    # Adam can scale rounding up to a whole step, so a loose limit holds for all weights together.
+    move = _move(then, weights)
+    if then["before"]["step"] == 0:
+        limits = [(weights, _MOVE_TOLERANCE * move)]
+    else:
+        limits = [(weights, _LATE_MOVE_TOLERANCE * max(move, _move(first, weights)))]
+    # But each tensor must move alike, as closely as the optimiser's state came out alike.
+    if others:
+        error = max(_relative_error(old[path], new[path]) for path in others)
+        limits += [([path], (_ERROR_MARGIN * error + _STATE_TOLERANCE) * move) for path in weights]
+    for paths, limit in limits:
+        gaps = (_joined(new, paths) - _joined(old, paths)).abs()
+        if gaps.quantile(0.75) > limit + _WEIGHT_ROUNDING * _rms(_joined(old, paths)):
+            return "the weights move differently"
+    return None
+
+
+def _gradient_differs(old: Sample, new: Sample, first: Sample, optimizer_paths: list[str]) -> bool:
+    for kind in {_name(path) for path in optimizer_paths}:
+        paths = [path for path in optimizer_paths if _name(path) == kind]
+        floor = _STATE_FLOOR * _rms(_joined(first, paths))
         typical = _rms(_joined(old, paths))  # since one tensor's gradient may cancel to nearly 0
         for path in paths:
             limit = _STATE_TOLERANCE * max(typical, _rms(old[path])) + floor
             if (new[path] - old[path]).abs().median() > limit:
-                return "the gradient differs"
+                return True
+    return False
 
-    if then["before"]["step"] == 0:
-        limit = _MOVE_TOLERANCE * _move(then, weights)
-    else:
-        limit = _LATE_MOVE_TOLERANCE * max(_move(then, weights), _move(first, weights))
-    gaps = (_joined(new, weights) - _joined(old, weights)).abs()
-    if gaps.quantile(0.75) > limit + _WEIGHT_ROUNDING * _rms(_joined(old, weights)):
-        return "the weights move differently"
-    return None
+
+def _relative_error(old: Tensor, new: Tensor) -> float:
+    """That 99 in 100 entries keep within."""
+    return float(
+        ((new - old).abs() / torch.maximum(old.abs(), new.abs())).nan_to_num().quantile(0.99)
+    )
 
 
 def _sample(states: Mapping[str, Any]) -> Sample:

@@ -177,7 +177,7 @@ class Run:
             "versions": {"python": platform.python_version(), **libraries},
             "commit": self._commit,
         }
-        text = json.dumps(record, indent=2, default=lambda tensor: tensor.tolist()) + "\n"
+        text = json.dumps(record, indent=2, default=_as_json) + "\n"
         write_atomically(run_file(self.settings, ".json"), text.encode())
 
 
@@ -230,6 +230,11 @@ def _train_or_stop(run: Run, train: Callable[[Any, Run], None]) -> int:
             error.filename = error.filename or str(run_file(run.settings, ".csv"))
         raise
     return 128 + run.stop_signal if run.stop_signal else int(run.status == "diverged")
+
+
+def _as_json(value: Any) -> Any:
+    require(hasattr(value, "tolist"), f"a run's record cannot hold a {type(value).__name__}")
+    return value.tolist()  # of torch or NumPy
 
 
 def _check_device(name: str) -> None:

@@ -26,8 +26,8 @@ _GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task")
 
 def _requests(options: Sequence[str]) -> dict[str, str]:
     """Of the options that matter here, what sbatch will take from these and from its variables."""
-    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False, allow_abbrev=False)
-    spellings = {"gpus": ["-G"], "clusters": ["-M", "--cluster"]}
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    spellings = {"gpus": ["-G"], "clusters": ["-M"]}
     for name in ("gres", "tres_per_task", "cpus_per_gpu", "clusters", *_GPU_COUNTS):
         flags = [f"--{name.replace('_', '-')}", *spellings.get(name, [])]
         parser.add_argument(*flags, default=os.environ.get(f"SBATCH_{name.upper()}", ""))
