@@ -3,7 +3,7 @@
     python fig_curves.py logs/total88_lr0.001_T1_seed0_wd0{,_eps1e-16}.csv
 
 Draws fig_curves: accuracy, loss, weight norm and gradient against step, with Adam's eps marked;
-or for nGPT runs, losses, learning rate and gradient.
+or for nGPT runs, losses, learning rate and gradient. --columns chooses any other logged values.
 """
 
 import normlab.startup
@@ -12,33 +12,42 @@ import contextlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import pandas as pd
 import tyro
+from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from normlab import plot
 from normlab.clamp.analysis.measures import complete_columns
-from normlab.cli import Argv, UserError, command, parse_flags, require
+from normlab.cli import Argv, UserError, command, parse_flags, require, suggestion
 from normlab.reader import settings_of
 from normlab.runs.logs import Log, load
 
-# Per panel: its label and scale, then the column drawn solid and the one drawn dashed.
-_PANELS: dict[str, list[tuple[str, str, str, str | None]]] = {
+
+class _Panel(NamedTuple):
+    label: str
+    scale: str | None  # None for whichever suits the values
+    solid: str  # columns
+    dashed: str | None = None
+
+
+_PANELS = {
     "test": [  # a clamp run
-        ("accuracy", "linear", "test_acc", "train_acc"),
-        ("loss (nats)", "log", "test_loss", "train_loss"),
-        ("total weight norm", "linear", "norm_total", None),
-        ("grad_rms", "log", "grad_rms", None),
+        _Panel("accuracy", "linear", "test_acc", "train_acc"),
+        _Panel("loss (nats)", "log", "test_loss", "train_loss"),
+        _Panel("total weight norm", "linear", "norm_total"),
+        _Panel("grad_rms", "log", "grad_rms"),
     ],
     "validation": [  # an nGPT run
-        ("loss (nats per character)", "linear", "val_loss", "train_loss"),
-        ("the epoch's worst training loss", "linear", "max_train_loss", None),
-        ("learning rate", "linear", "lr", None),
-        ("the epoch's largest gradient norm", "log", "max_grad_norm", None),
+        _Panel("loss (nats per character)", "linear", "val_loss", "train_loss"),
+        _Panel("the epoch's worst training loss", "linear", "max_train_loss"),
+        _Panel("learning rate", "linear", "lr"),
+        _Panel("the epoch's largest gradient norm", "log", "max_grad_norm"),
     ],
 }
+_FROM_ZERO = ("norm_total", "lr")  # or else a clamped norm's rounding would fill the panel
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,8 @@ class Flags:
 
     logs: Annotated[tuple[Path, ...], tyro.conf.Positional, tyro.conf.arg(metavar="LOG...")]
     """The runs' CSV files."""
+    columns: tuple[str, ...] = ()
+    """Draw these logged columns, a panel each, in place of the usual ones."""
     out_dir: Path = Path("results")
     """Where the figure goes."""
     format: plot.Format = "png"
@@ -60,7 +71,7 @@ def _kind(logs: list[Log]) -> str:
     """The key of `_PANELS` that fits them all."""
     kinds = set()
     for log in logs:
-        fitting = {kind for kind, panels in _PANELS.items() if panels[0][2] in log.rows}
+        fitting = {kind for kind, panels in _PANELS.items() if panels[0].solid in log.rows}
         require(fitting or log.rows.empty, f"{log.path} has neither `test_acc` nor `val_loss`")
         kinds |= fitting
     require(kinds, "these logs have no rows yet")
@@ -68,61 +79,74 @@ def _kind(logs: list[Log]) -> str:
     return kinds.pop()
 
 
+def _chosen_panels(columns: tuple[str, ...], logs: list[Log]) -> list[_Panel]:
+    logged = {name for log in logs for name in log.rows}
+    names = [column.lower().replace(" ", "_") for column in columns]  # as a log is read
+    for name in names:
+        require(name in logged, f"--columns: no log has `{name}`{suggestion(name, logged)}")
+    return [_Panel(plot.literal(name), None, name) for name in dict.fromkeys(names)]
+
+
+def _draw(ax: Axes, panel: _Panel, curves: list[tuple[pd.DataFrame, str]]) -> None:
+    """`curves` holds each run's rows and colour."""
+    values = pd.concat(rows.reindex(columns=[panel.solid])[panel.solid] for rows, _ in curves)
+    is_share = values.min() >= 0 and 0.5 < values.max() <= 1  # such as an accuracy
+    scale = panel.scale or ("log" if plot.wants_log(values) and not is_share else "linear")
+    for rows, colour in curves:
+        for column, style in ((panel.solid, "-"), (panel.dashed, "--")):
+            if column in rows:
+                shown = rows[column].where(rows[column] > 0) if scale == "log" else rows[column]
+                ax.plot(
+                    rows["step"], shown, style, color=colour, marker="." if len(rows) < 3 else ""
+                )
+    is_drawn = any(pd.notna(line.get_ydata()).any() for line in ax.lines)
+    ax.set(xlabel="step", ylabel=panel.label, yscale=scale if is_drawn else "linear")
+    if not is_drawn:
+        ax.set_title("not logged")
+    if panel.solid in _FROM_ZERO and scale == "linear":
+        ax.set_ylim(0, 1.1 * ax.get_ylim()[1])
+
+
+def _mark_eps(ax: Axes, eps: float) -> None:
+    ax.axhline(eps, color=plot.GREY, linestyle=":")
+    at_left = ("axes fraction", "data")
+    ax.annotate(f"eps {eps:g}", (0, eps), (4, 3), xycoords=at_left, textcoords="offset points")
+
+
 @command
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
     logs = [load(path) for path in flags.logs]
-    kind = _kind(logs)
-    panels = _PANELS[kind]
-    figure, axes = plot.panels(len(panels), columns=2, size=(4.6, 3.0))
+    kind = None if flags.columns else _kind(logs)
+    panels = _PANELS[kind] if kind else _chosen_panels(flags.columns, logs)
     names_differ = len({path.stem for path in flags.logs}) == len(flags.logs)
-    handles, eps_values = [], set()
+    curves, handles, eps_values = [], [], set()
     for log, colour in zip(logs, plot.colours(len(logs)), strict=True):
-        path, rows = log.path, log.rows
+        rows = log.rows
         with contextlib.suppress(UserError):  # a renamed log still has curves
             if "eps" in (config := settings_of(log)):
                 rows = complete_columns(rows, config)
                 eps_values.add(config["eps"])
-        for ax, (_, scale, *columns) in zip(axes, panels, strict=True):
-            for column, style in zip(columns, ("-", "--"), strict=True):
-                if column in rows:
-                    values = (
-                        rows[column].where(rows[column] > 0) if scale == "log" else rows[column]
-                    )
-                    ax.plot(
-                        rows["step"],
-                        values,
-                        style,
-                        color=colour,
-                        marker="." if len(rows) < 3 else "",
-                    )
-        label = path.stem if names_differ else str(path)
+        curves.append((rows, colour))
+        label = log.path.stem if names_differ else str(log.path)
         label += f" ({log.state})" if log.state in ("unfinished", "diverged") else ""
         handles.append(Line2D([], [], color=colour, label=plot.literal(label)))
 
-    for eps in eps_values:
-        axes[-1].axhline(eps, color=plot.GREY, linestyle=":")
-        axes[-1].annotate(
-            f"eps {eps:g}",
-            (0, eps),
-            (4, 3),
-            xycoords=("axes fraction", "data"),
-            textcoords="offset points",
-        )
-    for ax, (label, scale, *_) in zip(axes, panels, strict=True):
-        drawn = any(pd.notna(line.get_ydata()).any() for line in ax.lines)
-        ax.set(xlabel="step", ylabel=label, yscale=scale if drawn else "linear")
-        if not drawn:
-            ax.set_title("not logged")
-    # From zero, or else a clamped norm's rounding would fill the panel.
-    axes[2].set_ylim(0, 1.1 * axes[2].get_ylim()[1])
-    keys = [
-        Line2D([], [], color=plot.GREY, label=kind),
-        Line2D([], [], color=plot.GREY, linestyle="--", label="train"),
-    ]
-    axes[0].legend(handles=keys, loc="lower right" if kind == "test" else "upper right")
+    figure, axes = plot.panels(len(panels), columns=2, size=(4.6, 3.0))
+    for ax, panel in zip(axes, panels, strict=True):
+        _draw(ax, panel, curves)
+        if panel.solid == "grad_rms":
+            for eps in eps_values:
+                _mark_eps(ax, eps)
+    if kind:
+        keys = [
+            Line2D([], [], color=plot.GREY, label=kind),
+            Line2D([], [], color=plot.GREY, linestyle="--", label="train"),
+        ]
+        axes[0].legend(handles=keys, loc="lower right" if kind == "test" else "upper right")
     # The legend gets room of its own, however many runs there are.
-    figure.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2)
+    ncols = min(2, len(panels))
+    figure.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=ncols)
     plot.save(figure, flags.out_dir, "fig_curves", flags.format)
 
 

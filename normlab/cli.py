@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import dataclasses
 import difflib
 import functools
@@ -92,8 +93,8 @@ def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
     name = _name(words[0])
     if name not in _fields(kind):
         raise _unknown(kind, words[0])
-    annotation, default = _fields(kind)[name]
-    alone = dataclasses.make_dataclass("Flag", [(name, annotation, default)])
+    annotation, field = _fields(kind)[name]
+    alone = dataclasses.make_dataclass("Flag", [(name, annotation, copy.copy(field))])
     if (parsed := _try_tyro(alone, words, add_help=False)) is not None:
         return name, getattr(parsed, name)
     value = " ".join([*words[0].split("=", 1)[1:], *words[1:]])
@@ -116,9 +117,9 @@ def _name(word: str) -> str:
 
 @functools.cache
 def _fields(kind: Any) -> dict[Any, tuple[Any, Any]]:
-    """Each one's annotation and default."""
+    """Each one's annotation, and itself."""
     hints = get_type_hints(kind, include_extras=True)
-    return {field.name: (hints[field.name], field.default) for field in dataclasses.fields(kind)}
+    return {field.name: (hints[field.name], field) for field in dataclasses.fields(kind)}
 
 
 def _has_positional(kind: Any) -> bool:

@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Literal
 
 import matplotlib
+import numpy as np
+import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from normlab.disk import make_folder, write_atomically
 
@@ -52,6 +56,34 @@ def panels(
     rows = -(-count // columns)
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, n + 1) for n in range(count)]
+
+
+def wants_log(values: pd.Series) -> bool:
+    """Whether they span a factor of ten, or double again and again. None may be negative."""
+    positive = np.unique(values[(values > 0) & np.isfinite(values)])
+    if (values < 0).any() or len(positive) < 2:
+        return False
+    doubles = len(positive) > 2 and (positive[1:] >= 1.9 * positive[:-1]).all()
+    return bool(doubles or positive[-1] >= 10 * positive[0])
+
+
+def scale_axis(axis: Axis, values: pd.Series, *, tick_each: bool = False) -> None:
+    """Logarithmic where the values call for it, with room for a 0."""
+    distinct = np.unique(values.dropna().astype(float))
+    set_scale = getattr(axis.axes, f"set_{axis.axis_name}scale")  # type: ignore[attr-defined]
+    is_log = wants_log(values)
+    if is_log and distinct[0] == 0:
+        set_scale("symlog", linthresh=distinct[1], linscale=0.5)
+    elif is_log:
+        set_scale("log")
+        if distinct[-1] < 300 * distinct[0]:
+            axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+            axis.set_major_formatter("{x:,g}")
+    if tick_each and len(distinct) <= 8:
+        places = axis.get_transform().transform(distinct)
+        if (np.diff(places) >= np.ptp(places) / 12).all():  # so that no two labels touch
+            axis.set_ticks(distinct, [f"{value:g}" for value in distinct])
+            axis.set_ticks([], minor=True)
 
 
 def literal(text: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, edit_record
+from conftest import ROOT, TINY, TINY_NGPT, edit_record, edited_main, stop_at
 
 import clamp_gen
 import ngpt_train
@@ -27,7 +27,8 @@ FLAGS = {
     "clamp_gen": "p op train_frac d_hid d_emb activation init temp seed clamp norm clamp_from wd "
     "no_decay_biases lr beta1 beta2 eps eps_switch_step eps_after exact_grad steps stop_acc "
     f"stop_after log_every {MACHINE}",
-    "fig_curves": "out_dir format",
+    "fig_curves": "columns out_dir format",
+    "fig_sweep": "log_dir x y by map where out_dir format",
     "fig_width_knee": "out_dir format",
     "knee_controls": f"studies log_dir {STUDY}",
     "ngpt_controls": f"studies log_dir {STUDY}",
@@ -121,3 +122,27 @@ def test_weights_of_format_1_give_their_recorded_loss(arch):
     record = json.loads(Path(str(path).replace(".weights.pt", ".json")).read_text())
     loss = torch.nn.functional.cross_entropy(logits, tokens[1:]).item()
     assert loss == pytest.approx(record["outcome"]["heldout_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+@pytest.mark.parametrize(
+    ("trainer", "flags"),
+    [(clamp_gen, f"{TINY} --steps 60"), (ngpt_train, f"{TINY_NGPT} --epochs 6")],
+    ids=["clamp", "ngpt"],
+)
+def test_a_copy_of_a_released_trainer_runs_and_goes_on(trainer, flags, engine):
+    copy = edited_main(FILES / "trainers" / f"{trainer.__name__}.py", name="mine.py")
+    flags += f" --engine {engine} --log_dir"
+    stop_at(25, copy, f"{flags} copy")
+    assert copy(f"{flags} copy".split()) == trainer.main(f"{flags} ours".split()) == 0
+    (log,) = Path("copy").glob("*.csv")
+    theirs = pd.read_csv(log)
+    assert theirs.equals(pd.read_csv(Path("ours", log.name))[theirs.columns])
+
+
+def test_a_copy_refuses_a_later_flag_that_it_would_ignore(monkeypatch, capsys):
+    monkeypatch.setattr(normlab.ClampSettings, "needs_trainer", ("temp",))  # as if it were new
+    copy = edited_main(FILES / "trainers/clamp_gen.py", name="mine.py")
+    assert copy(f"{TINY} --steps 5 --temp 2".split()) == 2 and not Path("logs").exists()
+    assert "--temp" in capsys.readouterr().err
+    assert copy(f"{TINY} --steps 5".split()) == 0

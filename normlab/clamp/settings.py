@@ -49,6 +49,7 @@ class ClampSettings:
     experiment: ClassVar[str] = "clamp"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
     script: ClassVar[str] = "clamp_gen.py"
+    needs_trainer: ClassVar[tuple[str, ...]] = ()  # flags that older copies of it would ignore
     size_flags: ClassVar[str] = "--p, --d_hid or --d_emb"
 
     p: int = 97

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
@@ -185,12 +185,18 @@ def execute(
     settings: AnySettings,
     train: Callable[[AnySettings, Run], None],
     prepare: Callable[[], object] = lambda: None,
+    honours: Collection[str] = (),
 ) -> int:
     """Call `train` unless the run is done or another process has it; return an exit status.
 
-    `prepare` may still refuse a run that is due, before any file is made.
+    `prepare` may still refuse a run that is due, before any file is made. `honours` names
+    those of the settings' `needs_trainer` that `train` acts on.
     """
     script = Path(sys._getframe(1).f_globals.get("__file__", "notebook")).name
+    for name in settings.needs_trainer:
+        is_default = getattr(settings, name) == settings.__dataclass_fields__[name].default
+        message = f"{script} is older than --{name}, and would ignore it; use {settings.script}"
+        require(is_default or name in honours, message)
     _check_device(settings.device)
     with ExitStack() as stack:
         found, record = ("new", {}) if settings.force else files.inspect(settings, script)

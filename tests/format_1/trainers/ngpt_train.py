@@ -1,0 +1,116 @@
+"""How well does a simplified nGPT of this size learn a text, character by character?
+
+    python ngpt_train.py --width 32 --depth 4 --log_dir mine
+
+Writes mine/TAG.csv, its record TAG.json, and the final TAG.weights.pt. Stop it at any time;
+the same command goes on.
+"""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from normlab.cli import Argv, command, parse_flags
+from normlab.ngpt.corpus import NOVEL_SHA256
+from normlab.ngpt.data import Data
+from normlab.ngpt.diagnostics import gains, mean_loss, turning_angles
+from normlab.ngpt.fast import checked_engine
+from normlab.ngpt.model import PlainEngine
+from normlab.ngpt.settings import NGPTSettings
+from normlab.ngpt.weights import build_model, save_weights
+from normlab.runs.files import WEIGHTS, run_file
+from normlab.runs.run import Run, execute
+
+
+def _learning_rate(settings: NGPTSettings, step: int) -> float:
+    """Of the update that follows `step` others: a linear rise, then half a cosine."""
+    warmup, low = settings.warmup_steps, settings.lr / 100
+    if step < warmup:
+        share = step / warmup
+    else:
+        share = (1 + math.cos(math.pi * (step - warmup) / (settings.steps - warmup))) / 2
+    return low + (settings.lr - low) * share
+
+
+def _train(settings: NGPTSettings, run: Run) -> None:
+    data = Data(settings.read_text(), settings.context)
+    if settings.text_sha256 not in NOVEL_SHA256.values():
+        print(f"training on {settings.text}, which is not the default text")
+    validation = data.validation_windows()
+    torch.manual_seed(settings.seed)
+    model = build_model(data.vocabulary, settings.config()).to(settings.device)
+
+    # An engine only supplies losses and gradients. All that follows holds for both.
+    engine = checked_engine(model, validation) if settings.engine == "fast" else PlainEngine(model)
+    groups: list[dict[str, Any]] = [
+        {"params": [w for w in model.parameters() if w.ndim == 2]},
+        {"params": [w for w in model.parameters() if w.ndim != 2], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(
+        groups, betas=(0.9, 0.95), weight_decay=model.weight_decay, fused=settings.engine == "fast"
+    )
+
+    step, memo = run.start(model=model, optimizer=optimizer)
+    with tqdm(
+        desc=settings.tag, initial=step, total=settings.steps, unit="step", disable=None
+    ) as bar:
+        while True:
+            run.reached(step)
+            this_epoch = memo.get("this_epoch", [])  # each step's loss and gradient norm
+            diverged = not np.isfinite(this_epoch).all()
+            if diverged or len(this_epoch) == settings.steps_per_epoch:
+                losses, grad_norms = np.array(this_epoch).T
+                row = {
+                    "epoch": math.ceil(step / settings.steps_per_epoch),
+                    "step": step,
+                    "lr": _learning_rate(settings, step - 1),
+                    "train_loss": losses.mean(),
+                    "val_loss": mean_loss(engine, [validation], settings.batch_size),
+                    "max_train_loss": losses.max(),
+                    "max_grad_norm": grad_norms.max(),
+                }
+                run.log(row)
+                bar.set_postfix(val_loss=row["val_loss"], refresh=False)
+                this_epoch, diverged = [], diverged or not math.isfinite(row["val_loss"])
+                if diverged or step == settings.steps:
+                    break
+
+            windows = data.batch(settings.batch_size, settings.seed, step)
+            loss = engine.backward(windows.to(settings.device))
+            grads = [weight.grad for weight in model.parameters() if weight.grad is not None]
+            grad_norm = torch.nn.utils.get_total_norm(grads)
+            for group in optimizer.param_groups:
+                group["lr"] = _learning_rate(settings, step)
+            optimizer.step()
+            model.normalize_weights()
+            memo["this_epoch"] = [*this_epoch, (float(loss), float(grad_norm))]
+            step += 1
+            bar.update()
+
+    outcome = {
+        "nparam": sum(w.numel() for w in model.parameters()),
+        "bigram_loss": data.bigram_loss(),
+    }
+    if diverged:
+        run.finish(outcome, diverged=True)
+        print(f"{settings.tag}: diverged by step {step} (the loss is not finite); try a lower --lr")
+        return
+    heldout_loss = mean_loss(engine, data.held_out_windows(), settings.batch_size)
+    geometry = {"gains": gains(model), "angles": turning_angles(model, validation[::4])}
+    save_weights(run_file(settings, WEIGHTS), model, data.vocabulary, settings.config())
+    run.finish({**outcome, "heldout_loss": heldout_loss, **geometry})
+    print(f"{settings.tag}: held-out loss {heldout_loss:.4f}; wrote {run_file(settings, WEIGHTS)}")
+
+
+@command
+def main(argv: Argv = None) -> int:
+    settings = parse_flags(NGPTSettings, argv)
+    return execute(settings, _train, prepare=settings.read_text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
