@@ -7,32 +7,60 @@ Writes logs/TAG.csv and its record, logs/TAG.json. Stop it at any time; the same
 
 import normlab.startup
 
+import functools
 import math
 import sys
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from tqdm import tqdm
 
-from normlab.clamp.diagnostics import measure
+from normlab.clamp import diagnostics
 from normlab.clamp.fast import checked_engine
-from normlab.clamp.model import MLP, PlainEngine, biases, clamp_norm, make_task, matrices
+from normlab.clamp.model import (
+    MLP,
+    ExtraLoss,
+    PlainEngine,
+    Split,
+    biases,
+    clamp_norm,
+    make_task,
+    matrices,
+)
 from normlab.clamp.settings import ClampSettings
-from normlab.cli import Argv, command, parse_flags
+from normlab.cli import Argv, command, parse_flags, require
+from normlab.runs.own import adopt, joined, refuse_ignored, scoring
 from normlab.runs.run import Run, execute
 
 _OPERATIONS = {"add": lambda a, b: a + b, "sub": lambda a, b: a - b, "mul": lambda a, b: a * b}
 
 
-def _train(settings: ClampSettings, run: Run) -> None:
-    train, test = make_task(settings, _OPERATIONS[settings.op])
+class _Own(NamedTuple):
+    """What a user's script may bring; see docs/own.md."""
+
+    task: Callable[[Tensor, Tensor], Tensor] | None = None
+    model: Callable[[], nn.Module] | None = None
+    optimizer: Callable[[nn.Module], Optimizer] | None = None
+    extra_loss: ExtraLoss | None = None
+    measure: Callable[[nn.Module], Mapping[str, Any]] | None = None
+
+
+def _train(settings: ClampSettings, run: Run, own: _Own) -> None:
+    train_set, test_set = make_task(settings, own.task or _OPERATIONS[settings.op])
     torch.manual_seed(settings.seed)
-    model = MLP(settings).to(settings.device)  # drawn on the CPU, so every device starts alike
+    model: Any = own.model() if own.model else MLP(settings)
+    model.to(settings.device)  # drawn on the CPU, so every device starts alike
 
     # An engine only supplies logits and gradients. All that follows holds for both.
-    make_engine = checked_engine if settings.engine == "fast" else PlainEngine
-    engine = make_engine(model, train, settings.exact_grad)
-    optimizer = _make_optimizer(model, settings)
+    if settings.engine == "fast":
+        engine: Any = checked_engine(model, train_set, settings.exact_grad)
+    else:
+        engine = PlainEngine(model, train_set, settings.exact_grad, own.extra_loss)
+    optimizer = own.optimizer(model) if own.optimizer else _make_optimizer(model, settings)
+    has_eps = _takes_our_eps(optimizer, settings)
     _clamp(model, settings, step=0)
 
     step, memo = run.start(model=model, optimizer=optimizer)
@@ -40,12 +68,13 @@ def _train(settings: ClampSettings, run: Run) -> None:
     with tqdm(desc=settings.tag, initial=step, total=end, unit="step", disable=None) as bar:
         while True:
             run.reached(step)
-            for group in optimizer.param_groups:
-                group["eps"] = settings.eps_at(step)
+            if has_eps:
+                for group in optimizer.param_groups:
+                    group["eps"] = settings.eps_at(step)
             engine.backward()
             if step % settings.log_every == 0 or step >= end:
-                row = measure(engine, optimizer, train, test)
-                run.log({"step": step, **row})
+                row = _measure(step, engine, optimizer, (train_set, test_set), own)
+                run.log(row)
                 diverged = not math.isfinite(row["train_loss"] + row["test_loss"])
                 if row["test_acc"] >= settings.stop_acc and not diverged:
                     memo.setdefault("T", step)
@@ -59,7 +88,10 @@ def _train(settings: ClampSettings, run: Run) -> None:
             bar.update()
 
     grok_step = memo.get("T")
-    run.finish({"T": grok_step, "censored": grok_step is None and not diverged}, diverged=diverged)
+    outcome = {"T": grok_step, "censored": grok_step is None and not diverged}
+    if own.model:  # the MLP's follows from its settings
+        outcome["nparam"] = sum(weight.numel() for weight in model.parameters())
+    run.finish(outcome, diverged=diverged)
     if diverged:
         print(f"{settings.tag}: diverged by step {step} (the loss is not finite)")
     elif grok_step is None:
@@ -68,7 +100,17 @@ def _train(settings: ClampSettings, run: Run) -> None:
         print(f"{settings.tag}: T = {grok_step}")
 
 
-def _make_optimizer(model: MLP, settings: ClampSettings) -> torch.optim.AdamW:
+def _measure(
+    step: int, engine: Any, optimizer: Optimizer, task: tuple[Split, Split], own: _Own
+) -> dict[str, Any]:
+    with scoring(engine.model):
+        row = {"step": step, **diagnostics.measure(engine, optimizer, *task)}
+        if own.extra_loss:
+            row["extra_loss"] = engine.last_extra_loss
+        return joined(row, own.measure(engine.model)) if own.measure else row
+
+
+def _make_optimizer(model: nn.Module, settings: ClampSettings) -> torch.optim.AdamW:
     groups: list[dict[str, Any]] = [{"params": model.parameters()}]
     if settings.no_decay_biases:
         groups = [{"params": matrices(model)}, {"params": biases(model), "weight_decay": 0.0}]
@@ -76,12 +118,24 @@ def _make_optimizer(model: MLP, settings: ClampSettings) -> torch.optim.AdamW:
         groups,
         lr=settings.lr,
         betas=(settings.beta1, settings.beta2),
+        eps=settings.eps,
         weight_decay=settings.wd or 0.0,
         fused=settings.engine == "fast",
     )
 
 
-def _clamp(model: MLP, settings: ClampSettings, step: int) -> None:
+def _takes_our_eps(optimizer: Optimizer, settings: ClampSettings) -> bool:
+    """The knee compares runs by their --eps, so no optimiser may ignore it."""
+    values = {group.get("eps") for group in optimizer.param_groups}
+    if has_eps := all(isinstance(value, float) for value in values):
+        require(values == {settings.eps}, "give your optimiser eps=settings.eps, and use --eps")
+    else:
+        for flag in ("eps", "eps_after"):
+            refuse_ignored(settings, flag, "optimiser")
+    return has_eps
+
+
+def _clamp(model: nn.Module, settings: ClampSettings, step: int) -> None:
     if settings.norm and step >= settings.clamp_from:
         held = matrices(model) if settings.clamp == "matrices" else list(model.parameters())
         clamp_norm(held, settings.norm)
@@ -93,9 +147,21 @@ def _last_step(settings: ClampSettings, budget: int, grok_step: int | None) -> i
     return min(budget, grok_step + settings.stop_after)
 
 
+def train(settings: ClampSettings, **parts: Any) -> int:
+    """Train from a script of your own, and return an exit status.
+
+    `parts` are any of `task`, `model`, `optimizer`, `extra_loss` and `measure`, each a function.
+    """
+    own = _Own(**parts)
+    adopt(settings, model=own.model, extra_loss=own.extra_loss)
+    if own.task:
+        refuse_ignored(settings, "op", "task")
+    return execute(settings, functools.partial(_train, own=own))
+
+
 @command
 def main(argv: Argv = None) -> int:
-    return execute(parse_flags(ClampSettings, argv), _train)
+    return execute(parse_flags(ClampSettings, argv), functools.partial(_train, own=_Own()))
 
 
 if __name__ == "__main__":

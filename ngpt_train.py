@@ -8,24 +8,38 @@ the same command goes on.
 
 import normlab.startup
 
+import functools
 import math
 import sys
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 from tqdm import tqdm
 
-from normlab.cli import Argv, command, parse_flags
+from normlab.cli import Argv, command, parse_flags, require
 from normlab.ngpt.corpus import NOVEL_SHA256
 from normlab.ngpt.data import Data
 from normlab.ngpt.diagnostics import gains, mean_loss, overfitting_note, turning_angles
 from normlab.ngpt.fast import checked_engine
-from normlab.ngpt.model import PlainEngine
+from normlab.ngpt.model import NGPT, ExtraLoss, PlainEngine
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.weights import build_model, save_weights
 from normlab.runs.files import WEIGHTS, read_log, run_file
+from normlab.runs.own import adopt, joined, refuse_ignored, scoring
 from normlab.runs.run import Run, execute
+
+
+class _Own(NamedTuple):
+    """What a user's script may bring; see docs/own.md."""
+
+    model: Callable[[], NGPT] | None = None
+    optimizer: Callable[[NGPT], Optimizer] | None = None
+    extra_loss: ExtraLoss | None = None
+    measure: Callable[[NGPT, Tensor], Mapping[str, Any]] | None = None
 
 
 def _learning_rate(settings: NGPTSettings, step: int) -> float:
@@ -38,23 +52,24 @@ def _learning_rate(settings: NGPTSettings, step: int) -> float:
     return low + (settings.lr - low) * share
 
 
-def _train(settings: NGPTSettings, run: Run) -> None:
+def _train(settings: NGPTSettings, run: Run, own: _Own) -> None:
     data = Data(settings.read_text(), settings.context)
     if settings.text_sha256 not in NOVEL_SHA256.values():
         print(f"training on {settings.text}, which is not the default text")
     validation = data.validation_windows()
     torch.manual_seed(settings.seed)
-    model = build_model(data.vocabulary, settings.config()).to(settings.device)
+    model = own.model() if own.model else build_model(data.vocabulary, settings.config())
+    require(isinstance(model, NGPT), "`model` must return a normlab.NGPT, or one of a subclass")
+    model.to(settings.device)
 
     # An engine only supplies losses and gradients. All that follows holds for both.
-    engine = checked_engine(model, validation) if settings.engine == "fast" else PlainEngine(model)
-    groups: list[dict[str, Any]] = [
-        {"params": [w for w in model.parameters() if w.ndim == 2]},
-        {"params": [w for w in model.parameters() if w.ndim != 2], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(
-        groups, betas=(0.9, 0.95), weight_decay=model.weight_decay, fused=settings.engine == "fast"
-    )
+    if settings.engine == "fast":
+        engine: Any = checked_engine(model, validation)
+    else:
+        engine = PlainEngine(model, own.extra_loss)
+    optimizer = own.optimizer(model) if own.optimizer else _make_optimizer(model, settings)
+    rates = {group["lr"] for group in optimizer.param_groups}
+    require(len(rates) == 1, "the schedule gives all of the optimiser's groups one learning rate")
 
     step, memo = run.start(model=model, optimizer=optimizer)
     with tqdm(
@@ -62,19 +77,10 @@ def _train(settings: NGPTSettings, run: Run) -> None:
     ) as bar:
         while True:
             run.reached(step)
-            this_epoch = memo.get("this_epoch", [])  # each step's loss and gradient norm
+            this_epoch = memo.get("this_epoch", [])  # each step's loss, gradient norm, extra loss
             diverged = not np.isfinite(this_epoch).all()
             if diverged or len(this_epoch) == settings.steps_per_epoch:
-                losses, grad_norms = np.array(this_epoch).T
-                row = {
-                    "epoch": math.ceil(step / settings.steps_per_epoch),
-                    "step": step,
-                    "lr": _learning_rate(settings, step - 1),
-                    "train_loss": losses.mean(),
-                    "val_loss": mean_loss(engine, [validation], settings.batch_size),
-                    "max_train_loss": losses.max(),
-                    "max_grad_norm": grad_norms.max(),
-                }
+                row = _measure(settings, step, this_epoch, engine, validation, own)
                 run.log(row)
                 bar.set_postfix(val_loss=row["val_loss"], refresh=False)
                 this_epoch, diverged = [], diverged or not math.isfinite(row["val_loss"])
@@ -89,7 +95,8 @@ def _train(settings: NGPTSettings, run: Run) -> None:
                 group["lr"] = _learning_rate(settings, step)
             optimizer.step()
             model.normalize_weights()
-            memo["this_epoch"] = [*this_epoch, (float(loss), float(grad_norm))]
+            extra = [float(engine.last_extra_loss)] if own.extra_loss else []
+            memo["this_epoch"] = [*this_epoch, (float(loss), float(grad_norm), *extra)]
             step += 1
             bar.update()
 
@@ -101,9 +108,11 @@ def _train(settings: NGPTSettings, run: Run) -> None:
         run.finish(outcome, diverged=True)
         print(f"{settings.tag}: diverged by step {step} (the loss is not finite); try a lower --lr")
         return
-    heldout_loss = mean_loss(engine, data.held_out_windows(), settings.batch_size)
-    geometry = {"gains": gains(model), "angles": turning_angles(model, validation[::4])}
-    save_weights(run_file(settings, WEIGHTS), model, data.vocabulary, settings.config())
+    with scoring(model):
+        heldout_loss = mean_loss(engine, data.held_out_windows(), settings.batch_size)
+        geometry = {"gains": gains(model), "angles": turning_angles(model, validation[::4])}
+    config = settings.config() | ({"own_model": True} if own.model else {})
+    save_weights(run_file(settings, WEIGHTS), model, data.vocabulary, config)
     run.finish({**outcome, "heldout_loss": heldout_loss, **geometry})
     note = overfitting_note(read_log(run_file(settings, ".csv")))
     print(
@@ -112,10 +121,53 @@ def _train(settings: NGPTSettings, run: Run) -> None:
     )
 
 
+def _make_optimizer(model: NGPT, settings: NGPTSettings) -> torch.optim.AdamW:
+    groups: list[dict[str, Any]] = [
+        {"params": [w for w in model.parameters() if w.ndim == 2]},
+        {"params": [w for w in model.parameters() if w.ndim != 2], "weight_decay": 0},
+    ]
+    return torch.optim.AdamW(
+        groups, betas=(0.9, 0.95), weight_decay=model.weight_decay, fused=settings.engine == "fast"
+    )
+
+
+def _measure(
+    settings: NGPTSettings, step: int, epoch: list[Any], engine: Any, validation: Tensor, own: _Own
+) -> dict[str, Any]:
+    losses, grad_norms, *extra_losses = np.array(epoch).T
+    with scoring(engine.model):
+        row = {
+            "epoch": math.ceil(step / settings.steps_per_epoch),
+            "step": step,
+            "lr": _learning_rate(settings, step - 1),
+            "train_loss": losses.mean(),
+            "val_loss": mean_loss(engine, [validation], settings.batch_size),
+            "max_train_loss": losses.max(),
+            "max_grad_norm": grad_norms.max(),
+        }
+        if own.extra_loss:
+            row["extra_loss"] = extra_losses[0].mean()
+        if own.measure:
+            row = joined(row, own.measure(engine.model, validation.to(settings.device)))
+    return row
+
+
+def train(settings: NGPTSettings, **parts: Any) -> int:
+    """Train from a script of your own, and return an exit status.
+
+    `parts` are any of `model`, `optimizer`, `extra_loss` and `measure`, each a function.
+    """
+    own = _Own(**parts)
+    adopt(settings, model=own.model, extra_loss=own.extra_loss)
+    if own.model:
+        refuse_ignored(settings, "arch", "model")
+    return execute(settings, functools.partial(_train, own=own), prepare=settings.read_text)
+
+
 @command
 def main(argv: Argv = None) -> int:
     settings = parse_flags(NGPTSettings, argv)
-    return execute(settings, _train, prepare=settings.read_text)
+    return execute(settings, functools.partial(_train, own=_Own()), prepare=settings.read_text)
 
 
 if __name__ == "__main__":

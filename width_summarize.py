@@ -68,7 +68,14 @@ def _queue_line(like: Any, run: Changes) -> str:
         clamped["device"] = like.config["device"]
     elif like.config["engine"] == "plain":
         clamped["engine"] = "plain"
-    script = [] if like.script == ClampSettings.script else [like.script]
+    script = []
+    if like.script != ClampSettings.script:
+        script = [like.log.record.get("script_path") or like.script]
+        # Only the tag tells whether a switch of the script's own was given, or is as its default.
+        switches = [name for name, value in clamped.items() if isinstance(value, bool)]
+        for name in switches:
+            if f"_{name}{clamped[name]}" not in like.tag:
+                del clamped[name]
     return shlex.join([*script, *as_words(complete(run, clamped))])
 
 

@@ -10,17 +10,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from normlab.clamp.model import MLP
     from normlab.clamp.settings import ClampSettings
+    from normlab.cli import command, parse_flags
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
     from normlab.ngpt.weights import load_weights
     from normlab.reader import read_logs, read_runs
 
-__all__ = ["MLP", "NGPT", "ClampSettings", "NGPTSettings", "load_weights", "read_logs", "read_runs"]
+__all__ = [
+    "MLP",
+    "NGPT",
+    "ClampSettings",
+    "NGPTSettings",
+    "command",
+    "load_weights",
+    "parse_flags",
+    "read_logs",
+    "read_runs",
+]
 
 # Imported when first used, so that the worker and the reports start without torch.
 _MODULES = {
     "MLP": "clamp.model",
     "ClampSettings": "clamp.settings",
+    "command": "cli",
+    "parse_flags": "cli",
     "NGPT": "ngpt.model",
     "NGPTSettings": "ngpt.settings",
     "load_weights": "ngpt.weights",

@@ -48,7 +48,8 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     return f" (did you mean {prefix}{nearest[0]}?)" if nearest else ""
 
 
-def parse_flags(kind: type[Flags], argv: Argv) -> Flags:
+def parse_flags(kind: type[Flags], argv: Argv = None) -> Flags:
+    """An instance of this dataclass, from these words or else from the command line."""
     return _call_tyro(kind, argv)
 
 
@@ -64,7 +65,7 @@ def parse_each_flag(kind: Any, argv: Sequence[str]) -> dict[str, Any]:
 
 def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
     """tyro's own errors are boxes of many lines, so a mistake is found again, flag by flag."""
-    argv = sys.argv[1:] if argv is None else argv
+    argv = sys.argv[1:] if argv is None else [str(word) for word in argv]
     if (parsed := _try_tyro(kind, argv, **options)) is not None:
         return parsed
     passes_on = options.get("return_unknown_args")
@@ -140,7 +141,7 @@ def _in_words(annotation: Any) -> str:
     return _TYPE_NAMES.get(annotation, "")
 
 
-def command(main: Callable[[Argv], int | None]) -> Callable[..., int]:
+def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
     """Make `main(argv)` return an exit status, and report mistakes without a traceback."""
 
     @functools.wraps(main)

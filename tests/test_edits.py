@@ -45,7 +45,7 @@ def assert_refused(main, flags, capsys, *words):
         ("clamp_gen.py", "lr=settings.lr", "lr=settings.lr * 1.01"),
         ("clamp_gen.py", "settings.beta2)", "0.999)"),
         ("clamp_gen.py", "fused=", "amsgrad=True, fused="),
-        ("clamp_gen.py", "settings.eps_at(step)", "1e-6"),
+        ("clamp_gen.py", "settings.eps_at(step)", "1e-7"),
         ("clamp_gen.py", "held, settings.norm", "held, settings.norm * 1.01"),
         ("clamp_gen.py", "settings.eps_at(step)", "1e-8 if step < 80 else 1e-6"),
         ("clamp_gen.py", "step += 1", "step += 1; model.out.bias.data.zero_()"),

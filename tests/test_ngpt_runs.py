@@ -186,14 +186,7 @@ def test_the_example_in_the_docs_runs():
     path.parent.mkdir(parents=True)
     shutil.copy(train("--context 64").with_suffix(".weights.pt"), path)
     exec(example, names := {})
-    before, after = load_weights(path)[0], names["model"]
-    states = []
-    for model in (before, after):
-        model(
-            names["tokens"],
-            lambda depth, h: states.append(h[..., 0].mean()) if depth == 2 else None,
-        )
-    assert states[1] > states[0] + 0.1
+    assert list(names["states"]) == [0, 1, 2] and names["flipped"].allclose(-names["logits"])
 
 
 def test_the_grid_trains_what_is_missing_and_reports_the_rest(capsys):

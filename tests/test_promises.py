@@ -58,6 +58,8 @@ def test_the_public_names_keep_their_arguments():
         "load_weights": "path",
         "read_logs": "folders",
         "read_runs": "folders",
+        "parse_flags": "kind argv",
+        "command": "main",
     }
     assert set(normlab.__all__) == set(kept)
     for name, arguments in kept.items():

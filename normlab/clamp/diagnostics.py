@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normlab.clamp.fast import FastEngine
 from normlab.clamp.model import PlainEngine, Split, weight_norm
@@ -17,15 +17,22 @@ def _share(mask: Tensor) -> float:
 
 
 def _share_under_eps(optimizer: torch.optim.Optimizer) -> float | None:
-    """Of parameters whose Adam denominator is more eps than gradient; None at step 0."""
+    """Of parameters whose Adam denominator is more eps than gradient; None if there is none."""
     masks = []
     for group in optimizer.param_groups:
         for weight in group["params"]:
-            if state := optimizer.state.get(weight):
+            state = optimizer.state.get(weight, {})
+            if "exp_avg_sq" in state and {"betas", "eps"} <= group.keys():
                 correction = 1 - group["betas"][1] ** int(state["step"])
                 rms = state["exp_avg_sq"].sqrt() / math.sqrt(correction)
                 masks.append((rms < group["eps"]).flatten())
     return _share(torch.cat(masks)) if masks else None
+
+
+def _norm_of_layer(model: nn.Module, layer: str) -> float | None:
+    """None for a model that has no layer of this name."""
+    weights = [w for name, w in model.named_parameters() if name.partition(".")[0] == layer]
+    return float(weight_norm(weights)) if weights else None
 
 
 @torch.no_grad()
@@ -45,10 +52,7 @@ def measure(
         "test_loss": float(torch.nn.functional.cross_entropy(test_logits, test.labels)),
         "test_acc": _share(test_logits.argmax(1) == test.labels),
         "norm_total": float(weight_norm(model.parameters())),
-        **{
-            f"norm_{name}": float(weight_norm(getattr(model, name).parameters()))
-            for name in ("emb", "hidden", "out")
-        },
+        **{f"norm_{name}": _norm_of_layer(model, name) for name in ("emb", "hidden", "out")},
         "grad_norm": grad_norm,
         "grad_rms": grad_norm / math.sqrt(grad.numel()),
         "logit_std": float(logits.std()),

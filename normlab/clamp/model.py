@@ -8,6 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normlab.clamp.settings import ClampSettings
+from normlab.cli import require
+from normlab.runs.own import checked_loss
+
+# From the model, and the training pairs with their labels and logits, to a term of the loss.
+ExtraLoss = Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]
 
 
 class Split(NamedTuple):
@@ -22,7 +27,10 @@ def make_task(
     p, cut = settings.p, settings.n_train
     order = torch.randperm(p * p, generator=torch.Generator().manual_seed(settings.seed))
     a, b = order // p, order % p
-    labels = operation(a, b) % p
+    labels = operation(a, b)
+    is_whole = isinstance(labels, Tensor) and not labels.is_floating_point()
+    require(is_whole and labels.shape == a.shape, "the task must give a whole number for each pair")
+    labels = labels.long() % p
     pairs, labels = torch.stack([a, b], dim=1).to(settings.device), labels.to(settings.device)
     return Split(pairs[:cut], labels[:cut]), Split(pairs[cut:], labels[cut:])
 
@@ -69,8 +77,15 @@ def clamp_norm(weights: list[nn.Parameter], norm: float) -> None:
 class PlainEngine:
     """Logits and the training gradient by autograd, on any device."""
 
-    def __init__(self, model: MLP, train: Split, exact_grad: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        train: Split,
+        exact_grad: bool = False,
+        extra_loss: ExtraLoss | None = None,
+    ) -> None:
         self.model, self.train, self.exact_grad = model, train, exact_grad
+        self.extra_loss, self.last_extra_loss = extra_loss, torch.zeros(())
 
     @torch.no_grad()
     def logits(self, pairs: Tensor) -> Tensor:
@@ -80,8 +95,12 @@ class PlainEngine:
         """Set every parameter's `.grad`."""
         self.model.zero_grad()
         logits, labels = self.model(self.train.pairs), self.train.labels
+        if self.extra_loss:
+            extra = checked_loss(self.extra_loss(self.model, self.train.pairs, labels, logits))
+            self.last_extra_loss = extra.detach()
         if self.exact_grad:
             # The loss is the same, but the true class now gets minus the sum of the others' terms.
             margins = logits - logits.gather(1, labels[:, None])
             logits = margins.scatter(1, labels[:, None], 0.0)
-        F.cross_entropy(logits, labels).backward()
+        loss = F.cross_entropy(logits, labels)
+        (loss + extra if self.extra_loss else loss).backward()

@@ -43,6 +43,8 @@ def gains(model: NGPT) -> dict[str, float]:
 def turning_angles(model: NGPT, windows: Tensor) -> dict[str, float]:
     """The mean angle, in degrees, by which each sub-module turns the hidden state."""
     subs = {name: sub for name, sub in model.named_modules() if name.endswith(("attention", "mlp"))}
+    if not subs:
+        return {}
     states: list[Tensor] = []  # what each sub-module reads, then what the last layer returns
     hooks = [
         sub.register_forward_pre_hook(lambda _, h: states.append(h[0])) for sub in subs.values()
@@ -55,5 +57,7 @@ def turning_angles(model: NGPT, windows: Tensor) -> dict[str, float]:
         chords.append(norm(torch.cat(states)).diff(dim=0).norm(dim=-1))
     for hook in hooks:
         hook.remove()
+    if len(states) != len(subs) + 1:  # a user's layers, which call theirs in some other way
+        return {}
     angles = 2 * (torch.cat(chords, dim=1) / 2).clamp(max=1).asin().rad2deg()
     return dict(zip(subs, angles.mean(dim=1).tolist(), strict=True))

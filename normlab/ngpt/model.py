@@ -7,8 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from normlab.runs.own import checked_loss
+
 # Sees the hidden state (batch, position, width) after `depth` layers, and may return a new one.
 Edit = Callable[[int, Tensor], Tensor | None]
+# From the model, a batch's windows and its hidden state at each depth, to a term of the loss.
+ExtraLoss = Callable[["NGPT", Tensor, list[Tensor]], Tensor]
 
 ROTARY_BASE = 10_000
 
@@ -126,19 +130,31 @@ class NGPT(nn.Module):
                 along_width.copy_(norm(along_width))
 
 
+def _cross_entropy(logits: Tensor, windows: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
 class PlainEngine:
     """Losses and gradients by autograd, on any device. A window's targets follow its inputs."""
 
-    def __init__(self, model: NGPT) -> None:
-        self.model = model
+    def __init__(self, model: NGPT, extra_loss: ExtraLoss | None = None) -> None:
+        self.model, self.extra_loss, self.last_extra_loss = model, extra_loss, torch.zeros(())
 
     def loss(self, windows: Tensor) -> Tensor:
-        logits = self.model(windows[:, :-1])
-        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+        return _cross_entropy(self.model(windows[:, :-1]), windows)
 
     def backward(self, windows: Tensor) -> Tensor:
-        """Set every parameter's `.grad`, and return the loss."""
+        """Set every parameter's `.grad`, and return the loss without any extra term."""
         self.model.zero_grad()
-        loss = self.loss(windows)
-        loss.backward()
+        if self.extra_loss:
+            states: list[Tensor] = []
+            loss = _cross_entropy(
+                self.model(windows[:, :-1], lambda _, h: states.append(h)), windows
+            )
+            extra = checked_loss(self.extra_loss(self.model, windows, states))
+            (loss + extra).backward()
+            self.last_extra_loss = extra.detach()
+        else:
+            loss = self.loss(windows)
+            loss.backward()
         return loss.detach()

@@ -140,6 +140,11 @@ class NGPTSettings:
             return corpus.sha256(self.read_text())
         return corpus.NOVEL_SHA256[self.keep_boilerplate]
 
+    @functools.cached_property
+    def characters(self) -> str:
+        """The vocabulary: token n stands for `characters[n]`."""
+        return "".join(sorted(set(self.read_text())))
+
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch

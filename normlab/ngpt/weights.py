@@ -26,8 +26,11 @@ def save_weights(path: Path, model: NGPT, vocabulary: Vocabulary, config: dict[s
     tensors.save(path, about | {"weights": weights})
 
 
-def load_weights(path: str | Path) -> tuple[NGPT, Vocabulary]:
-    """The plain model, on the CPU, and its vocabulary, from a run's TAG.weights.pt."""
+def load_weights(path: str | Path, *, model: NGPT | None = None) -> tuple[NGPT, Vocabulary]:
+    """The plain model, on the CPU, and its vocabulary, from a run's TAG.weights.pt.
+
+    A run that brought its own model needs a new one of those, to load the weights into.
+    """
     require(
         Path(path).is_file(),
         f"there is no file {path}; name a TAG.weights.pt, which training writes and git ignores",
@@ -37,8 +40,13 @@ def load_weights(path: str | Path) -> tuple[NGPT, Vocabulary]:
         raise UserError(f"{path} is damaged, or is not a run's TAG.weights.pt")
     require(saved["format"] <= FORMAT, f"{path} needs a newer normlab")
     vocabulary = Vocabulary(saved["vocabulary"])
-    with torch.random.fork_rng(devices=[]):  # loading should not use up the caller's random numbers
-        model = build_model(vocabulary, saved["config"])
+    if model is None:
+        require(
+            not saved["config"].get("own_model"),
+            f"{path} holds a script's own model; open it with load_weights(path, model=...)",
+        )
+        with torch.random.fork_rng(devices=[]):  # to leave the caller's random numbers alone
+            model = build_model(vocabulary, saved["config"])
     shapes = [
         {name: w.shape for name, w in part.items()}
         for part in (saved["weights"], model.state_dict())

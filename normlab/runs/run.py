@@ -2,10 +2,10 @@
 
 import itertools
 import json
+import os
 import platform
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
@@ -21,7 +21,7 @@ from normlab.cli import UserError, is_out_of_memory, require
 from normlab.disk import make_folder, write_atomically
 from normlab.runs import files, rehearsal, state, tensors
 from normlab.runs.files import Record, run_file
-from normlab.runs.settings import Settings
+from normlab.runs.settings import Settings, calling_file
 from normlab.runs.writer import LogWriter
 from normlab.terminal import on_stop_signal
 
@@ -38,7 +38,7 @@ class _Stopped(BaseException):
 class Run:
     """Call `start` once, `reached` at the top of each step, `log` for each row, then `finish`."""
 
-    def __init__(self, settings: Settings, earlier: Record, script: str) -> None:
+    def __init__(self, settings: Settings, earlier: Record, script: Path) -> None:
         """`earlier` is the record of a run to go on with, or empty."""
         self.settings, self.script = settings, script
         self.budget = max(settings.steps, earlier.get("config", {}).get("steps", 0))
@@ -122,7 +122,7 @@ class Run:
             **state.capture(self._parts, self._step, self._memo_then),
             **self._log.mark(self._lines_then),
             "witnesses": self._witnesses,
-            "engine": self.settings.engine,
+            "engine": str(self.settings.engine),
             "device": self._device_kind,
             "seconds": time.monotonic() - self._began,
         }
@@ -165,7 +165,7 @@ class Run:
             "format": files.FORMAT,
             "experiment": self.settings.experiment,
             "recipe": self.settings.recipe,
-            "script": self.script,
+            "script": self.script.name,
             "config": config,
             "status": self.status,
             "last_step": self._step,
@@ -177,6 +177,8 @@ class Run:
             "versions": {"python": platform.python_version(), **libraries},
             "commit": self._commit,
         }
+        if self.script.name != type(self.settings).script:  # so that a queue line can name it again
+            record["script_path"] = os.path.relpath(self.script)
         text = json.dumps(record, indent=2, default=_as_json) + "\n"
         write_atomically(run_file(self.settings, ".json"), text.encode())
 
@@ -192,7 +194,8 @@ def execute(
     `prepare` may still refuse a run that is due, before any file is made. `honours` names
     those of the settings' `needs_trainer` that `train` acts on.
     """
-    script = Path(sys._getframe(1).f_globals.get("__file__", "notebook")).name
+    path = getattr(settings, "script_path", None) or calling_file(depth=1)
+    script = path.name
     for name in settings.needs_trainer:
         is_default = getattr(settings, name) == settings.__dataclass_fields__[name].default
         message = f"{script} is older than --{name}, and would ignore it; use {settings.script}"
@@ -219,7 +222,7 @@ def execute(
         stack.enter_context(threadpool_limits(settings.threads, user_api="blas"))
         torch.set_num_threads(settings.threads)
         torch.set_float32_matmul_precision("highest")  # no TF32
-        return _train_or_stop(Run(settings, record, script), train)
+        return _train_or_stop(Run(settings, record, path), train)
 
 
 def _train_or_stop(run: Run, train: Callable[[Any, Run], None]) -> int:

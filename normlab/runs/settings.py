@@ -1,7 +1,10 @@
 """What the run machinery needs from an experiment's settings, and how settings become a tag."""
 
 import dataclasses
+import hashlib
+import json
 import re
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, get_args
@@ -52,6 +55,13 @@ class Settings(Protocol):
         """Whether these settings ask for more of a run that has finished."""
 
 
+class Unchosen(str):
+    """An engine that no one named. It is chosen afresh when `replace` changes the settings."""
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:  # copies and files get plain text
+        return str, (str(self),)
+
+
 class Planned(NamedTuple):
     """A run that is yet to be handed to the worker."""
 
@@ -100,13 +110,15 @@ def check_choices(settings: Settings) -> None:
         if choices := [part for part in parts if isinstance(part, str)]:
             value = getattr(settings, field.name)
             message = f"--{field.name} {value} is unknown; use {' or '.join(choices)}"
-            require(value in choices or type(value) in parts, message)
+            require(value in choices or type(value) in (*parts, tuple), message)
 
 
 def settle_machine_flags(settings: Settings) -> None:
     """For `__post_init__`: choose the engine if none was named, and check the rest."""
     device = settings.device
-    engine = settings.engine or ("fast" if device == "cpu" else "plain")
+    engine = settings.engine
+    if engine is None or isinstance(engine, Unchosen):
+        engine = Unchosen("fast" if device == "cpu" else "plain")
     object.__setattr__(settings, "engine", engine)
     object.__setattr__(settings, "log_dir", Path(settings.log_dir))
     check_ranges(settings, {"threads": (1, 1_024)})
@@ -124,16 +136,43 @@ def stored_flags(settings: Settings) -> dict[str, Any]:
     """All but the folder, which would name a place on one machine, and --force."""
     flags = dataclasses.asdict(settings)
     del flags["log_dir"], flags["force"]
-    return flags
+    return json.loads(json.dumps(flags, default=_as_stored))
+
+
+def _as_stored(value: Any) -> Any:
+    """Of a user's own flag: a NumPy number as a number, and a path or the like as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def calling_file(depth: int) -> Path:
+    """Of the code that is `depth` calls above the function that asks."""
+    return Path(sys._getframe(depth + 1).f_globals.get("__file__", "notebook"))
+
+
+def script_suffix(script: str) -> str:
+    return f"_{_safely(Path(script).stem)}"
+
+
+def _safely(value: object) -> str:
+    """Spelled for a file's name: a hash stands for what is long, or has other characters."""
+    text = ",".join(map(spell, value)) if isinstance(value, list | tuple) else spell(value)
+    if re.fullmatch(r"[\w.,+-]{1,40}", text, re.ASCII):
+        return text
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:12]
 
 
 def make_tag(prefix: str, settings: Settings, leave_out: Collection[str]) -> str:
-    """The prefix, then `_{flag}{value}` for each other setting that is not the default."""
-    tag = prefix
+    """The prefix, then `_{flag}{value}` for each other setting that is not the default.
+
+    A user's own script adds its name.
+    """
+    tag, is_own = prefix, settings.script != type(settings).script
     for field in sorted(dataclasses.fields(settings), key=lambda field: field.name):
         value = getattr(settings, field.name)
         if field.name not in {*MACHINE_FLAGS, *leave_out} and value != field.default:
-            tag += f"_{field.name}{spell(value)}"
+            tag += f"_{field.name}{_safely(value) if is_own else spell(value)}"
+    if is_own:
+        tag += script_suffix(settings.script)
     require(
         len(tag) <= _LONGEST_TAG, f"the run's name is too long for a file; use fewer digits: {tag}"
     )

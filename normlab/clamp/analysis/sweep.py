@@ -17,7 +17,7 @@ from normlab.clamp.settings import ClampSettings
 from normlab.cli import UserError, require
 from normlab.disk import read_text
 from normlab.runs.logs import Log
-from normlab.runs.settings import spell
+from normlab.runs.settings import script_suffix, spell
 from normlab.tables import csv_lines, parse_csv
 
 DOSE_COLUMNS = [
@@ -87,11 +87,15 @@ def _as_unfinished(path: Path) -> _Run:
 
 def _described(run: _Run, eps: float | None, are_mixed: bool) -> _Run:
     config, script = run["config"], run["script"]
-    named = script if are_mixed or Path(script).stem in run["tag"] else ClampSettings.script
+    named = (
+        script if are_mixed or run["tag"].endswith(script_suffix(script)) else ClampSettings.script
+    )
     run = _NO_VALUES | run | config
     run["variant"] = variant_name(config, named)
     run["free_variant"] = variant_name(config | {"clamp": "none"}, named)
-    run["N"], run["nparam"] = float(config["norm"] or 0), measures.nparam(config)
+    run["N"] = float(config["norm"] or 0)
+    recorded = run.get("nparam")  # by a run with a model of its own
+    run["nparam"] = int(recorded) if pd.notna(recorded) else measures.nparam(config)
     run["has_record"] = run["log"].record is not None
     if run["status"] != "finished":
         return run | {"censored": np.nan}
