@@ -136,7 +136,10 @@ def stored_flags(settings: Settings) -> dict[str, Any]:
     """All but the folder, which would name a place on one machine, and --force."""
     flags = dataclasses.asdict(settings)
     del flags["log_dir"], flags["force"]
-    return json.loads(json.dumps(flags, default=_as_stored))
+    for name, value in flags.items():
+        if type(value) not in (str, int, float, bool, type(None)):
+            flags[name] = json.loads(json.dumps(value, default=_as_stored))
+    return flags
 
 
 def _as_stored(value: Any) -> Any:
