@@ -11,9 +11,10 @@ import normlab.startup
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from normlab import study, tables
-from normlab.clamp.analysis import claims_page
+from normlab.clamp.analysis import claims_page, law_study
 from normlab.clamp.analysis.conditions import Condition, sweep_of
 from normlab.clamp.analysis.reports import Arm, knees, times
 from normlab.clamp.analysis.variants import NAMED_VARIANTS
@@ -53,6 +54,20 @@ _EXACT_GRAD = [
 _TEMP = [Condition(f"temp {temp:g}", {"temp": temp}) for temp in (0.5, 1, 2)]
 _MODULUS = [Condition(f"p {p}", {"p": p}) for p in (59, 97, 113)]
 
+# None of these had been searched when the law was fitted.
+_UNSEEN: dict[str, dict[str, Any]] = {
+    "p 41": dict(p=41, train_frac=0.7),
+    "p 47, mul": dict(p=47, train_frac=0.7, op="mul"),
+    "p 53, sub": dict(p=53, train_frac=0.75, op="sub"),
+    "p 59, narrow": dict(p=59, train_frac=0.8, d_hid=128, d_emb=32),
+    "p 43, lr 0.003": dict(p=43, train_frac=0.7, lr=0.003),
+    "p 47, gelu": dict(p=47, train_frac=0.7, activation="gelu"),
+    "p 53, eps 1e-6": dict(p=53, train_frac=0.65, eps=1e-6),
+    "p 37, wide, eps 1e-7": dict(p=37, train_frac=0.8, d_hid=512, lr=0.002, eps=1e-7),
+    "p 31, narrow, lr 0.005": dict(p=31, train_frac=0.75, d_hid=128, d_emb=32, lr=0.005),
+    "p 67, mul, gelu": dict(p=67, train_frac=0.6, op="mul", activation="gelu", lr=0.002),
+}
+
 _STUDIES = {
     "eps": knees("Does the knee move with eps, while W_c stays?", _EPS),
     "wd": knees("Does W_c move with the free run's weight decay, while the knee cannot?", _WD),
@@ -71,6 +86,11 @@ _STUDIES = {
     "protocol": times(
         "Do we get the grokking times of arXiv 2606.18465, under its protocol?",
         [Arm(f"N = {n:.2f}", _PROTOCOL | {"norm": n}, known) for n, known in _PUBLISHED.items()],
+    ),
+    "law": law_study.study(
+        "Do two short runs predict the knee of a set-up that we have not seen?",
+        _UNSEEN,
+        also=[_STALLED | {"steps": 16_000}, _STALLED | {"eps": 1e-16}],  # with their step share
     ),
 }
 

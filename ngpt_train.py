@@ -29,7 +29,7 @@ from normlab.ngpt.model import NGPT, ExtraLoss, PlainEngine
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.weights import build_model, save_weights
 from normlab.runs.files import WEIGHTS, read_log, run_file
-from normlab.runs.own import adopt, joined, refuse_ignored, scoring
+from normlab.runs.own import adopt, joined, logged_step_share, refuse_ignored, scoring
 from normlab.runs.run import Run, execute
 
 
@@ -80,7 +80,7 @@ def _train(settings: NGPTSettings, run: Run, own: _Own) -> None:
             this_epoch = memo.get("this_epoch", [])  # each step's loss, gradient norm, extra loss
             diverged = not np.isfinite(this_epoch).all()
             if diverged or len(this_epoch) == settings.steps_per_epoch:
-                row = _measure(settings, step, this_epoch, engine, validation, own)
+                row = _measure(settings, step, this_epoch, engine, optimizer, validation, own)
                 run.log(row)
                 bar.set_postfix(val_loss=row["val_loss"], refresh=False)
                 this_epoch, diverged = [], diverged or not math.isfinite(row["val_loss"])
@@ -132,7 +132,13 @@ def _make_optimizer(model: NGPT, settings: NGPTSettings) -> torch.optim.AdamW:
 
 
 def _measure(
-    settings: NGPTSettings, step: int, epoch: list[Any], engine: Any, validation: Tensor, own: _Own
+    settings: NGPTSettings,
+    step: int,
+    epoch: list[Any],
+    engine: Any,
+    optimizer: Optimizer,
+    validation: Tensor,
+    own: _Own,
 ) -> dict[str, Any]:
     losses, grad_norms, *extra_losses = np.array(epoch).T
     with scoring(engine.model):
@@ -144,6 +150,7 @@ def _measure(
             "val_loss": mean_loss(engine, [validation], settings.batch_size),
             "max_train_loss": losses.max(),
             "max_grad_norm": grad_norms.max(),
+            "step_share": logged_step_share(optimizer),
         }
         if own.extra_loss:
             row["extra_loss"] = extra_losses[0].mean()

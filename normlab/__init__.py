@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from normlab.adam import step_share, watch_eps
     from normlab.clamp.model import MLP
     from normlab.clamp.settings import ClampSettings
     from normlab.cli import command, parse_flags
@@ -26,6 +27,8 @@ __all__ = [
     "parse_flags",
     "read_logs",
     "read_runs",
+    "step_share",
+    "watch_eps",
 ]
 
 # Imported when first used, so that the worker and the reports start without torch.
@@ -34,6 +37,8 @@ _MODULES = {
     "ClampSettings": "clamp.settings",
     "command": "cli",
     "parse_flags": "cli",
+    "step_share": "adam",
+    "watch_eps": "adam",
     "NGPT": "ngpt.model",
     "NGPTSettings": "ngpt.settings",
     "load_weights": "ngpt.weights",

@@ -19,6 +19,8 @@ from normlab.runs.settings import Planned, Settings
 
 Changes = Mapping[str, Any]  # a run's settings by name, where they are not the command line's
 
+_SHARED = "the runs that studies share"
+
 
 @dataclass(frozen=True)
 class Flags:
@@ -55,6 +57,7 @@ class Study(NamedTuple):
     question: str
     needs: Callable[["Runs"], Sequence[Changes]]  # given those so far; ended ones are skipped
     report: Callable[["Runs"], Report]
+    is_apart: bool = False  # whether it sees only its own folder, which no other study sees
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class Runner:
                 return status
             runs, tried = self._read(), due
 
-        reports = {name: study.report(runs) for name, study in studies.items()}
+        reports = {name: study.report(runs[name]) for name, study in studies.items()}
         require(
             any(report.runs["folder"].notna().any() for report in reports.values()),
             f"no logs of these studies in {self.log_dir}; train them, or name another --log_dir",
@@ -96,34 +99,46 @@ class Runner:
         for name, study in studies.items():
             self._write(name, study.question, reports[name], len(self._plan({name: study}, runs)))
         if then:
-            then(runs)
-        for note in dict.fromkeys(runs.notes):
+            then(runs[_SHARED])
+        for note in dict.fromkeys(note for own in runs.values() for note in own.notes):
             print(note, file=sys.stderr)
         return status
 
-    def _read(self) -> "Runs":
-        folders = [*self.homes, *self.reused, *(self.log_dir / name for name in self.studies)]
-        return Runs(self, run_table(folder for folder in folders if any(folder.glob("*.csv"))))
+    def _read(self) -> dict[str, "Runs"]:
+        """What each study sees."""
+
+        def read(*folders: Path) -> Runs:
+            return Runs(self, run_table(folder for folder in folders if any(folder.glob("*.csv"))))
+
+        sharing = [name for name, study in self.studies.items() if not study.is_apart]
+        shared = read(*self.homes, *self.reused, *(self.log_dir / name for name in sharing))
+        apart = {name: read(self.log_dir / name) for name in self.studies if name not in sharing}
+        return dict.fromkeys([_SHARED, *sharing], shared) | apart
 
     def _plan(
-        self, studies: Mapping[str, Study], runs: "Runs", *, ended_too: bool = False
+        self, studies: Mapping[str, Study], seen: Mapping[str, "Runs"], *, ended_too: bool = False
     ) -> list[Planned]:
         """A run that several studies need goes to the first one's folder, unless it has one."""
-        homes = {runs.settings(run).tag: home for home, own in self.homes.items() for run in own}
-        plan: dict[str, Planned] = {}
+        shared = seen[_SHARED]
+        homes = {shared.settings(run).tag: home for home, own in self.homes.items() for run in own}
+        plan: dict[tuple[str, Runs], Planned] = {}
         for name, study in studies.items():
+            runs = seen[name]
             for changes in study.needs(runs):
                 settings = runs.settings(changes)
                 tag, found = settings.tag, runs.find(settings)
                 ended = _has_ended(found, settings)
-                if (ended and not ended_too) or (tag in plan and plan[tag].covers(settings)):
+                earlier = plan.get((tag, runs))
+                if (ended and not ended_too) or (
+                    earlier and earlier.settings.steps >= settings.steps
+                ):
                     continue
                 folder = homes.get(tag, self.log_dir / name)
                 # A folder that is only reused is never written to.
                 if found["folder"] and (ended or Path(found["folder"]) not in self.reused):
                     folder = Path(found["folder"])
                 flags = {**changes, **self.base, **changes, "log_dir": folder}
-                plan[tag] = Planned(settings.script, self.kind(**flags), flags)
+                plan[tag, runs] = Planned(settings.script, self.kind(**flags), flags)
         return list(plan.values())
 
     def _write(self, name: str, question: str, report: Report, due: int) -> None:

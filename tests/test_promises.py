@@ -60,6 +60,8 @@ def test_the_public_names_keep_their_arguments():
         "read_runs": "folders",
         "parse_flags": "kind argv",
         "command": "main",
+        "step_share": "optimizer",
+        "watch_eps": "optimizer every",
     }
     assert set(normlab.__all__) == set(kept)
     for name, arguments in kept.items():
@@ -109,7 +111,8 @@ def test_a_queue_of_format_1_goes_on_from_its_checkpoints(capsys):
         assert main(argv) == 0 and f"going on from step {start}" in capsys.readouterr().out
         assert main([*argv, "--log_dir", "unbroken"]) == 0
     for log in Path("unbroken").glob("*.csv"):
-        pd.testing.assert_frame_equal(pd.read_csv(log.name), pd.read_csv(log), rtol=1e-4)
+        resumed, unbroken = (pd.read_csv(one).drop(columns="step_share") for one in (log.name, log))
+        pd.testing.assert_frame_equal(resumed, unbroken, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

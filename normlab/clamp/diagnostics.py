@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from normlab.clamp.fast import FastEngine
 from normlab.clamp.model import PlainEngine, Split, weight_norm
+from normlab.runs.own import logged_step_share
 
 _SATURATED = 0.9999
 
@@ -60,4 +61,5 @@ def measure(
         "frac_sat": _share(log_p_true.exp() > _SATURATED),
         "frac_collapsed": _share(log_p_true.exp() == 1),
         "frac_eps": _share_under_eps(optimizer),
+        "step_share": logged_step_share(optimizer),
     }

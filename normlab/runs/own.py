@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normlab.adam import is_adam, step_share
 from normlab.cli import UserError, require
 from normlab.runs.settings import Settings, Unchosen, calling_file
 
@@ -38,6 +39,11 @@ def refuse_ignored(settings: Settings, flag: str, part: str) -> None:
     """A flag that the user's part makes meaningless would put a false word in the tag."""
     is_default = getattr(settings, flag) == settings.__dataclass_fields__[flag].default
     require(is_default, f"--{flag} has no effect with {settings.script}'s own {part}")
+
+
+def logged_step_share(optimizer: torch.optim.Optimizer) -> float | None:
+    """An empty cell before the first step, and for an optimiser that is not Adam."""
+    return step_share(optimizer) if is_adam(optimizer) and any(optimizer.state.values()) else None
 
 
 def joined(row: Mapping[str, Any], own_values: Mapping[str, Any]) -> dict[str, Any]:

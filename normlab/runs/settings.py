@@ -69,9 +69,6 @@ class Planned(NamedTuple):
     settings: Settings
     flags: Mapping[str, Any]  # those that were chosen; the worker may still choose a device
 
-    def covers(self, other: Settings) -> bool:
-        return self.settings.steps >= other.steps
-
 
 def spell(value: object) -> str:
     """A value as tags write it: `%g` where that loses nothing."""

@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from normlab.clamp.analysis import intervals, knee
+from normlab.clamp.analysis import intervals, knee, law
 from normlab.clamp.analysis.measures import config_of
-from normlab.clamp.analysis.search import Changes, Search, complete
+from normlab.clamp.analysis.search import FREE_STEPS, Changes, Search, complete
 from normlab.clamp.analysis.sweep import by_variant, finished
 from normlab.clamp.analysis.variants import variant_name
 from normlab.clamp.settings import ClampSettings
 from normlab.study import Runs
 
 BASELINE_EPS = 1e-16
-_WIDTH = 3  # of a seed's bracket, in norm units
 _CAP = 3  # a bracket needs only a bound, so a slowed run stops at this many times its partner's T
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)
 def sweep_of(so_far: Runs) -> pd.DataFrame:
     """The trainer's own runs by variant, which is what a condition's methods take."""
     ours = so_far.table[so_far.table["script"] == ClampSettings.script]
@@ -40,11 +39,17 @@ class Condition:
     free_wd: float = 1  # clamped runs have none, so this moves only W_c
     highest: float = math.inf  # the largest norm to try
     seeds: int = 3
+    width: float = 3  # of a seed's bracket, in norm units
+
+    @property
+    def settings(self) -> ClampSettings:
+        """Of its clamped runs, but for their norm and seed."""
+        clamped: Changes = {"clamp": "total", "norm": 1, "eps": self.eps, **self.changes}
+        return ClampSettings(**clamped)
 
     @property
     def variant(self) -> str:
-        clamped: Changes = {"clamp": "total", "norm": 1, **self.changes}
-        return variant_name(config_of(ClampSettings(**clamped)))
+        return variant_name(config_of(self.settings))
 
     @property
     def is_ref(self) -> bool:
@@ -61,9 +66,23 @@ class Condition:
         )
 
     def next_runs(self, runs: pd.DataFrame) -> list[Changes]:
-        search = Search(self.eps, BASELINE_EPS, self.seeds, _WIDTH, self.highest, _CAP)
+        search = Search(self.eps, BASELINE_EPS, self.seeds, self.width, self.highest, _CAP)
         clamped = {"clamp": "total"} | self.changes
         return [complete(run, clamped, self.free_wd) for run in search.next_runs(*self.runs(runs))]
+
+    def prediction(self, runs: pd.DataFrame) -> law.Prediction:
+        clamped = self.runs(runs)[0]
+        baselines = clamped[(clamped["seed"] == 0) & (clamped["eps"] == BASELINE_EPS)]
+        return law.predict(baselines, self.settings)
+
+    def pilots(self, runs: pd.DataFrame) -> list[Changes]:
+        """What the predictions still need: the law's next pilot, and a free run for W_c."""
+        needed: list[Changes] = []
+        if norm := self.prediction(runs).next_norm:
+            needed.append({"norm": norm, "eps": BASELINE_EPS})
+        if not (self.runs(runs)[1].query("seed == 0")["status"] != "unfinished").any():
+            needed.append({"eps": self.eps, "steps": FREE_STEPS})
+        return [complete(run, {"clamp": "total"} | self.changes, self.free_wd) for run in needed]
 
     def pairs(self, runs: pd.DataFrame) -> pd.DataFrame:
         return knee.timing(finished(self.runs(runs)[0]), self.eps, BASELINE_EPS)

@@ -11,7 +11,7 @@ from normlab.clamp.analysis import intervals, knee
 
 Changes = dict[str, Any]  # to the variant's settings; a free run's have no `norm`
 
-_FREE_STEPS = 20_000  # a free run stops soon after it groks
+FREE_STEPS = 20_000  # a free run stops soon after it groks
 
 
 class _Bracket(NamedTuple):
@@ -52,7 +52,7 @@ class Search:
         ended = set(free["seed"][free["status"] != "unfinished"])
         for seed in begun + new:
             if seed not in ended:
-                runs.append({"eps": self.eps, "seed": seed, "steps": _FREE_STEPS})
+                runs.append({"eps": self.eps, "seed": seed, "steps": FREE_STEPS})
         return runs
 
     def _pairs(self, runs: pd.DataFrame) -> pd.DataFrame:
