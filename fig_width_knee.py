@@ -18,20 +18,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import LogLocator, NullFormatter
 
 from normlab import plot
 from normlab.clamp.analysis import knee
+from normlab.clamp.analysis.figures import draw_seeds, key, knee_figure, label_variant
 from normlab.clamp.analysis.intervals import SCALES, Interval
 from normlab.clamp.analysis.sweep import read_result
-from normlab.clamp.analysis.sweep_tables import interval_cell
 from normlab.cli import Argv, command, parse_flags, require
-from normlab.plot import AQUA, BLUE, GREY, ORANGE, YELLOW
+from normlab.plot import BLUE, GREY, ORANGE
 
 _RUN_COLUMNS = ["N", "eps", "seed", "T", "censored", "min_grad_rms", "step_grad_cross"]
 _KNEE_COLUMNS = ["d_hid", "d_emb", "init_norm", "wc_50", "wc_99", "knee", "provisional"]
 _KNEE_COLUMNS += [column for name in ("knee", *SCALES) for column in Interval().columns(name)]
-_DARK_AQUA = "#1B8A8A"
 
 
 @dataclass(frozen=True)
@@ -44,35 +42,6 @@ class Flags:
     """The figures' file format."""
 
 
-def _knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: float) -> Figure:
-    figure, axes = plot.panels(len(knees) + 1)
-    for ax, variant in zip(axes, knees.itertuples(), strict=False):
-        own = runs[runs["variant"] == variant.variant]
-        wc_99, wc_50, init_norm = (_headline(variant, n) for n in ("wc_99", "wc_50", "init_norm"))
-        ax.axvspan(wc_99, wc_50, color=AQUA, alpha=0.25, linewidth=0)
-        ax.axvline(init_norm, color=YELLOW, linestyle="--")
-        for name, height, colour in (("knee", 0.1, "black"), ("wc_50", 0.04, _DARK_AQUA)):
-            ends = getattr(variant, f"{name}_low"), getattr(variant, f"{name}_high")
-            ax.plot(ends, [height] * 2, "|-", color=colour, transform=ax.get_xaxis_transform())
-        for value, colour in ((baseline, ORANGE), (eps, BLUE)):
-            arm = own[knee.at_eps(own, value)]
-            _draw_seeds(ax, arm["N"], arm["T"], arm["censored"] == 1, colour)
-        _label_variant(ax, variant, "steps to grok, T", runs["T"])
-    _legend_panel(
-        axes[-1],
-        Line2D([], [], color=BLUE, label=f"eps {eps:g}, mean over seeds"),
-        Line2D([], [], color=ORANGE, label=f"eps {baseline:g}, mean over seeds"),
-        _key("o", "one seed"),
-        _key("^", "censored: T is larger"),
-        Patch(color=AQUA, alpha=0.25, linewidth=0, label="free run: $W_c$(0.99) to $W_c$(0.5)"),
-        Line2D([], [], color=YELLOW, linestyle="--", label="free run: norm at initialisation"),
-        Line2D([], [], color="black", linestyle=":", label=f"knee: {knee.KNEE_RATIO}× slower"),
-        Line2D([], [], color="black", marker="|", label="95% interval of the knee"),
-        Line2D([], [], color=_DARK_AQUA, marker="|", label="95% interval of $W_c$(0.5)"),
-    )
-    return figure
-
-
 def _timing_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: float) -> Figure:
     figure, axes = plot.panels(len(knees) + 1)
     pairs = knee.timing(runs, eps, baseline)
@@ -81,9 +50,9 @@ def _timing_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline
         own = runs[runs["variant"] == variant.variant]
         crossed = own[knee.at_eps(own, eps) & own["step_grad_cross"].notna()]
         base = own[knee.at_eps(own, baseline)]
-        _draw_seeds(ax, base["N"], base["T"], base["censored"] == 1, ORANGE)
-        _draw_seeds(ax, crossed["N"], crossed["step_grad_cross"], crossed["N"].isna(), BLUE)
-        _label_variant(
+        draw_seeds(ax, base["N"], base["T"], base["censored"] == 1, ORANGE)
+        draw_seeds(ax, crossed["N"], crossed["step_grad_cross"], crossed["N"].isna(), BLUE)
+        label_variant(
             ax,
             variant,
             "step",
@@ -100,8 +69,8 @@ def _timing_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline
         ),
         Line2D([], [], color=ORANGE, marker="o", markersize=3, label=f"T at eps {baseline:g}"),
         Line2D([], [], color="black", linestyle=":", label="knee"),
-        _key("^", "censored: T is larger"),
-        _key("o", "open: the ratio is a bound", fillstyle="none"),
+        key("^", "censored: T is larger"),
+        key("o", "open: the ratio is a bound", fillstyle="none"),
         Patch(color=GREY, alpha=0.12, linewidth=0, label="where the timing rule expects runs"),
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=3)
@@ -148,50 +117,6 @@ def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
         ax.legend(handletextpad=0, frameon=True, **place)
 
 
-def _draw_seeds(
-    ax: Axes, norms: pd.Series, steps: pd.Series, censored: pd.Series, colour: str
-) -> None:
-    # Where every run is censored, the line would show only the budget.
-    ax.plot(steps.groupby(norms).mean().mask(censored.groupby(norms).all()), color=colour)
-    ax.plot(norms[~censored], steps[~censored], "o", color=colour, markersize=3)
-    size = 10 if colour == ORANGE else 6  # both show where both arms use up one budget
-    ax.plot(norms[censored], steps[censored], "^", color=colour, markersize=size)
-
-
-def _headline(variant: Any, name: str) -> float:
-    """The mean over seeds, where they give an interval."""
-    mean = getattr(variant, f"{name}_mean")
-    return mean if pd.notna(mean) else getattr(variant, name)
-
-
-def _label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> None:
-    """Every panel gets the same logarithmic axis of steps, and its own knee."""
-    ax.axvline(_headline(variant, "knee"), color="black", linestyle=":", linewidth=1.2)
-    found = "knee undecided" if variant.provisional else "no knee"
-    if pd.notna(variant.knee_mean):
-        found = f"knee {interval_cell(variant, 'knee')}"
-    elif pd.notna(variant.knee):
-        found = f"knee {variant.knee:g}" + ("?" if variant.provisional else "")
-    name = f"{variant.variant} (d_hid\xa0{variant.d_hid}, d_emb\xa0{variant.d_emb})"
-    title = plot.wrapped(name, 32).replace("\xa0", " ") + f"\n{found}"
-    steps = list(all_steps[all_steps > 0]) or [1]
-    ax.set_ylim(min(steps) / 1.25, max(steps) * 1.25)
-    ax.set(yscale="log", title=title, xlabel="clamped weight norm, N", ylabel=ylabel)
-    ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-    ax.yaxis.set_major_formatter("{x:,.0f}")
-
-
-def _key(marker: str, label: str, **style: Any) -> Line2D:
-    return Line2D(
-        [], [], color=GREY, marker=marker, markersize=5, linestyle="", label=label, **style
-    )
-
-
-def _legend_panel(ax: Axes, *handles: Line2D | Patch) -> None:
-    ax.axis("off")
-    ax.legend(handles=handles, loc="center")
-
-
 @command
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
@@ -200,7 +125,7 @@ def main(argv: Argv = None) -> None:
     knees = knees[knees["variant"].isin(runs["variant"])]  # a free run alone has nothing to draw
     require(len(knees), f"the tables in {flags.out_dir} hold no finished clamped run")
     eps, baseline = knees.iloc[0][["eps", "baseline_eps"]]
-    for name, draw in (("fig_width_knee", _knee_figure), ("fig_width_timing", _timing_figure)):
+    for name, draw in (("fig_width_knee", knee_figure), ("fig_width_timing", _timing_figure)):
         plot.save(draw(runs, knees, eps, baseline), flags.out_dir, name, flags.format)
 
 

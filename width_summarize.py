@@ -18,9 +18,9 @@ from typing import Any
 import pandas as pd
 
 from normlab import tables
-from normlab.clamp.analysis import intervals, knee, sweep_tables
+from normlab.clamp.analysis import intervals, knee, summary, sweep_tables
 from normlab.clamp.analysis.search import Changes, Search, complete
-from normlab.clamp.analysis.sweep import DOSE_COLUMNS, FREE_COLUMNS, by_variant, finished
+from normlab.clamp.analysis.sweep import DOSE_COLUMNS, by_variant, finished
 from normlab.clamp.analysis.variants import differences
 from normlab.clamp.settings import ClampSettings
 from normlab.cli import Argv, command, parse_flags, require
@@ -95,29 +95,8 @@ def _suggest(runs: pd.DataFrame, flags: Flags) -> None:
 
 def _summarize_variant(runs: pd.DataFrame, flags: Flags) -> tuple[dict[str, Any], list[str]]:
     """Its row of width_knees.csv, and what would settle a provisional knee."""
-    clamped, free = finished(runs), finished(runs, free=True)
+    row, found, by_seed = summary.of_variant(runs, flags.eps, flags.baseline_eps)
     compared = _compared(runs, flags)
-    by_norm = knee.ratios(clamped, flags.eps, flags.baseline_eps)
-    found = knee.find_knee(by_norm, tuple(compared["N"][compared["status"] == "unfinished"]))
-
-    # The free run of the lowest seed with wd 1, or NaNs.
-    free_run = free[free["wd"] == 1].reset_index().reindex([0]).iloc[0]
-    row = {**runs.iloc[0][["variant", "d_hid", "d_emb", "nparam"]], **free_run[FREE_COLUMNS]}
-    row |= {"knee": found.norm, "last_below": found.last_below}
-    row["provisional"] = int(bool(found.undecided))
-    for side, norm in (("knee", found.norm), ("below", found.last_below)):
-        means = knee.seed_means(clamped[(clamped["N"] == norm) & (clamped["eps"] == flags.eps)])
-        row[f"{side}_ratio"] = by_norm["ratio"].get(norm, math.nan)
-        row[f"{side}_bound"] = by_norm["bound"].get(norm)
-        row[f"{side}_min_grad_rms"] = means["min_grad_rms"]
-        row[f"{side}_logit_std"] = means["logit_std_at_min_grad"]
-    for scale in intervals.SCALES:
-        row[f"knee_over_{scale}"] = found.norm / row[scale]
-    row |= {"free_T": free_run["T"], "free_censored": free_run["censored"]}
-    row |= {"eps": flags.eps, "baseline_eps": flags.baseline_eps}
-    by_seed = intervals.brackets(knee.pair_runs(clamped, flags.eps, flags.baseline_eps))
-    row |= intervals.estimates(by_seed, free[free["wd"] == 1])
-
     notes = [
         f"{row['variant']}: N = {spell(norm)} is undecided; {advice}"
         for norm in found.undecided

@@ -63,6 +63,10 @@ def parse_each_flag(kind: Any, argv: Sequence[str]) -> dict[str, Any]:
     return dict(_parse_one_flag(kind, words) for words in _by_flag(argv))
 
 
+def flag_names(argv: Sequence[str]) -> set[str]:
+    return {_name(word) for word in argv} - {""}
+
+
 def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
     """tyro's own errors are boxes of many lines, so a mistake is found again, flag by flag."""
     argv = sys.argv[1:] if argv is None else [str(word) for word in argv]

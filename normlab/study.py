@@ -71,6 +71,7 @@ class Runner:
     base: Changes = field(default_factory=dict)  # the settings that every run starts from
     reused: Sequence[Path] = ()  # other folders, whose runs count too
     homes: Mapping[Path, Sequence[Changes]] = field(default_factory=dict)  # of runs that have one
+    trainer: Path | None = None  # a user's script, in place of the settings' own
     lists_ended_runs: bool = False  # in a dry run
 
     def run(self, names: Sequence[str], then: Callable[["Runs"], None] | None = None) -> int:
@@ -138,7 +139,9 @@ class Runner:
                 if found["folder"] and (ended or Path(found["folder"]) not in self.reused):
                     folder = Path(found["folder"])
                 flags = {**changes, **self.base, **changes, "log_dir": folder}
-                plan[tag, runs] = Planned(settings.script, self.kind(**flags), flags)
+                plan[tag, runs] = Planned(
+                    str(self.trainer or settings.script), self.kind(**flags), flags
+                )
         return list(plan.values())
 
     def _write(self, name: str, question: str, report: Report, due: int) -> None:
@@ -175,8 +178,9 @@ class Runs:
         ranked = table.assign(ended=table["status"] != "unfinished")
         ranked = ranked.sort_values(["ended", "last_step"], kind="stable")
         self._by_tag = {run["tag"]: run for run in ranked.to_dict("records")}
-        # A copy of the trainer that has these folders to itself stands in for it.
-        self._copy = table["script"].iloc[0] if table["script"].nunique() == 1 else None
+        self._script = runner.trainer.name if runner.trainer else None
+        if not self._script and table["script"].nunique() == 1:
+            self._script = table["script"].iloc[0]  # a copy that has these folders to itself
         self._unreadable = {path.stem: path for path in table.attrs["left_out"]}
 
     def settings(self, changes: Changes) -> Any:
@@ -192,7 +196,7 @@ class Runs:
             return absent
         try:
             if run["log"].record:
-                script = self._copy or settings.script
+                script = self._script or settings.script
                 check_origin(run["log"].record, settings, script, run["log"].path)
         except UserError as error:
             self.notes.append(f"left out: {error}")

@@ -47,7 +47,8 @@ def train(flags="", folder="logs", status=0):
 def test_a_run_logs_its_schedule_and_records_its_outcome():
     log = train()
     rows, record = pd.read_csv(log), json.loads(log.with_suffix(".json").read_text())
-    assert " ".join(rows) == "epoch step lr train_loss val_loss max_train_loss max_grad_norm"
+    released = "epoch step lr train_loss val_loss max_train_loss max_grad_norm"
+    assert " ".join(rows) == f"{released} step_share"
     assert rows["step"].tolist() == list(range(3, 31, 3)) == (3 * rows["epoch"]).tolist()
     # Update 2 is two thirds of the way up, and update 5 is 2 / 27 along the cosine.
     assert rows["lr"][:2].tolist() == pytest.approx([0.0067, 0.00986657])

@@ -176,7 +176,7 @@ def test_an_example_is_short_has_help_and_uses_public_names(name, most_lines, ca
 
 
 def test_the_own_task_groks_on_the_fast_engine():
-    flags = "--p 23 --train_frac 0.8 --d_hid 64 --d_emb 16 --lr 0.01 --clamp total --norm 30"
+    flags = "--p 41 --train_frac 0.8 --lr 0.003 --clamp total --norm 45"
     assert example("own_task.py")(f"{flags} --power 3 --steps 3000".split()) == 0
     (run,) = read_runs().itertuples()
     assert (run.engine, run.power, run.script, run.censored) == ("fast", 3, "own_task.py", False)

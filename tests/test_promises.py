@@ -31,6 +31,7 @@ FLAGS = {
     "fig_sweep": "log_dir x y by map where out_dir format",
     "fig_width_knee": "out_dir format",
     "knee_controls": f"studies log_dir {STUDY}",
+    "knee_find": f"seeds predict_only trainer log_dir {STUDY}",
     "ngpt_controls": f"studies log_dir {STUDY}",
     "ngpt_grid": f"widths depths seeds {STUDY}",
     "ngpt_sample": "prompt length temperature top_k seed",

@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 
 from normlab.cli import UserError, is_out_of_memory, require
 from normlab.disk import make_folder, write_atomically
-from normlab.runs import files, rehearsal, state, tensors
+from normlab.runs import files, probe, rehearsal, state, tensors
 from normlab.runs.files import Record, run_file
 from normlab.runs.settings import Settings, calling_file
 from normlab.runs.writer import LogWriter
@@ -196,6 +196,7 @@ def execute(
     """
     path = getattr(settings, "script_path", None) or calling_file(depth=1)
     script = path.name
+    probe.answer(settings)
     for name in settings.needs_trainer:
         is_default = getattr(settings, name) == settings.__dataclass_fields__[name].default
         message = f"{script} is older than --{name}, and would ignore it; use {settings.script}"

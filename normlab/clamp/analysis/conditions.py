@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,13 +18,12 @@ from normlab.clamp.settings import ClampSettings
 from normlab.study import Runs
 
 BASELINE_EPS = 1e-16
-_CAP = 3  # a bracket needs only a bound, so a slowed run stops at this many times its partner's T
 
 
 @functools.lru_cache(maxsize=2)
-def sweep_of(so_far: Runs) -> pd.DataFrame:
-    """The trainer's own runs by variant, which is what a condition's methods take."""
-    ours = so_far.table[so_far.table["script"] == ClampSettings.script]
+def sweep_of(so_far: Runs, script: str = ClampSettings.script) -> pd.DataFrame:
+    """One trainer's runs by variant, which is what a condition's methods take."""
+    ours = so_far.table[so_far.table["script"] == script]
     runs, notes = by_variant(ours, eps=None)
     so_far.notes += notes
     return runs
@@ -40,16 +40,21 @@ class Condition:
     highest: float = math.inf  # the largest norm to try
     seeds: int = 3
     width: float = 3  # of a seed's bracket, in norm units
+    cap: float = (
+        3  # a bracket needs only a bound, so a run stops at this many times its partner's T
+    )
+    guess: float = math.nan  # where the search starts, if not at W_c
+    make: Callable[..., ClampSettings] = ClampSettings
 
     @property
     def settings(self) -> ClampSettings:
         """Of its clamped runs, but for their norm and seed."""
         clamped: Changes = {"clamp": "total", "norm": 1, "eps": self.eps, **self.changes}
-        return ClampSettings(**clamped)
+        return self.make(**clamped)
 
     @property
     def variant(self) -> str:
-        return variant_name(config_of(self.settings))
+        return variant_name(config_of(self.settings), self.settings.script)
 
     @property
     def is_ref(self) -> bool:
@@ -66,7 +71,9 @@ class Condition:
         )
 
     def next_runs(self, runs: pd.DataFrame) -> list[Changes]:
-        search = Search(self.eps, BASELINE_EPS, self.seeds, self.width, self.highest, _CAP)
+        search = Search(
+            self.eps, BASELINE_EPS, self.seeds, self.width, self.highest, self.cap, self.guess
+        )
         clamped = {"clamp": "total"} | self.changes
         return [complete(run, clamped, self.free_wd) for run in search.next_runs(*self.runs(runs))]
 

@@ -34,6 +34,7 @@ class Search:
     width: float = 1  # of a finished bracket, in norm units
     highest: float = math.inf
     cap: float | None = None  # a run at `eps` waits for its partner, and gets this many times its T
+    prediction: float = math.nan  # of the knee
 
     def next_runs(self, clamped: pd.DataFrame, free: pd.DataFrame) -> list[Changes]:
         """From the runs at either eps and the free ones, finished or not. Empty at the end."""
@@ -42,8 +43,9 @@ class Search:
         new = list(itertools.islice(unused, max(0, self.seeds - len(begun))))
         if by_seed.isna().all(axis=None):  # one seed is enough to learn that nothing groks
             new = [] if begun else new[:1]
-        # Other seeds' knees are the best guess at this one's, and a free run's norm the next best.
-        guesses = [by_seed.mean(axis=1), free["wc_50"], free["init_norm"], clamped["N"]]
+        # From the best guess at a seed's knee, which is the other seeds', to the worst.
+        guesses = [by_seed.mean(axis=1), pd.Series([self.prediction])]
+        guesses += [free["wc_50"], free["init_norm"], clamped["N"]]
         guess = next((norms.mean() for norms in guesses if norms.notna().any()), math.nan)
 
         runs: list[Changes] = []

@@ -1,0 +1,211 @@
+"""Where is the knee of your own set-up? Predict it from two short runs, and then measure it.
+
+    python knee_find.py --p 59 --train_frac 0.7
+    python knee_find.py --trainer examples/own_task.py --power 3 --predict_only
+
+Any flag of the trainer is passed on to every run. Stop it at any time; the same command goes on.
+It writes width_knees.csv, with one row, and fig_width_knee.
+"""
+
+import normlab.startup
+
+import dataclasses
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from normlab import study
+from normlab.clamp.analysis import figures, intervals, law, summary, sweep_tables
+from normlab.clamp.analysis.conditions import BASELINE_EPS, Condition, sweep_of
+from normlab.clamp.analysis.search import Changes
+from normlab.clamp.analysis.sweep import DOSE_COLUMNS, finished
+from normlab.clamp.settings import ClampSettings
+from normlab.cli import Argv, UserError, command, flag_names, parse_flags, parse_own_flags, require
+from normlab.runs import probe
+from normlab.runs.settings import Unchosen
+from normlab.study import Report, Runs, Study
+from normlab.tables import Row, cell
+
+_CAP = 2  # a run stops at this many times its partner's T, which is enough to call it slowed
+_REACH = 2  # the search gives up at this many times the expected knee
+
+
+@dataclass(frozen=True)
+class Flags(study.Flags):
+    """Predict a set-up's knee, and then measure it. Other flags go to the trainer."""
+
+    seeds: int = 5
+    """How many. Each is bracketed to one norm unit, and an interval needs three."""
+    predict_only: bool = False
+    """Stop after the pilot runs."""
+    trainer: Path | None = None
+    """A script of your own, such as examples/own_task.py. Unless given: clamp_gen.py."""
+    log_dir: Path = Path("logs/knee_find")
+    """Where the runs go. Several set-ups can share it."""
+    out_dir: Path = Path("results/knee_find")
+    """Where the tables and the figure go."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(1 <= self.seeds <= 1_000, "--seeds is a count, from 1 to 1,000")
+
+
+def _set_up(flags: Flags, passed_on: list[str]) -> Condition:
+    given = flag_names(passed_on)
+    for name in ("norm", "seed", "force"):
+        require(name not in given, f"the search takes no --{name}; it is for the trainer")
+    argv = ["--clamp", "total", "--norm", "1", "--stop_after", "0", *passed_on]
+    like = (
+        probe.settings_of(flags.trainer, argv)
+        if flags.trainer
+        else parse_flags(ClampSettings, argv)
+    )
+    if not isinstance(like, ClampSettings):
+        raise UserError(f"{flags.trainer} does not train under the clamp")
+    require(like.eps > BASELINE_EPS, f"--eps must be above the baseline's, {BASELINE_EPS:g}")
+
+    def make(**changes: Any) -> ClampSettings:
+        settings = type(like)(**changes)
+        vars(settings).update(script=like.script)
+        return settings
+
+    changes = {}
+    for field in dataclasses.fields(like):
+        value = getattr(like, field.name)
+        is_chosen = field.name in given or (
+            value != field.default and not isinstance(value, Unchosen)
+        )
+        if is_chosen and field.name != "norm":
+            changes[field.name] = value
+    return Condition("", changes, like.eps, seeds=flags.seeds, width=1, cap=_CAP, make=make)
+
+
+@dataclass(frozen=True)
+class _Finder:
+    set_up: Condition
+    script: str
+
+    def pilots(self, so_far: Runs) -> list[Changes]:
+        return [run for run in self.set_up.pilots(self._runs(so_far)) if "norm" in run]
+
+    def searches(self, so_far: Runs) -> list[Changes]:
+        runs = self._runs(so_far)
+        needed = self.set_up.pilots(runs)
+        if not needed and (search := self._search(runs)):
+            # The other seeds wait until the first has shown that there is a knee.
+            first = replace(search, seeds=1)
+            is_bracketed = intervals.brackets(first.pairs(runs)).notna().sum(axis=None) == 2
+            needed = first.next_runs(runs) or (search.next_runs(runs) if is_bracketed else [])
+        # A free run has a budget of its own, unless the user gave one.
+        budget = {name: value for name, value in self.set_up.changes.items() if name == "steps"}
+        return [run if "norm" in run else run | budget for run in needed]
+
+    def prediction_report(self, so_far: Runs) -> Report:
+        pilots = self.set_up.prediction(self._runs(so_far)).pilots
+        rows: list[Row] = [
+            {
+                "pilot at N": cell(norm),
+                "T": sweep_tables.time_cell(run["T"], run["censored"] == 1),
+                "least grad_rms": cell(law.least_gradient(run), ".1e"),
+            }
+            for norm, run in pilots.iterrows()
+        ]
+        return Report(pilots, [rows, self.predicted(so_far)], page_name="prediction")
+
+    def predicted(self, so_far: Runs) -> str:
+        prediction = self.set_up.prediction(self._runs(so_far))
+        if prediction.next_norm:
+            return "No prediction yet, since the pilot runs have not ended."
+        if prediction.knee == math.inf:
+            return "Predicted: no knee, since float32's rounding keeps the gradient above this eps."
+        if math.isnan(prediction.knee):
+            return "No prediction, since no pilot run groks with its gradient clear of rounding."
+        return f"Predicted knee: {prediction.knee:.1f}"
+
+    def report(self, so_far: Runs) -> Report:
+        clamped, free = self.set_up.runs(self._runs(so_far))
+        pairs = self.set_up.pairs(self._runs(so_far))
+        page: list[str | list[Row]] = [self.predicted(so_far), self.measured(so_far)]
+        # A pilot has no partner, and would pass for an undecided norm.
+        runs = pd.concat([clamped[clamped["N"].isin(pairs["N"])], free])
+        if pairs.empty:
+            return Report(pd.concat([clamped, free]), page, page_name="knee")
+        knees = pd.DataFrame([summary.of_variant(runs, self.set_up.eps, BASELINE_EPS)[0]])
+        page.append(sweep_tables.bracket_rows(finished(runs), self.set_up.eps, BASELINE_EPS))
+        figure = figures.knee_figure(finished(clamped), knees, self.set_up.eps, BASELINE_EPS)
+        csv = {"width_knees": knees, "width_dose_response": finished(runs)[DOSE_COLUMNS]}
+        return Report(runs, page, {"fig_width_knee": figure}, csv, page_name="knee")
+
+    def measured(self, so_far: Runs) -> str:
+        runs = self._runs(so_far)
+        clamped, free = self.set_up.runs(runs)
+        by_seed = intervals.brackets(self.set_up.pairs(runs))
+        steps = clamped["last_step"].sum() + free["last_step"].sum()
+        cost = f"It took {len(clamped) + len(free)} runs and {steps:,.0f} steps."
+        wc = f"W_c(0.5) is {cell(free['wc_50'].astype(float).mean(), '.1f')}."
+        if self.searches(so_far):
+            return "No knee yet, since the search has not ended."
+        if not (clamped["censored"] == 0).any():
+            return (
+                f"No knee, since nothing groks; try more --steps or a larger --train_frac. {cost}"
+            )
+        if by_seed["high"].isna().all():
+            highest = cell(by_seed["low"].max())
+            why = "where the search ends, or beyond which the baseline does not grok"
+            return f"No knee up to N = {highest}, {why}. {wc} {cost}"
+        if pd.notna((found := intervals.knee_interval(by_seed)).mean):
+            return f"Knee: {sweep_tables.interval_text(found)} (95% interval). {wc} {cost}"
+        ends = ", ".join(map(sweep_tables.bracket_cell, by_seed["low"], by_seed["high"]))
+        return (
+            f"Knee, by seed: {ends}; no interval, since {intervals.why_none(by_seed)}. {wc} {cost}"
+        )
+
+    def _runs(self, so_far: Runs) -> pd.DataFrame:
+        return sweep_of(so_far, self.script)
+
+    def _search(self, runs: pd.DataFrame) -> Condition | None:
+        """From the predicted knee, or else from W_c or a norm that groks. None if nothing does."""
+        clamped, free = self.set_up.runs(runs)
+        prediction = self.set_up.prediction(runs)
+        guesses = [prediction.knee, free.query("seed == 0")["wc_50"].mean()]
+        guesses.append(prediction.pilots.query("censored == 0").index.max())
+        if guess := next((norm for norm in guesses if 0 < norm < math.inf), None):
+            return replace(self.set_up, guess=guess, highest=_REACH * guess)
+        return None
+
+
+@command
+def main(argv: Argv = None) -> int:
+    flags, passed_on = parse_own_flags(Flags, argv)
+    set_up = _set_up(flags, passed_on)
+    finder = _Finder(set_up, flags.trainer.name if flags.trainer else ClampSettings.script)
+
+    def run(stage: Study, answer: Callable[[Runs], str]) -> int:
+        runner = study.Runner(
+            script="knee_find.py",
+            studies={"": stage},  # with no name, it gets no folders of its own
+            flags=flags,
+            kind=set_up.make,
+            log_dir=flags.log_dir,
+            out_dir=flags.out_dir,
+            trainer=flags.trainer.resolve() if flags.trainer else Path(ClampSettings.script),
+        )
+        return runner.run([""], then=lambda so_far: print(answer(so_far), flush=True))
+
+    predict = Study("Where should the knee be?", finder.pilots, finder.prediction_report)
+    measure = Study("Where is the knee?", finder.searches, finder.report)
+    if flags.predict_only:
+        return run(predict, finder.predicted)
+    if flags.dry_run:
+        return run(measure, finder.measured)
+    status = run(predict, finder.predicted)
+    return status if status > 1 else max(status, run(measure, finder.measured))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

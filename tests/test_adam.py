@@ -1,0 +1,127 @@
+"""The step share, against the steps that torch really takes, and the alarm."""
+
+import ast
+import math
+import warnings
+
+import pandas as pd
+import pytest
+import torch
+from conftest import ROOT, TINY
+from torch import nn
+
+import clamp_gen
+from normlab import adam, read_logs, step_share, watch_eps
+from normlab.clamp.analysis import alarms
+
+
+def last_step(kind, options, dtype, eps_scale):
+    """Five steps on fixed gradients. Only the last has its eps scaled, and none has decay."""
+    generator = torch.Generator().manual_seed(0)
+    weights = [nn.Parameter(torch.zeros(size, dtype=dtype)) for size in (50, 7, 3)]
+    groups = [{"params": weights[:1]}, {"params": weights[1:], "lr": 0.3, "eps": 1e-3}]
+    optimizer = kind(groups, lr=0.1, eps=1e-2, weight_decay=0, **options)
+    for step in range(5):
+        for weight in weights:
+            noise = torch.randn(weight.shape, generator=generator, dtype=dtype)
+            weight.grad = noise * torch.logspace(-3, -1, len(weight)).to(dtype) / (1 + 9 * step)
+            weight.grad[0] = 0  # v is 0 here
+            weight.data.zero_()
+        if step == 4:
+            weights[2].grad = None
+            for group in optimizer.param_groups:
+                group["eps"] *= eps_scale
+        optimizer.step()
+    return optimizer, torch.cat(weights).detach().nan_to_num().abs().double().norm().item()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"amsgrad": True, "betas": (0.5, 0.1)}, torch.float32),
+        ({"fused": True}, torch.float32),
+        ({"foreach": True, "maximize": True}, torch.float64),
+        ({}, torch.bfloat16),
+        ({}, torch.complex64),
+    ],
+)
+def test_the_share_is_that_of_torchs_own_steps(kind, options, dtype):
+    optimizer, taken = last_step(kind, options, dtype, eps_scale=1)
+    _, wanted = last_step(kind, options, dtype, eps_scale=1e-20)
+    tolerance = 0.02 if dtype == torch.bfloat16 else 1e-4
+    assert step_share(optimizer) == pytest.approx(taken / wanted, rel=tolerance)
+    assert 0.05 < taken / wanted < 0.95
+
+
+def test_a_gradient_as_large_as_eps_leaves_half_the_step():
+    weight = nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.AdamW([weight], weight_decay=5)
+    assert math.isnan(step_share(optimizer))
+    weight.grad = torch.tensor([1e-8, -1e-8, 0])
+    optimizer.step()
+    optimizer.zero_grad()
+    optimizer.param_groups[0]["lr"] = 0
+    assert step_share(optimizer) == pytest.approx(0.5)
+    with pytest.raises(TypeError, match="SGD"):
+        watch_eps(torch.optim.SGD([weight]))
+
+
+@pytest.mark.parametrize(
+    ("gradients", "warns_at"),
+    [([1e-9] * 60, 30), ([1.0] * 60, None), ([1e-9] * 25 + [1.0] * 35, None)],
+    ids=["stalled", "healthy", "a dip"],
+)
+def test_the_alarm_warns_once_and_changes_no_update(gradients, warns_at):
+    watched, alone = (nn.Parameter(torch.zeros(2)) for _ in range(2))
+    optimizers = [torch.optim.Adam([weight]) for weight in (watched, alone)]
+    watch_eps(optimizers[0], every=10)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for gradient in gradients:
+            for weight, optimizer in zip((watched, alone), optimizers, strict=True):
+                weight.grad = torch.full((2,), gradient)
+                optimizer.step()
+    assert watched.equal(alone) and len(caught) == bool(warns_at)
+    if warns_at:
+        assert all(word in str(caught[0].message) for word in ("1e-08", "after 30 ", "0.091"))
+        assert caught[0].filename == __file__
+
+
+def test_a_log_replays_the_alarm_at_the_step_where_it_warns(monkeypatch):
+    make = clamp_gen._make_optimizer
+
+    def watched(*args):
+        watch_eps(optimizer := make(*args))
+        return optimizer
+
+    monkeypatch.setattr(clamp_gen, "_make_optimizer", watched)
+    with pytest.warns(UserWarning) as caught:
+        clamp_gen.main(f"{TINY} --clamp total --norm 40 --eps 0.1 --steps 400".split())
+    rows = read_logs()
+    assert f"after {alarms.alarm_step(rows):.0f} of them" in str(caught[0].message)
+    assert (alarms.LOW_SHARE, alarms.LOW_CHECKS) == (adam.LOW_SHARE, adam.LOW_CHECKS)
+    assert math.isnan(rows["step_share"][0]) and list(rows).index("step_share") == 16
+
+
+@pytest.mark.parametrize(
+    ("losses", "accuracy", "expected"),
+    [
+        ([1, 1e-4, 0.02], 1, (True, False)),
+        ([1, 0, 2], 0.5, (True, True)),
+        ([1, 0, 1e-6], 1, (False, False)),
+        ([0.01, 2, 2], 0.5, (False, False)),
+    ],
+)
+def test_spikes_by_hand(losses, accuracy, expected):
+    assert alarms.spikes(pd.DataFrame({"train_loss": losses, "train_acc": accuracy})) == expected
+
+
+def test_the_file_can_be_copied():
+    nodes = ast.walk(ast.parse((ROOT / "normlab/adam.py").read_text()))
+    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    names = {
+        (getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports
+    }
+    assert names == {"math", "warnings", "typing", "torch"}
