@@ -1,4 +1,4 @@
-"""How long does an MLP take to grok arithmetic mod p, free or with its weight norm held fixed?
+"""How long does a model take to grok arithmetic mod p, free or with its weight norm held fixed?
 
     python clamp_gen.py --clamp total --norm 88 --eps 1e-16
 
@@ -19,9 +19,9 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from normlab.clamp import diagnostics
+from normlab.clamp.atan2 import AdamAtan2
 from normlab.clamp.fast import checked_engine
 from normlab.clamp.model import (
-    MLP,
     ExtraLoss,
     PlainEngine,
     Split,
@@ -31,11 +31,13 @@ from normlab.clamp.model import (
     matrices,
 )
 from normlab.clamp.settings import ClampSettings
+from normlab.clamp.weights import build_model, save_weights
 from normlab.cli import Argv, command, parse_flags, require
 from normlab.runs.own import adopt, joined, refuse_ignored, scoring
 from normlab.runs.run import Run, execute
 
-_OPERATIONS = {"add": lambda a, b: a + b, "sub": lambda a, b: a - b, "mul": lambda a, b: a * b}
+# Spelled out, so that a copy of this file refuses flags that are added after it was made.
+_LATER_FLAGS = ("model", "optimizer", "loss", "save_every", "op div")
 
 
 class _Own(NamedTuple):
@@ -49,16 +51,16 @@ class _Own(NamedTuple):
 
 
 def _train(settings: ClampSettings, run: Run, own: _Own) -> None:
-    train_set, test_set = make_task(settings, own.task or _OPERATIONS[settings.op])
+    train_set, test_set = make_task(settings, own.task or _operation(settings))
     torch.manual_seed(settings.seed)
-    model: Any = own.model() if own.model else MLP(settings)
+    model: Any = own.model() if own.model else build_model(settings)
     model.to(settings.device)  # drawn on the CPU, so every device starts alike
 
     # An engine only supplies logits and gradients. All that follows holds for both.
     if settings.engine == "fast":
         engine: Any = checked_engine(model, train_set, settings.exact_grad)
     else:
-        engine = PlainEngine(model, train_set, settings.exact_grad, own.extra_loss)
+        engine = PlainEngine(model, train_set, settings.exact_grad, own.extra_loss, settings.loss)
     optimizer = own.optimizer(model) if own.optimizer else _make_optimizer(model, settings)
     has_eps = _takes_our_eps(optimizer, settings)
     _clamp(model, settings, step=0)
@@ -68,12 +70,14 @@ def _train(settings: ClampSettings, run: Run, own: _Own) -> None:
     with tqdm(desc=settings.tag, initial=step, total=end, unit="step", disable=None) as bar:
         while True:
             run.reached(step)
+            if settings.save_every and step % settings.save_every == 0:
+                save_weights(settings, model, step, is_own=bool(own.model))
             if has_eps:
                 for group in optimizer.param_groups:
                     group["eps"] = settings.eps_at(step)
             engine.backward()
             if step % settings.log_every == 0 or step >= end:
-                row = _measure(step, engine, optimizer, (train_set, test_set), own)
+                row = _measure(settings, step, engine, optimizer, (train_set, test_set), own)
                 run.log(row)
                 diverged = not math.isfinite(row["train_loss"] + row["test_loss"])
                 if row["test_acc"] >= settings.stop_acc and not diverged:
@@ -87,9 +91,11 @@ def _train(settings: ClampSettings, run: Run, own: _Own) -> None:
             _clamp(model, settings, step)
             bar.update()
 
+    if settings.save_every:
+        save_weights(settings, model, None, is_own=bool(own.model))
     grok_step = memo.get("T")
     outcome = {"T": grok_step, "censored": grok_step is None and not diverged}
-    if own.model:  # the MLP's follows from its settings
+    if own.model:  # ours follows from the settings
         outcome["nparam"] = sum(weight.numel() for weight in model.parameters())
     run.finish(outcome, diverged=diverged)
     if diverged:
@@ -100,28 +106,38 @@ def _train(settings: ClampSettings, run: Run, own: _Own) -> None:
         print(f"{settings.tag}: T = {grok_step}")
 
 
+def _operation(settings: ClampSettings) -> Callable[[Tensor, Tensor], Tensor]:
+    if settings.op == "div":
+        inverses = torch.tensor([0, *(pow(b, -1, settings.p) for b in range(1, settings.p))])
+        return lambda a, b: a * inverses[b]
+    operations = {"add": lambda a, b: a + b, "sub": lambda a, b: a - b, "mul": lambda a, b: a * b}
+    return operations[settings.op]
+
+
 def _measure(
-    step: int, engine: Any, optimizer: Optimizer, task: tuple[Split, Split], own: _Own
+    settings: ClampSettings,
+    step: int,
+    engine: Any,
+    optimizer: Optimizer,
+    task: tuple[Split, Split],
+    own: _Own,
 ) -> dict[str, Any]:
     with scoring(engine.model):
-        row = {"step": step, **diagnostics.measure(engine, optimizer, *task)}
+        row = {"step": step, **diagnostics.measure(engine, optimizer, *task, settings.loss)}
         if own.extra_loss:
             row["extra_loss"] = engine.last_extra_loss
         return joined(row, own.measure(engine.model)) if own.measure else row
 
 
-def _make_optimizer(model: nn.Module, settings: ClampSettings) -> torch.optim.AdamW:
+def _make_optimizer(model: nn.Module, settings: ClampSettings) -> Optimizer:
     groups: list[dict[str, Any]] = [{"params": model.parameters()}]
     if settings.no_decay_biases:
         groups = [{"params": matrices(model)}, {"params": biases(model), "weight_decay": 0.0}]
-    return torch.optim.AdamW(
-        groups,
-        lr=settings.lr,
-        betas=(settings.beta1, settings.beta2),
-        eps=settings.eps,
-        weight_decay=settings.wd or 0.0,
-        fused=settings.engine == "fast",
-    )
+    shared: dict[str, Any] = {"lr": settings.lr, "betas": (settings.beta1, settings.beta2)}
+    shared["weight_decay"] = settings.wd or 0.0
+    if settings.optimizer == "atan2":
+        return AdamAtan2(groups, **shared)
+    return torch.optim.AdamW(groups, **shared, eps=settings.eps, fused=settings.engine == "fast")
 
 
 def _takes_our_eps(optimizer: Optimizer, settings: ClampSettings) -> bool:
@@ -154,14 +170,16 @@ def train(settings: ClampSettings, **parts: Any) -> int:
     """
     own = _Own(**parts)
     adopt(settings, model=own.model, extra_loss=own.extra_loss)
-    if own.task:
-        refuse_ignored(settings, "op", "task")
-    return execute(settings, functools.partial(_train, own=own))
+    for flag, part in (("op", "task"), ("model", "model"), ("optimizer", "optimizer")):
+        if getattr(own, part):
+            refuse_ignored(settings, flag, part)
+    return execute(settings, functools.partial(_train, own=own), honours=_LATER_FLAGS)
 
 
 @command
 def main(argv: Argv = None) -> int:
-    return execute(parse_flags(ClampSettings, argv), functools.partial(_train, own=_Own()))
+    settings = parse_flags(ClampSettings, argv)
+    return execute(settings, functools.partial(_train, own=_Own()), honours=_LATER_FLAGS)
 
 
 if __name__ == "__main__":

@@ -14,27 +14,38 @@ from pathlib import Path
 from typing import Any
 
 from normlab import study, tables
-from normlab.clamp.analysis import claims_page, law_study
+from normlab.clamp.analysis import claims_page, law_study, scope_study
 from normlab.clamp.analysis.conditions import Condition, sweep_of
 from normlab.clamp.analysis.reports import Arm, knees, times
+from normlab.clamp.analysis.scope_study import SetUp
 from normlab.clamp.analysis.variants import NAMED_VARIANTS
 from normlab.clamp.settings import ClampSettings
 from normlab.cli import Argv, command, parse_flags
 
 _FOLDER = "knee_controls"
 _STALLED = {"clamp": "total", "norm": 100}
-_PROTOCOL = {
-    **dict(d_emb=128, train_frac=0.4, activation="gelu", init="fan_in", beta2=0.999, wd=1),
-    **dict(no_decay_biases=True, log_every=25, stop_acc=0.9, steps=16_000),
-    **dict(clamp="matrices", clamp_from=500),
-}
-# From the 16 seeds at p = 97 that the paper's authors released (ClevixLab/grokking-logit-scale).
-_PUBLISHED = {
-    55.60: (975, 850, 1_125),
-    65.41: (1_700, 1_525, 1_900),
-    75.22: (5_838, 5_250, 6_175),
-    81.77: (11_250, 10_425, 11_625),
-}
+# The set-ups of arXiv 2606.18465 (the MLP) and arXiv 2606.13753 (the transformer).
+_SHARED: dict[str, Any] = dict(
+    train_frac=0.4, d_emb=128, activation="gelu", init="fan_in", beta2=0.999, wd=1
+)
+_SHARED |= dict(log_every=25, stop_acc=0.9, steps=16_000)
+_PAPER_MLP = _SHARED | dict(no_decay_biases=True, clamp="matrices", clamp_from=500)
+_PAPER_MSE = _PAPER_MLP | dict(loss="mse", clamp_from=50)
+_PAPER_FREE = _SHARED | dict(model="transformer", p=59, d_hid=512, lr=5e-4)
+_PAPER_TRANSFORMER = _PAPER_FREE | dict(clamp="total", clamp_from=600)
+# T's median, least and largest, over the seeds that their authors released
+# (ClevixLab/grokking-logit-scale and ClevixLab/critical-norm-grokking).
+_PUBLISHED = [
+    Arm("N = 55.60", _PAPER_MLP | {"norm": 55.60}, (975, 850, 1_125)),
+    Arm("N = 65.41", _PAPER_MLP | {"norm": 65.41}, (1_700, 1_525, 1_900)),
+    Arm("N = 75.22", _PAPER_MLP | {"norm": 75.22}, (5_838, 5_250, 6_175)),
+    Arm("N = 81.77", _PAPER_MLP | {"norm": 81.77}, (11_250, 10_425, 11_625)),
+    Arm("MSE, N = 36.61", _PAPER_MSE | {"norm": 36.61}, (850, 825, 875)),
+    Arm("MSE, N = 42.10", _PAPER_MSE | {"norm": 42.10}, (1_412, 1_375, 1_475)),
+    Arm("transformer, N = 31.35", _PAPER_TRANSFORMER | {"norm": 31.35}, (718, 678, 853)),
+    Arm("transformer, N = 36.88", _PAPER_TRANSFORMER | {"norm": 36.88}, (6_608, 1_913, 13_822)),
+    Arm("transformer, no clamp", _PAPER_FREE, (4_371, 2_808, 7_659)),
+]
 
 
 def _switch(eps: float, step: int, eps_after: float) -> Arm:
@@ -68,6 +79,25 @@ _UNSEEN: dict[str, dict[str, Any]] = {
     "p 67, mul, gelu": dict(p=67, train_frac=0.6, op="mul", activation="gelu", lr=0.002),
 }
 
+# Finer rows than the study `modulus` logs, which also keep these runs out of its pairs.
+_SMALL = {"p": 59, "log_every": 25, "stop_after": 0}
+_SHORT = _SMALL | {"steps": 4_000}
+# The ladders were placed after a few single runs, where each set-up groks at all.
+_ELSEWHERE = [
+    SetUp("MLP, AdamW", _SMALL, (50, 58, 72)),
+    SetUp("MLP, atan2", _SMALL, (50, 58, 72), studied={"optimizer": "atan2"}),
+    SetUp("MLP, StableMax", _SHORT | {"loss": "stablemax"}, (25, 35, 42, 50)),
+    SetUp("MLP, MSE", _SHORT | {"loss": "mse"}, (25, 35, 50, 72)),
+    SetUp("transformer", _SHORT | {"model": "transformer"}, (25, 32, 38, 44, 52)),
+    SetUp("the paper's MLP, N = 81.77", _PAPER_MLP, [81.77]),
+    SetUp("the paper's transformer, N = 36.88", _PAPER_TRANSFORMER, [36.88]),
+    *(
+        SetUp(f"MLP, no clamp, wd {wd:g}", _SMALL | {"wd": wd, "steps": 60_000})
+        for wd in (1, 0.3, 0.1)
+    ),
+    SetUp("the paper's transformer, no clamp", _PAPER_FREE),
+]
+
 _STUDIES = {
     "eps": knees("Does the knee move with eps, while W_c stays?", _EPS),
     "wd": knees("Does W_c move with the free run's weight decay, while the knee cannot?", _WD),
@@ -84,14 +114,15 @@ _STUDIES = {
         ],
     ),
     "protocol": times(
-        "Do we get the grokking times of arXiv 2606.18465, under its protocol?",
-        [Arm(f"N = {n:.2f}", _PROTOCOL | {"norm": n}, known) for n, known in _PUBLISHED.items()],
+        "Do we get the grokking times of arXiv 2606.18465 and 2606.13753, under their protocols?",
+        _PUBLISHED,
     ),
     "law": law_study.study(
         "Do two short runs predict the knee of a set-up that we have not seen?",
         _UNSEEN,
         also=[_STALLED | {"steps": 16_000}, _STALLED | {"eps": 1e-16}],  # with their step share
     ),
+    "scope": scope_study.study("Is the knee a fact about Adam, or about one MLP?", _ELSEWHERE),
 }
 
 

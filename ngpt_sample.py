@@ -20,7 +20,7 @@ from torch import Tensor
 
 from normlab.cli import Argv, command, parse_flags, require
 from normlab.ngpt.model import NGPT
-from normlab.ngpt.weights import load_weights
+from normlab.weights import load_weights
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ def _continuation(model: NGPT, tokens: Tensor, flags: Flags) -> Iterator[Tensor]
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
     model, vocabulary = load_weights(flags.weights)
+    require(vocabulary, f"{flags.weights} is from a clamp run, which has no text to continue")
     # As a corpus is read: composed accents and LF line ends.
     prompt = io.StringIO(unicodedata.normalize("NFC", flags.prompt), newline=None).read()
     tokens = vocabulary.encode(prompt)

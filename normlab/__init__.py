@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from normlab.cli import command, parse_flags
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
-    from normlab.ngpt.weights import load_weights
     from normlab.reader import read_logs, read_runs
+    from normlab.weights import load_weights
 
 __all__ = [
     "MLP",
@@ -41,7 +41,7 @@ _MODULES = {
     "watch_eps": "adam",
     "NGPT": "ngpt.model",
     "NGPTSettings": "ngpt.settings",
-    "load_weights": "ngpt.weights",
+    "load_weights": "weights",
     "read_logs": "reader",
     "read_runs": "reader",
 }

@@ -42,7 +42,7 @@ def assert_refused(main, flags, capsys, *words):
     ("script", "old", "new"),
     [
         ("clamp_gen.py", "a + b", "a + 2 * b"),
-        ("clamp_gen.py", "lr=settings.lr", "lr=settings.lr * 1.01"),
+        ("clamp_gen.py", ": settings.lr", ": settings.lr * 1.01"),
         ("clamp_gen.py", "settings.beta2)", "0.999)"),
         ("clamp_gen.py", "fused=", "amsgrad=True, fused="),
         ("clamp_gen.py", "settings.eps_at(step)", "1e-7"),

@@ -159,7 +159,7 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
     studies = ["--studies", "temp", "protocol"]
     assert knee_controls.main([*studies, "--report_only"]) == 2
     assert knee_controls.main([*studies, "--dry_run"]) == 0 and not list(Path().iterdir())
-    assert len(capsys.readouterr().out.splitlines()) == 3 + 4 * 3
+    assert len(capsys.readouterr().out.splitlines()) == 3 + 9 * 3
     assert knee_controls.main(studies) == 0
     table = pd.read_csv("results/knee_controls/temp/table.csv")
     for knee, row in zip([81.5, 82.5, 84.5], table.itertuples(), strict=True):
@@ -168,7 +168,7 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
     slowed = pd.concat(map(pd.read_csv, Path("logs/knee_controls/temp").glob("total*wd0.csv")))
     assert slowed["step"].max() == 3000  # three times its partner's T
     protocol = Path("results/knee_controls/protocol/table.md").read_text()
-    assert (protocol.count("yes |"), protocol.count("no |")) == (1, 3)  # T is 1000 throughout
+    assert (protocol.count("yes |"), protocol.count("no |")) == (1, 8)  # T is 1000 throughout
 
     next(Path("logs/knee_controls/protocol").glob("*.csv")).unlink()
     assert knee_controls.main([*studies, "--report_only"]) == 0

@@ -21,8 +21,8 @@ import ngpt_sample
 import ngpt_train
 from normlab import read_logs
 from normlab.ngpt.settings import Arch
-from normlab.ngpt.weights import load_weights
 from normlab.runs.run import Run
+from normlab.weights import load_weights
 
 TEXT = "the naïve cat sat on a mat.\n" * 40
 SHARED = "--text text --heads 2 --context 24 --batch_size 4 --epochs 10 --steps_per_epoch 3"

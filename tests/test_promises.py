@@ -23,6 +23,7 @@ FILES = ROOT / "tests/format_1"
 SCRIPTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 MACHINE = "engine device threads log_dir force"
 STUDY = "dry_run report_only jobs gpus out_dir format table_format"
+LATER_COLUMNS = ["step_share", "fourier_gini"]
 FLAGS = {
     "clamp_gen": "p op train_frac d_hid d_emb activation init temp seed clamp norm clamp_from wd "
     "no_decay_biases lr beta1 beta2 eps eps_switch_step eps_after exact_grad steps stop_acc "
@@ -112,7 +113,9 @@ def test_a_queue_of_format_1_goes_on_from_its_checkpoints(capsys):
         assert main(argv) == 0 and f"going on from step {start}" in capsys.readouterr().out
         assert main([*argv, "--log_dir", "unbroken"]) == 0
     for log in Path("unbroken").glob("*.csv"):
-        resumed, unbroken = (pd.read_csv(one).drop(columns="step_share") for one in (log.name, log))
+        resumed, unbroken = (
+            pd.read_csv(one).drop(columns=LATER_COLUMNS, errors="ignore") for one in (log.name, log)
+        )
         pd.testing.assert_frame_equal(resumed, unbroken, rtol=1e-4)
 
 
@@ -144,11 +147,3 @@ def test_a_copy_of_a_released_trainer_runs_and_goes_on(trainer, flags, engine):
     (log,) = Path("copy").glob("*.csv")
     theirs = pd.read_csv(log)
     assert theirs.equals(pd.read_csv(Path("ours", log.name))[theirs.columns])
-
-
-def test_a_copy_refuses_a_later_flag_that_it_would_ignore(monkeypatch, capsys):
-    monkeypatch.setattr(normlab.ClampSettings, "needs_trainer", ("temp",))  # as if it were new
-    copy = edited_main(FILES / "trainers/clamp_gen.py", name="mine.py")
-    assert copy(f"{TINY} --steps 5 --temp 2".split()) == 2 and not Path("logs").exists()
-    assert "--temp" in capsys.readouterr().err
-    assert copy(f"{TINY} --steps 5".split()) == 0

@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from normlab.clamp.fast import FastEngine
-from normlab.clamp.model import PlainEngine, Split, weight_norm
+from normlab.clamp.model import PlainEngine, Split, log_probabilities, mean_loss, weight_norm
 from normlab.runs.own import logged_step_share
 
 _SATURATED = 0.9999
@@ -36,21 +37,39 @@ def _norm_of_layer(model: nn.Module, layer: str) -> float | None:
     return float(weight_norm(weights)) if weights else None
 
 
+def fourier_gini(model: nn.Module, p: int) -> float | None:
+    """How unevenly the embedding's power is spread over its frequencies: 0 is evenly."""
+    emb = getattr(model, "emb", None)
+    if not isinstance(emb, nn.Embedding) or emb.num_embeddings < p:
+        return None
+    spectrum = np.fft.rfft(emb.weight.detach()[:p].cpu().double().numpy(), axis=0)[1:]
+    power = np.sort((abs(spectrum) ** 2).sum(axis=1))
+    ranks = 2 * np.arange(1, len(power) + 1) - len(power) - 1
+    return float(ranks @ power / (len(power) * power.sum()))
+
+
 @torch.no_grad()
+@np.errstate(all="ignore")  # the trainer reports a diverged run
 def measure(
-    engine: FastEngine | PlainEngine, optimizer: torch.optim.Optimizer, train: Split, test: Split
+    engine: FastEngine | PlainEngine,
+    optimizer: torch.optim.Optimizer,
+    train: Split,
+    test: Split,
+    loss: str = "ce",
 ) -> dict[str, Any]:
     """Call it between `engine.backward()` and `optimizer.step()`."""
     model = engine.model
     logits, test_logits = engine.logits(train.pairs), engine.logits(test.pairs)
-    log_p_true = logits.log_softmax(1).gather(1, train.labels[:, None])
+    log_p_true = log_probabilities(logits, loss).gather(1, train.labels[:, None])
+    has_probabilities = loss != "mse"
+    train_loss = -log_p_true.mean() if has_probabilities else mean_loss(logits, train.labels, loss)
     grad = torch.cat([w.grad.flatten() for w in model.parameters() if w.grad is not None])
     # On the CPU in float64, where the squares of a saturated run's gradient cannot underflow.
     grad_norm = float(grad.cpu().double().norm())
     return {
-        "train_loss": 0.0 - float(log_p_true.mean()),
+        "train_loss": float(train_loss) + 0.0,
         "train_acc": _share(logits.argmax(1) == train.labels),
-        "test_loss": float(torch.nn.functional.cross_entropy(test_logits, test.labels)),
+        "test_loss": float(mean_loss(test_logits, test.labels, loss)),
         "test_acc": _share(test_logits.argmax(1) == test.labels),
         "norm_total": float(weight_norm(model.parameters())),
         **{f"norm_{name}": _norm_of_layer(model, name) for name in ("emb", "hidden", "out")},
@@ -58,8 +77,9 @@ def measure(
         "grad_rms": grad_norm / math.sqrt(grad.numel()),
         "logit_std": float(logits.std()),
         "max_logit": float(logits.abs().max()),
-        "frac_sat": _share(log_p_true.exp() > _SATURATED),
-        "frac_collapsed": _share(log_p_true.exp() == 1),
+        "frac_sat": _share(log_p_true.exp() > _SATURATED) if has_probabilities else None,
+        "frac_collapsed": _share(log_p_true.exp() == 1) if has_probabilities else None,
         "frac_eps": _share_under_eps(optimizer),
         "step_share": logged_step_share(optimizer),
+        "fourier_gini": fourier_gini(model, p=logits.shape[1]),
     }

@@ -23,9 +23,11 @@ class Split(NamedTuple):
 def make_task(
     settings: ClampSettings, operation: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Split, Split]:
-    """All p² pairs with `operation(a, b)` mod p, shuffled by the seed, to train and to test."""
+    """The pairs with `operation(a, b)` mod p, shuffled by the seed, to train and to test."""
     p, cut = settings.p, settings.n_train
     order = torch.randperm(p * p, generator=torch.Generator().manual_seed(settings.seed))
+    if settings.op == "div":
+        order = order[order % p != 0]
     a, b = order // p, order % p
     labels = operation(a, b)
     is_whole = isinstance(labels, Tensor) and not labels.is_floating_point()
@@ -74,6 +76,23 @@ def clamp_norm(weights: list[nn.Parameter], norm: float) -> None:
         weight.mul_(factor)
 
 
+def log_probabilities(logits: Tensor, loss: str) -> Tensor:
+    """By the softmax, or by StableMax (arXiv 2501.04697), which has s(z) in place of exp(z)."""
+    if loss != "stablemax":
+        return logits.log_softmax(1)
+    s = torch.where(logits >= 0, logits + 1, 1 / (1 - logits.clamp(max=0)))
+    return (s / s.sum(1, keepdim=True)).log()
+
+
+def mean_loss(logits: Tensor, labels: Tensor, loss: str) -> Tensor:
+    if loss == "ce":
+        return F.cross_entropy(logits, labels)
+    if loss == "mse":
+        one_hot = torch.zeros_like(logits).scatter_(1, labels[:, None], 1)
+        return F.mse_loss(logits, one_hot, reduction="sum") / len(labels)
+    return F.nll_loss(log_probabilities(logits, loss), labels)
+
+
 class PlainEngine:
     """Logits and the training gradient by autograd, on any device."""
 
@@ -83,8 +102,9 @@ class PlainEngine:
         train: Split,
         exact_grad: bool = False,
         extra_loss: ExtraLoss | None = None,
+        loss: str = "ce",
     ) -> None:
-        self.model, self.train, self.exact_grad = model, train, exact_grad
+        self.model, self.train, self.exact_grad, self.loss = model, train, exact_grad, loss
         self.extra_loss, self.last_extra_loss = extra_loss, torch.zeros(())
 
     @torch.no_grad()
@@ -102,5 +122,5 @@ class PlainEngine:
             # The loss is the same, but the true class now gets minus the sum of the others' terms.
             margins = logits - logits.gather(1, labels[:, None])
             logits = margins.scatter(1, labels[:, None], 0.0)
-        loss = F.cross_entropy(logits, labels)
+        loss = mean_loss(logits, labels, self.loss)
         (loss + extra if self.extra_loss else loss).backward()

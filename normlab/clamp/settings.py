@@ -1,5 +1,6 @@
 """The flags of a clamp run, their checks and its tag. Free of torch."""
 
+import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -23,6 +24,7 @@ _LIMITS = {
     "log_every": (1, 10**9),
     "stop_after": (0, 10**9),
     "stop_acc": (1e-6, 1),
+    "save_every": (1, 10**9),
     "clamp_from": (0, 10**9),
     "eps_switch_step": (1, 10**9),
     # These keep clear of float32's ends.
@@ -36,46 +38,62 @@ _LIMITS = {
 _MOST_PARAMETERS = 10**8
 _MOST_ACTIVATIONS = 2 * 10**9
 SHORT_NAMES = {"eps": "eps", "p": "p", "d_hid": "h", "d_emb": "e"}
+HEADS = 4  # of the transformer
 
 
-def count_parameters(p: int, d_hid: int, d_emb: int) -> int:
+def count_parameters(model: str, p: int, d_hid: int, d_emb: int) -> int:
+    if model == "transformer":
+        return (2 * p + 4 + 4 * d_emb + 2 * d_hid) * d_emb
     return p * d_emb + (2 * d_emb + 1) * d_hid + (d_hid + 1) * p
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClampSettings:
-    """Train one MLP on arithmetic mod p, free or with its weight norm held fixed."""
+    """Train one model on arithmetic mod p, free or with its weight norm held fixed."""
 
     experiment: ClassVar[str] = "clamp"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
     script: ClassVar[str] = "clamp_gen.py"
-    needs_trainer: ClassVar[tuple[str, ...]] = ()  # flags that older copies of it would ignore
+    # Flags, or single values of one, that older copies of the trainer would ignore.
+    needs_trainer: ClassVar[tuple[str, ...]] = (
+        "model",
+        "optimizer",
+        "loss",
+        "save_every",
+        "op div",
+    )
     size_flags: ClassVar[str] = "--p, --d_hid or --d_emb"
 
     p: int = 97
     """The modulus."""
-    op: Literal["add", "sub", "mul"] = "add"
-    """The task: a + b, a - b or a * b, mod p."""
+    op: Literal["add", "sub", "mul", "div"] = "add"
+    """The task: a + b, a - b, a * b or a / b, mod p. div needs a prime p, and leaves out b = 0."""
     train_frac: float = 0.5
-    """The share of the p² pairs that train; the rest test."""
+    """The share of the pairs that train; the rest test."""
+    seed: int = 0
+    """Sets the split and the initial weights."""
+    model: Literal["mlp", "transformer"] = "mlp"
+    """An MLP with one hidden layer, or a transformer with one layer and four heads."""
     d_hid: int = 256
     """Hidden units."""
     d_emb: int = 64
-    """The size of each number's embedding."""
+    """The size of each number's embedding, and the transformer's width."""
     activation: Literal["relu", "gelu"] = "relu"
     """Of the hidden layer."""
     init: Literal["torch", "fan_in"] = "torch"
     """PyTorch's default; or weights N(0, 1/fan_in), embedding N(0, 1/d_emb) and zero biases."""
     temp: float = 1.0
     """Logits are divided by this."""
-    seed: int = 0
-    """Sets the split and the initial weights."""
     clamp: Literal["none", "total", "matrices"] = "none"
     """What is scaled to --norm before each step: nothing, all parameters, or all but the biases."""
     norm: float | None = None
     """The L2 norm N that the clamp holds."""
     clamp_from: int = 0
     """Train freely for this many steps first."""
+    loss: Literal["ce", "mse", "stablemax"] = "ce"
+    """Cross-entropy, squared error against the one-hot label, or cross-entropy with StableMax."""
+    optimizer: Literal["adamw", "atan2"] = "adamw"
+    """AdamW, or the same with atan2 in place of its quotient, and so with no eps."""
     wd: float | None = None
     """AdamW's weight decay. Unless given: 1 when free, 0 when clamped."""
     no_decay_biases: bool = False
@@ -102,8 +120,10 @@ class ClampSettings:
     """Stop this many steps after T."""
     log_every: int = 50
     """Steps between the log's rows."""
+    save_every: int | None = None
+    """Steps between snapshots of the weights. With it, the final weights are saved too."""
     engine: Literal["fast", "plain"] | None = None
-    """Hand-written CPU kernels, or autograd. Unless given: fast on the CPU, plain elsewhere."""
+    """Hand-written CPU kernels, or autograd. Unless given: fast wherever it applies."""
     device: str = "cpu"
     """A PyTorch device, such as cpu, cuda or cuda:1."""
     threads: int = 1
@@ -115,7 +135,12 @@ class ClampSettings:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        settle_machine_flags(self)
+        if self.model != "mlp":
+            settle_machine_flags(self, needing_autograd=f"--model {self.model}")
+        elif self.loss != "ce":
+            settle_machine_flags(self, needing_autograd=f"--loss {self.loss}")
+        else:
+            settle_machine_flags(self)
         if self.wd is None:
             object.__setattr__(self, "wd", 1.0 if self.clamp == "none" else 0.0)
         for field in fields(self):
@@ -134,7 +159,7 @@ class ClampSettings:
             "--eps_switch_step and --eps_after need each other",
         )
         require(
-            0 < self.train_frac < 1 and 0 < self.n_train < self.p**2,
+            0 < self.train_frac < 1 and 0 < self.n_train < self.n_pairs,
             f"--train_frac {self.train_frac} leaves the training or the test set empty at "
             f"--p {self.p}; choose a share further from 0 and 1",
         )
@@ -148,19 +173,39 @@ class ClampSettings:
             f"p² (p + d_hid + 2 d_emb) is past the limit of {_MOST_ACTIVATIONS:,}; "
             "lower --p, --d_hid or --d_emb",
         )
+        self._check_choices_fit()
         _ = self.tag  # which checks its length
+
+    def _check_choices_fit(self) -> None:
+        if self.op == "div":
+            is_prime = all(self.p % n for n in range(2, math.isqrt(self.p) + 1))
+            require(is_prime, f"--op div needs a prime --p, and {self.p} is not one")
+        if self.model == "transformer":
+            require(self.d_emb % HEADS == 0, f"--d_emb must be a multiple of the {HEADS} heads")
+        if self.optimizer == "atan2":
+            require(
+                self.eps == ClampSettings.eps and self.eps_after is None,
+                "--optimizer atan2 has no eps, so it takes no --eps or --eps_switch_step",
+            )
+        require(self.loss == "ce" or not self.exact_grad, "--exact_grad is for --loss ce")
+
+    @property
+    def n_pairs(self) -> int:
+        return self.p * (self.p - 1 if self.op == "div" else self.p)
 
     @property
     def n_train(self) -> int:
-        return int(self.train_frac * self.p * self.p)
+        if self.op == "div":
+            return int(self.train_frac * self.n_pairs)
+        return int(self.train_frac * self.p * self.p)  # in this order, for the same rounding
 
     @property
     def nparam(self) -> int:
-        return count_parameters(self.p, self.d_hid, self.d_emb)
+        return count_parameters(self.model, self.p, self.d_hid, self.d_emb)
 
     @property
     def work(self) -> float:
-        return self.n_train * self.p * self.d_hid
+        return self.n_train * self.d_hid * (self.p if self.engine == "fast" else 3 * self.p)
 
     def eps_at(self, step: int) -> float:
         """Of the update that follows `step` others."""

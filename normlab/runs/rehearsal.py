@@ -22,7 +22,7 @@ from normlab.runs.state import Parts, State, capture, restore
 Witness = dict[str, Any]  # `before` is a State, and `after` a Sample
 Sample = dict[str, Any]  # each value in the parts' `state_dict`, by its path
 
-_ENTRIES = 4096  # kept of each tensor
+_ENTRIES = 4096  # about as many are kept of each tensor
 _NO_MATHS = ("/fused", "/foreach")
 # Of the optimiser's state. A saturated run's gradient is largely rounding, whose size does not
 # shrink with it, so each gap is also allowed a share of the first step's value.
@@ -144,9 +144,8 @@ def _sample(states: Mapping[str, Any]) -> Sample:
     sample = {}
     for path, value in _leaves(states):
         if isinstance(value, Tensor) and value.numel():
-            places = torch.linspace(0, 1, min(value.numel(), _ENTRIES), dtype=torch.float64)
-            entries = value.flatten()[(places * (value.numel() - 1)).round().long()]
-            sample[path] = entries.cpu().float().nan_to_num()
+            stride = (value.numel() // _ENTRIES) | 1  # odd, so that it meets every column
+            sample[path] = value.flatten()[::stride].cpu().float().nan_to_num()
         elif not isinstance(value, Tensor) and not path.endswith(_NO_MATHS):
             sample[path] = value
     return sample

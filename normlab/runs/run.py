@@ -1,5 +1,6 @@
 """A trainer's side of a run: its lock, log, record and checkpoint, and going on after a stop."""
 
+import glob
 import itertools
 import json
 import os
@@ -26,7 +27,8 @@ from normlab.runs.writer import LogWriter
 from normlab.terminal import on_stop_signal
 
 CHECKPOINT_SECONDS = 30.0
-_WITNESS_EVERY = 50  # steps, once that many are done: a witness costs a copy of the state
+# Steps. Not all of them, since a witness costs a copy of the state.
+_EARLY_WITNESSES, _WITNESS_EVERY = (0, 1, 3, 9, 19), 50
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -114,7 +116,7 @@ class Run:
             which = "recent" if self._witnesses else "first"
             self._witnesses[which] = rehearsal.witness_of(self._before, self._parts)
         self._before = None
-        if self._step < _WITNESS_EVERY or (self._step + 1) % _WITNESS_EVERY == 0:
+        if self._step in _EARLY_WITNESSES or (self._step + 1) % _WITNESS_EVERY == 0:
             self._before = state.capture(self._parts, self._step, self._memo)
 
     def _save_checkpoint(self) -> None:
@@ -146,7 +148,9 @@ class Run:
     def _set_aside(self) -> None:
         """Move whatever an earlier run left into old/, under a name that is free."""
         tag, old = self.settings.tag, self.settings.log_dir / "old"
-        suffixes = (".csv", ".json", files.WEIGHTS, ".ckpt")  # without its log, a run is simply new
+        snapshots = self.settings.log_dir.glob(f"{glob.escape(tag)}.step*{files.WEIGHTS}")
+        suffixes = [".csv", ".json", files.WEIGHTS, ".ckpt"]  # without its log, a run is simply new
+        suffixes += [path.name.removeprefix(tag) for path in snapshots]
         for number in itertools.count():
             name = f"{tag}.{number}" if number else tag
             if not any((old / (name + suffix)).exists() for suffix in suffixes):
@@ -197,10 +201,7 @@ def execute(
     path = getattr(settings, "script_path", None) or calling_file(depth=1)
     script = path.name
     probe.answer(settings)
-    for name in settings.needs_trainer:
-        is_default = getattr(settings, name) == settings.__dataclass_fields__[name].default
-        message = f"{script} is older than --{name}, and would ignore it; use {settings.script}"
-        require(is_default or name in honours, message)
+    _check_honoured(settings, script, honours)
     _check_device(settings.device)
     with ExitStack() as stack:
         found, record = ("new", {}) if settings.force else files.inspect(settings, script)
@@ -245,6 +246,15 @@ def _train_or_stop(run: Run, train: Callable[[Any, Run], None]) -> int:
 def _as_json(value: Any) -> Any:
     require(hasattr(value, "tolist"), f"a run's record cannot hold a {type(value).__name__}")
     return value.tolist()  # of torch or NumPy
+
+
+def _check_honoured(settings: Settings, script: str, honours: Collection[str]) -> None:
+    for flag in set(settings.needs_trainer) - set(honours):
+        name, _, value = flag.partition(" ")
+        given, default = getattr(settings, name), settings.__dataclass_fields__[name].default
+        is_asked_for = given == value if value else given != default
+        message = f"{script} is older than --{flag}, and would ignore it; use {settings.script}"
+        require(not is_asked_for, message)
 
 
 def _check_device(name: str) -> None:

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol, get_args
 
 from normlab.cli import require
 
-# How and where a run is computed. They are in no tag.
-MACHINE_FLAGS = frozenset({"engine", "device", "threads", "log_dir", "force"})
+# How and where a run is computed and kept. They are in no tag.
+MACHINE_FLAGS = frozenset({"engine", "device", "threads", "log_dir", "force", "save_every"})
 _LONGEST_TAG = 210  # file names end at 255 bytes, and suffixes follow
 
 
@@ -110,12 +110,12 @@ def check_choices(settings: Settings) -> None:
             require(value in choices or type(value) in (*parts, tuple), message)
 
 
-def settle_machine_flags(settings: Settings) -> None:
+def settle_machine_flags(settings: Settings, needing_autograd: str | None = None) -> None:
     """For `__post_init__`: choose the engine if none was named, and check the rest."""
     device = settings.device
     engine = settings.engine
     if engine is None or isinstance(engine, Unchosen):
-        engine = Unchosen("fast" if device == "cpu" else "plain")
+        engine = Unchosen("fast" if device == "cpu" and not needing_autograd else "plain")
     object.__setattr__(settings, "engine", engine)
     object.__setattr__(settings, "log_dir", Path(settings.log_dir))
     check_ranges(settings, {"threads": (1, 1_024)})
@@ -126,6 +126,10 @@ def settle_machine_flags(settings: Settings) -> None:
     require(
         engine == "plain" or device == "cpu",
         f"--engine fast needs --device cpu; use --engine plain on {device}",
+    )
+    require(
+        engine == "plain" or not needing_autograd,
+        f"--engine fast does not cover {needing_autograd}; use --engine plain",
     )
 
 

@@ -55,8 +55,12 @@ def predict(baselines: pd.DataFrame, settings: ClampSettings) -> Prediction:
         return Prediction(math.nan, ended.loc[tried], None)
     if LEVEL * settings.eps < FLOOR and not settings.exact_grad:
         return Prediction(math.inf, ended.loc[tried], None)
-    found = _norm_at(LEVEL * settings.eps, _slope(ended.loc[usable]))
-    return Prediction(found, ended.loc[tried], None)
+    return Prediction(knee_from(ended.loc[usable], settings.eps), ended.loc[tried], None)
+
+
+def knee_from(pilots: pd.DataFrame, eps: float) -> float:
+    """From baseline runs that grokked, indexed by their norms."""
+    return _norm_at(LEVEL * eps, _slope(pilots))
 
 
 def fit(
@@ -77,7 +81,7 @@ def least_gradient(run: pd.Series) -> float:
 
 
 def _slope(pilots: pd.DataFrame) -> float:
-    """Of the least-squares line from `INTERCEPT`. They are indexed by their norms."""
+    """Of the least-squares line from `INTERCEPT`."""
     cubes = pilots.index.to_numpy(float) ** 3
     falls = INTERCEPT - np.log10(pilots.apply(least_gradient, axis="columns").to_numpy(float))
     return cubes @ falls / (cubes @ cubes)

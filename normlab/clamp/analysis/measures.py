@@ -63,7 +63,7 @@ def outcome(log: Log, config: Config) -> dict[str, Any]:
 
 
 def nparam(config: Config) -> int:
-    return count_parameters(config["p"], config["d_hid"], config["d_emb"])
+    return count_parameters(config["model"], config["p"], config["d_hid"], config["d_emb"])
 
 
 def complete_columns(rows: pd.DataFrame, config: Config) -> pd.DataFrame:

@@ -1,0 +1,33 @@
+"""The model that some settings describe, and its snapshots."""
+
+from dataclasses import fields
+from typing import Any
+
+from torch import nn
+
+from normlab.clamp.model import MLP
+from normlab.clamp.settings import ClampSettings
+from normlab.clamp.transformer import Transformer
+from normlab.runs import tensors
+from normlab.runs.files import WEIGHTS, run_file
+
+
+def build_model(settings: ClampSettings) -> nn.Module:
+    return Transformer(settings) if settings.model == "transformer" else MLP(settings)
+
+
+def rebuild_model(config: dict[str, Any]) -> nn.Module:
+    names = [field.name for field in fields(ClampSettings) if field.name in config]
+    return build_model(ClampSettings(**{name: config[name] for name in names}))
+
+
+def save_weights(settings: ClampSettings, model: nn.Module, step: int | None, is_own: bool) -> None:
+    """As TAG.stepN.weights.pt, or with no step as the final TAG.weights.pt."""
+    suffix = WEIGHTS if step is None else f".step{step}{WEIGHTS}"
+    content = {
+        "experiment": settings.experiment,
+        "recipe": settings.recipe,
+        "config": settings.config() | ({"own_model": True} if is_own else {}),
+        "weights": {name: weight.cpu() for name, weight in model.state_dict().items()},
+    }
+    tensors.save(run_file(settings, suffix), content)

@@ -1,0 +1,53 @@
+"""Open the weights that a run of either experiment saved."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from normlab.clamp.settings import ClampSettings
+from normlab.clamp.weights import rebuild_model
+from normlab.cli import UserError, require
+from normlab.ngpt.data import Vocabulary
+from normlab.ngpt.settings import NGPTSettings
+from normlab.ngpt.weights import build_model
+from normlab.runs import tensors
+from normlab.runs.files import FORMAT
+
+
+def load_weights(path: str | Path, *, model: nn.Module | None = None) -> tuple[Any, Any]:
+    """The plain model, on the CPU, and its `Vocabulary`, which is None for a clamp run.
+
+    A run that brought its own model needs a new one of those, to load the weights into.
+    """
+    require(
+        Path(path).is_file(),
+        f"there is no file {path}; name a TAG.weights.pt, which training writes and git ignores",
+    )
+    saved = tensors.load(Path(path)) or {}
+    is_clamp = saved.get("experiment") == ClampSettings.experiment
+    if not {"recipe", "config", "weights"} <= saved.keys() or not (
+        is_clamp or "vocabulary" in saved
+    ):
+        raise UserError(f"{path} is damaged, or is not a run's TAG.weights.pt")
+    require(saved["format"] <= FORMAT, f"{path} needs a newer normlab")
+    config, vocabulary = saved["config"], None if is_clamp else Vocabulary(saved["vocabulary"])
+    if model is None:
+        require(
+            not config.get("own_model"),
+            f"{path} holds a script's own model; open it with load_weights(path, model=...)",
+        )
+        with torch.random.fork_rng(devices=[]):  # to leave the caller's random numbers alone
+            model = rebuild_model(config) if vocabulary is None else build_model(vocabulary, config)
+    recipe = ClampSettings.recipe if is_clamp else NGPTSettings.recipe
+    require(
+        saved["recipe"] == recipe and _shapes(saved["weights"]) == _shapes(model.state_dict()),
+        f"{path} was trained with another version of the model; use that code, or train again",
+    )
+    model.load_state_dict(saved["weights"])
+    return model, vocabulary
+
+
+def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
