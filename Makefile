@@ -34,6 +34,11 @@ results: install
 	$(BIN)/python fig_width_knee.py
 	$(BIN)/python width_reproduction.py
 	$(BIN)/python knee_controls.py --report_only
+	$(BIN)/python fig_curves.py logs/knee_controls/law/total100_*.csv \
+		--columns test_acc step_share --out_dir results/knee_controls/law
+	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_alignment --out_dir results/anchor/alignment
+	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_val_loss --out_dir results/anchor/loss
+	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_val_loss_removed --out_dir results/anchor/removed
 	NORMLAB_CORPUS= $(BIN)/python ngpt_grid.py --report_only
 	NORMLAB_CORPUS= $(BIN)/python ngpt_controls.py --report_only
 

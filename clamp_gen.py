@@ -33,7 +33,7 @@ from normlab.clamp.model import (
 from normlab.clamp.settings import ClampSettings
 from normlab.clamp.weights import build_model, save_weights
 from normlab.cli import Argv, command, parse_flags, require
-from normlab.runs.own import adopt, joined, refuse_ignored, scoring
+from normlab.runs.own import adopt, checked_parts, joined, refuse_ignored, scoring
 from normlab.runs.run import Run, execute
 
 # Spelled out, so that a copy of this file refuses flags that are added after it was made.
@@ -168,7 +168,7 @@ def train(settings: ClampSettings, **parts: Any) -> int:
 
     `parts` are any of `task`, `model`, `optimizer`, `extra_loss` and `measure`, each a function.
     """
-    own = _Own(**parts)
+    own = checked_parts(_Own, parts)
     adopt(settings, model=own.model, extra_loss=own.extra_loss)
     for flag, part in (("op", "task"), ("model", "model"), ("optimizer", "optimizer")):
         if getattr(own, part):

@@ -64,7 +64,7 @@ class Flags:
     """The figure's file format."""
 
     def __post_init__(self) -> None:
-        require(self.logs, "name at least one log, such as logs/TAG.csv")
+        require(self.logs, "name at least one log, such as logs/TAG.csv, before any --columns")
 
 
 def _kind(logs: list[Log]) -> str:
@@ -90,8 +90,7 @@ def _chosen_panels(columns: tuple[str, ...], logs: list[Log]) -> list[_Panel]:
 def _draw(ax: Axes, panel: _Panel, curves: list[tuple[pd.DataFrame, str]]) -> None:
     """`curves` holds each run's rows and colour."""
     values = pd.concat(rows.reindex(columns=[panel.solid])[panel.solid] for rows, _ in curves)
-    is_share = values.min() >= 0 and 0.5 < values.max() <= 1  # such as an accuracy
-    scale = panel.scale or ("log" if plot.wants_log(values) and not is_share else "linear")
+    scale = panel.scale or ("log" if plot.wants_log(values, is_outcome=True) else "linear")
     for rows, colour in curves:
         for column, style in ((panel.solid, "-"), (panel.dashed, "--")):
             if column in rows:

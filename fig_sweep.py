@@ -24,6 +24,7 @@ from normlab.runs.settings import MACHINE_FLAGS, spell
 from normlab.sweep_figure import Axes
 
 _USUAL_OUTCOME = {"clamp": "T", "ngpt": "converged_loss"}
+_SPELLED_OUT = {"learning_rate": "lr", "weight_decay": "wd", "N": "norm"}
 _NO_PANELS = {"seed", "steps", "stop_after", *MACHINE_FLAGS}
 _MOST_PANELS, _MOST_LINES, _MOST_ROWS = 12, 12, 40
 
@@ -51,7 +52,8 @@ class Flags:
 
 
 def _check_name(flag: str, name: str, known: list[str]) -> None:
-    require(name in known, f"--{flag}: these runs have no `{name}`{suggestion(name, known)}")
+    likely = f"final_{name}" if f"final_{name}" in known else _SPELLED_OUT.get(name, name)
+    require(name in known, f"--{flag}: these runs have no `{name}`{suggestion(likely, known)}")
 
 
 def _keep(runs: pd.DataFrame, condition: str) -> pd.DataFrame:

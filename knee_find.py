@@ -101,9 +101,7 @@ class _Finder:
             first = replace(search, seeds=1)
             is_bracketed = intervals.brackets(first.pairs(runs)).notna().sum(axis=None) == 2
             needed = first.next_runs(runs) or (search.next_runs(runs) if is_bracketed else [])
-        # A free run has a budget of its own, unless the user gave one.
-        budget = {name: value for name, value in self.set_up.changes.items() if name == "steps"}
-        return [run if "norm" in run else run | budget for run in needed]
+        return needed
 
     def prediction_report(self, so_far: Runs) -> Report:
         pilots = self.set_up.prediction(self._runs(so_far)).pilots

@@ -29,7 +29,14 @@ from normlab.ngpt.model import NGPT, ExtraLoss, PlainEngine
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.weights import build_model, save_weights
 from normlab.runs.files import WEIGHTS, read_log, run_file
-from normlab.runs.own import adopt, joined, logged_step_share, refuse_ignored, scoring
+from normlab.runs.own import (
+    adopt,
+    checked_parts,
+    joined,
+    logged_step_share,
+    refuse_ignored,
+    scoring,
+)
 from normlab.runs.run import Run, execute
 
 
@@ -164,7 +171,7 @@ def train(settings: NGPTSettings, **parts: Any) -> int:
 
     `parts` are any of `model`, `optimizer`, `extra_loss` and `measure`, each a function.
     """
-    own = _Own(**parts)
+    own = checked_parts(_Own, parts)
     adopt(settings, model=own.model, extra_loss=own.extra_loss)
     if own.model:
         refuse_ignored(settings, "arch", "model")

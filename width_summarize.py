@@ -21,7 +21,7 @@ from normlab import tables
 from normlab.clamp.analysis import intervals, knee, summary, sweep_tables
 from normlab.clamp.analysis.search import Changes, Search, complete
 from normlab.clamp.analysis.sweep import DOSE_COLUMNS, by_variant, finished
-from normlab.clamp.analysis.variants import differences
+from normlab.clamp.analysis.variants import WITHIN_A_VARIANT, differences
 from normlab.clamp.settings import ClampSettings
 from normlab.cli import Argv, command, parse_flags, require
 from normlab.disk import make_folder
@@ -71,11 +71,12 @@ def _queue_line(like: Any, run: Changes) -> str:
     script = []
     if like.script != ClampSettings.script:
         script = [like.log.record.get("script_path") or like.script]
-        # Only the tag tells whether a switch of the script's own was given, or is as its default.
-        switches = [name for name, value in clamped.items() if isinstance(value, bool)]
-        for name in switches:
-            if f"_{name}{clamped[name]}" not in like.tag:
-                del clamped[name]
+        # Its defaults may not be ours, so compare with its own.
+        defaults = like.log.record.get("defaults") or {}
+        for name in sorted(defaults.keys() - WITHIN_A_VARIANT - {"clamp", "clamp_from", "wd"}):
+            clamped.pop(name, None)
+            if like.config[name] != defaults[name]:
+                clamped[name] = like.config[name]
     return shlex.join([*script, *as_words(complete(run, clamped))])
 
 

@@ -2,9 +2,11 @@
 
 import atexit
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import difflib
+import enum
 import functools
 import io
 import itertools
@@ -14,14 +16,18 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
+import docstring_parser
 import tyro
 
 from normlab import terminal
 
 Argv = Sequence[str] | None
 Flags = TypeVar("Flags")
+
+# Of the `main` that is running.
+command_file = contextvars.ContextVar[str | None]("command_file", default=None)
 
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "no value"}
 _TYPE_NAMES |= {str: "one word, or text in quotes", Path: "one path"}
@@ -44,7 +50,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     """For the end of a message about an unknown name."""
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.4)
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" (did you mean {prefix}{nearest[0]}?)" if nearest else ""
 
 
@@ -70,6 +76,8 @@ def flag_names(argv: Sequence[str]) -> set[str]:
 def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
     """tyro's own errors are boxes of many lines, so a mistake is found again, flag by flag."""
     argv = sys.argv[1:] if argv is None else [str(word) for word in argv]
+    if hasattr(kind, "help_groups") and {"-h", "--help"} & set(argv):
+        _try_tyro(_in_groups(kind), ["--help"])  # which exits
     if (parsed := _try_tyro(kind, argv, **options)) is not None:
         return parsed
     passes_on = options.get("return_unknown_args")
@@ -127,6 +135,28 @@ def _fields(kind: Any) -> dict[Any, tuple[Any, Any]]:
     return {field.name: (hints[field.name], field) for field in dataclasses.fields(kind)}
 
 
+def _in_groups(kind: Any) -> Any:
+    """For --help: tyro draws a box for each nested dataclass. Each group names its first field."""
+    about = {}
+    for ancestor in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
+        with contextlib.suppress(TypeError, OSError):  # a class that has no source file
+            for one in docstring_parser.parse_from_object(ancestor).params:
+                about[one.arg_name] = one.description
+    base = next(one for one in kind.__mro__ if "help_groups" in vars(one))
+    groups: dict[str, list[Any]] = {}
+    title = ""
+    for name, (annotation, field) in _fields(kind).items():
+        title = base.help_groups.get(name, title) if name in _fields(base) else "your_own"
+        help_text = tyro.conf.arg(help=about.get(name), prefix_name=False)
+        described = Annotated[annotation, help_text]  # type: ignore[valid-type]
+        groups.setdefault(title, []).append((name, described, copy.copy(field)))
+    nested = [
+        (title, dataclasses.make_dataclass(title, own, namespace={"__doc__": " "}))
+        for title, own in groups.items()
+    ]
+    return dataclasses.make_dataclass("Help", nested, namespace={"__doc__": kind.__doc__})
+
+
 def _has_positional(kind: Any) -> bool:
     marks = (get_args(annotation) for annotation, _ in _fields(kind).values())
     return any(tyro.conf.Positional in one for one in marks)
@@ -142,6 +172,8 @@ def _in_words(annotation: Any) -> str:
         return " or ".join(filter(None, map(_in_words, parts)))
     if isinstance(annotation, str):
         return annotation
+    if isinstance(annotation, enum.EnumMeta):
+        return " or ".join(annotation.__members__)
     return _TYPE_NAMES.get(annotation, "")
 
 
@@ -154,8 +186,11 @@ def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
             sys.stdout.reconfigure(errors="backslashreplace")
         if signal.getsignal(signal.SIGINT) is terminal.end_interrupted:  # the imports are over
             signal.signal(signal.SIGINT, signal.default_int_handler)
+        words = None if argv is None else [str(word) for word in argv]
+        context = contextvars.copy_context()
+        context.run(command_file.set, main.__globals__.get("__file__"))
         with terminal.outliving_the_terminal():
-            status = _status_of(main, None if argv is None else [str(word) for word in argv])
+            status = context.run(_status_of, main, words)
         if status == terminal.INTERRUPTED and argv is None and os.isatty(0):
             atexit.register(terminal.end_interrupted)
         return status

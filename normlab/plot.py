@@ -58,20 +58,22 @@ def panels(
     return figure, [figure.add_subplot(rows, columns, n + 1) for n in range(count)]
 
 
-def wants_log(values: pd.Series) -> bool:
-    """Whether they span a factor of ten, or double again and again. None may be negative."""
+def wants_log(values: pd.Series, *, is_outcome: bool) -> bool:
+    """Whether they span a factor of ten, or as settings keep doubling. None may be negative."""
     positive = np.unique(values[(values > 0) & np.isfinite(values)])
     if (values < 0).any() or len(positive) < 2:
         return False
+    if is_outcome:  # such as an accuracy, if it ends near 1
+        return bool(positive[-1] >= 10 * positive[0] and not 0.5 < positive[-1] <= 1)
     doubles = len(positive) > 2 and (positive[1:] >= 1.9 * positive[:-1]).all()
     return bool(doubles or positive[-1] >= 10 * positive[0])
 
 
-def scale_axis(axis: Axis, values: pd.Series, *, tick_each: bool = False) -> None:
+def scale_axis(axis: Axis, values: pd.Series, *, is_outcome: bool) -> None:
     """Logarithmic where the values call for it, with room for a 0."""
     distinct = np.unique(values.dropna().astype(float))
     set_scale = getattr(axis.axes, f"set_{axis.axis_name}scale")  # type: ignore[attr-defined]
-    is_log = wants_log(values)
+    is_log = wants_log(values, is_outcome=is_outcome)
     if is_log and distinct[0] == 0:
         set_scale("symlog", linthresh=distinct[1], linscale=0.5)
     elif is_log:
@@ -79,9 +81,12 @@ def scale_axis(axis: Axis, values: pd.Series, *, tick_each: bool = False) -> Non
         if distinct[-1] < 300 * distinct[0]:
             axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
             axis.set_major_formatter("{x:,g}")
-    if tick_each and len(distinct) <= 8:
+    if not is_outcome and len(distinct) <= 8:
         places = axis.get_transform().transform(distinct)
-        if (np.diff(places) >= np.ptp(places) / 12).all():  # so that no two labels touch
+        longest = max(len(f"{value:g}") for value in distinct)
+        if (
+            np.diff(places) >= np.ptp(places) * (longest + 1) / 40
+        ).all():  # so that no two labels touch
             axis.set_ticks(distinct, [f"{value:g}" for value in distinct])
             axis.set_ticks([], minor=True)
 

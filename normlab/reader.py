@@ -1,5 +1,6 @@
 """The one way from folders of logs to data frames: a row per run, or a row per logged step."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
@@ -41,10 +42,14 @@ def run_table(folders: Iterable[Path]) -> pd.DataFrame:
     `attrs["left_out"]` is by path.
     """
     logs, left_out = scan(folders)
+    # A script's runs from before it gained a flag mean that flag's default.
+    defaults: dict[str | None, dict[str, Any]] = defaultdict(dict)
+    for record in filter(None, (log.record for log in logs)):
+        defaults[record.get("script")] |= record.get("defaults") or {}
     rows = []
     for log in logs:
         try:
-            rows.append(_row(log))
+            rows.append(_row(log, defaults[(log.record or {}).get("script")]))
         except UserError as error:
             left_out[log.path] = f"{log.path.name} {error}"
     runs = pd.DataFrame(rows, columns=None if rows else [*_LEADING, *_OUTCOMES])
@@ -67,9 +72,10 @@ def _recorded_settings(record: Record) -> dict[str, Any]:
     return defaults | record["config"] | {"recipe": record["recipe"]}
 
 
-def _row(log: Log) -> dict[str, Any]:
+def _row(log: Log, script_defaults: dict[str, Any]) -> dict[str, Any]:
     record = log.record or {"experiment": ClampSettings.experiment, "outcome": {}}
     kind, config = _KINDS.get(record["experiment"]), settings_of(log)
+    config |= {name: value for name, value in script_defaults.items() if name not in config}
     measured: dict[str, Any] = {"status": log.state}
     if kind is ClampSettings:
         config = clamp_measures.checked(config)

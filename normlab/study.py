@@ -125,7 +125,11 @@ class Runner:
         plan: dict[tuple[str, Runs], Planned] = {}
         for name, study in studies.items():
             runs = seen[name]
-            for changes in study.needs(runs):
+            needed = study.needs(runs)
+            for flag in self.base:
+                is_overruled = needed and all(flag in changes for changes in needed)
+                require(not is_overruled, f"the study {name} sets --{flag} itself")
+            for changes in needed:
                 settings = runs.settings(changes)
                 tag, found = settings.tag, runs.find(settings)
                 ended = _has_ended(found, settings)

@@ -9,6 +9,7 @@ from matplotlib import colors
 from matplotlib.axes import Axes as Panel
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from normlab import plot
 from normlab.runs.settings import spell
@@ -71,7 +72,9 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     first = panels[0][0]
     for panel, own in panels:
         for line, some in own.groupby("line"):
-            _draw_line(panel, some, colours[line], lines.index(line), len(lines))
+            if not words:  # which have nothing between them
+                panel.plot(means(some, ["place"])["value"], color=colours[line])
+            _draw_points(panel, some, colours[line], lines.index(line), len(lines))
         panel.set_ylabel(_label(axes.y))
         if panel is not first:
             panel.sharex(first)
@@ -79,8 +82,8 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     if words:
         first.set_xticks(range(len(words)), [plot.wrapped(word, 10) for word in words])
     else:
-        plot.scale_axis(first.xaxis, runs["place"], tick_each=True)
-    plot.scale_axis(first.yaxis, runs["value"])
+        plot.scale_axis(first.xaxis, runs["place"], is_outcome=False)
+    plot.scale_axis(first.yaxis, runs["value"], is_outcome=True)
     first.margins(0.08, 0.2 if runs["diverged"].any() else 0.08)
     first.autoscale()
 
@@ -99,10 +102,9 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     return figure
 
 
-def _draw_line(panel: Panel, runs: pd.DataFrame, colour: str, rank: int, lines: int) -> None:
+def _draw_points(panel: Panel, runs: pd.DataFrame, colour: str, rank: int, lines: int) -> None:
     """Lines often share a budget, or all diverge, so their `rank` keeps such marks apart."""
     mean = means(runs, ["place"])
-    panel.plot(mean["value"], color=colour)
     for points, size, alpha in ((runs.set_index("place"), 3, 0.5), (mean, 5.5, 1)):
         style: dict[str, Any] = {"color": colour, "markersize": size, "alpha": alpha}
         panel.plot(points["value"][~points["is_bound"]], "o", markeredgewidth=0, **style)
@@ -116,16 +118,24 @@ def _draw_line(panel: Panel, runs: pd.DataFrame, colour: str, rank: int, lines: 
 
 def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
     runs = _with_values(runs, axes)
-    columns, rows = _distinct(runs[axes.x]), _distinct(runs[axes.by])
-    runs["column"] = runs[axes.x].map(value_text).map(columns.index)
+    rows = _distinct(runs[axes.by])
+    runs["column"] = runs[axes.x].map(value_text)
     runs["row"] = runs[axes.by].map(value_text).map(rows.index)
     every = means(runs, [*axes.panels, "row", "column"])["value"].dropna()
-    scale = colors.LogNorm if plot.wants_log(every) and every.min() > 0 else colors.Normalize
+    scale = (
+        colors.LogNorm
+        if plot.wants_log(every, is_outcome=True) and every.min() > 0
+        else colors.Normalize
+    )
     norm = scale(every.min(), every.max()) if len(every) else scale(0, 1)
 
-    size = max(3.2, 1 + 0.62 * len(columns)), max(2.4, 1.1 + 0.35 * len(rows))
+    # A search tries other values in each panel, so each has only its own columns.
+    widest = runs.groupby([*axes.panels, "experiment"], dropna=False)[axes.x].nunique().max()
+    size = max(3.2, 1 + 0.62 * widest), max(2.4, 1.1 + 0.35 * len(rows))
     figure, panels = _panels(runs, axes, size)
     for panel, own in panels:
+        columns = _distinct(own[axes.x])
+        own = own.assign(column=own["column"].map(columns.index))
         grid = np.full((len(rows), len(columns)), np.nan)
         for (row, column), value, is_bound, diverged in means(own, ["row", "column"]).itertuples():
             grid[row, column] = value
@@ -141,7 +151,10 @@ def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
     label = f"{_label(axes.y)}\nmean over seeds" + (
         "; > is a bound" if runs["is_bound"].any() else ""
     )
-    figure.colorbar(image, ax=[panel for panel, _ in panels], label=label)
+    bar = figure.colorbar(image, ax=[panel for panel, _ in panels], label=label)
+    if scale is colors.LogNorm:
+        bar.ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+        bar.ax.yaxis.set_major_formatter("{x:,g}")
     figure.set_figwidth(figure.get_figwidth() + 1.2)
     return figure
 
@@ -161,10 +174,14 @@ def _panels(
     if axes.panels:
         ordered = runs.sort_values(axes.panels, key=in_order)
         groups = list(ordered.groupby(axes.panels, dropna=False, sort=False))
+    implied = []  # a text's hash says nothing more, where the other settings tell the panels apart
+    others = [name for name in axes.panels if name != "text_sha256"]
+    if others and len(runs[others].drop_duplicates()) == len(groups):
+        implied = ["text_sha256"]
     figure, panels = plot.panels(len(groups), max(1, min(3, int(14 / size[0]))), size)
     for panel, (values, _) in zip(panels, groups, strict=True):
         named = zip(axes.panels, map(value_text, values), strict=True)
-        title = ", ".join(f"{name} {value}" for name, value in named)
+        title = ", ".join(f"{name} {value}" for name, value in named if name not in implied)
         panel.set(title=plot.wrapped(title, 40), xlabel=_label(axes.x))
     return figure, [(panel, own) for panel, (_, own) in zip(panels, groups, strict=True)]
 

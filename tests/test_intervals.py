@@ -16,6 +16,7 @@ import width_summarize
 from benchmarks.interval_coverage import sweeps_with_an_interval
 from normlab import worker
 from normlab.clamp.analysis import claims, intervals
+from normlab.clamp.analysis.conditions import Condition
 from normlab.clamp.analysis.search import Search, complete
 from normlab.clamp.settings import ClampSettings
 from normlab.cli import parse_each_flag
@@ -174,6 +175,11 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
     assert knee_controls.main([*studies, "--report_only"]) == 0
     assert "Incomplete: 1 runs" in Path("results/knee_controls/protocol/table.md").read_text()
     assert knee_controls.main(["--studies", "tmep"]) == 2
+
+
+def test_a_condition_takes_its_eps_and_budget_from_its_settings():
+    (free,) = Condition("", {"eps": 1e-6, "steps": 99}).next_runs(NO_RUNS.assign(clamp=0, wd=0))
+    assert (free["eps"], free["steps"], free["clamp"]) == (1e-6, 99, "none")
 
 
 def test_scores_against_scipy_and_by_hand():

@@ -75,6 +75,7 @@ def test_a_new_study_may_vary_any_setting(monkeypatch):
     assert table["heads"].tolist() == [2, 8, 2, 8]
     assert table["over_simple"].tolist() == pytest.approx([0, 0, 0.0007, 0.0007])
     page = Path("results/ngpt_controls/heads/table.md").read_text()
+    assert ngpt_controls.main(["--studies", "heads", "--heads", "4"]) == 2
     assert "heads |" in page and "logs/ngpt, logs/ngpt_controls/heads." in page
 
 

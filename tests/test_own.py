@@ -146,6 +146,8 @@ def test_an_own_models_weights_are_not_taken_for_ours():
     [
         ({"engine": "fast"}, {"extra_loss": print}, "--engine fast"),
         ({"op": "mul"}, {"task": torch.sub}, "--op"),
+        ({}, {"optimiser": print}, "did you mean optimizer"),
+        ({}, {"model": nn.ReLU()}, "function"),
         ({}, {"task": torch.true_divide}, "whole number"),
         ({}, {"extra_loss": lambda *_: torch.tensor(1.0)}, "gradient"),
         ({}, {"measure": lambda _: {"test_acc": 1}}, "test_acc"),
@@ -189,3 +191,59 @@ def test_the_anchor_aligns_its_concept(capsys):
     assert runs["final_alignment"][1] > 0.8 > runs["final_alignment"][0]
     assert runs["final_val_loss_removed"][1] != runs["final_val_loss"][1]
     assert "no anchor" in capsys.readouterr().out
+
+
+SCRIPT = """
+import enum, sys
+from dataclasses import dataclass
+import clamp_gen, helper
+from normlab import ClampSettings, command, parse_flags
+
+Kind = enum.Enum("Kind", "l1 l2")
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ClampSettings):
+    lr: float = 0.01
+    clip: float | None = 5.0
+    kind: Kind = Kind.l1
+    # more
+
+@command
+def main(argv):
+    return helper.train(parse_flags(Settings, argv))
+"""
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Writes a script that reaches the trainer through a helper, and returns its names."""
+    Path("helper.py").write_text("import clamp_gen\ndef train(s): return clamp_gen.train(s)")
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def write(path, more=""):
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text(SCRIPT.replace("# more", more))
+        exec(compile(Path(path).read_text(), path, "exec"), names := {"__file__": path})
+        return names
+
+    return write
+
+
+def test_scripts_that_share_a_helper_or_a_name_do_not_share_runs(script, capsys):
+    flags = f"{TINY} --steps 9".split()
+    assert script("plus.py")["main"](flags) == script("times.py")["main"](flags) == 0
+    assert read_runs()["script"].tolist() == ["plus.py", "times.py"]
+    assert script("other/plus.py", "# another task")["main"](flags) == 2
+    assert "written by plus.py" in capsys.readouterr().err
+
+
+def test_a_scripts_own_defaults_reach_older_runs_and_suggestions(script, capsys):
+    flags = f"{TINY} --steps 9 --lr 0.001 --clip None --kind l2"
+    assert script("mine.py")["main"](flags.split()) == 0
+    later = script("mine.py", "smooth: float = 0.5")
+    assert later["main"](f"{flags} --seed 1".split()) == 0
+    assert read_runs()["smooth"].tolist() == [0.5, 0.5]
+    capsys.readouterr()
+    assert width_summarize.main(["--suggest"]) == 0
+    again = parse_flags(later["Settings"], shlex.split(capsys.readouterr().out.splitlines()[2])[1:])
+    assert (again.lr, again.clip, again.kind.name, again.p) == (0.001, None, "l2", 7)

@@ -63,6 +63,10 @@ class ClampSettings:
         "op div",
     )
     size_flags: ClassVar[str] = "--p, --d_hid or --d_emb"
+    help_groups: ClassVar[dict[str, str]] = {
+        **dict(p="task", model="model", clamp="clamp", loss="training"),
+        **dict(steps="stopping_and_logging", engine="machine"),
+    }
 
     p: int = 97
     """The modulus."""

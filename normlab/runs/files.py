@@ -23,7 +23,7 @@ State = Literal["new", "unfinished", "finished", "diverged"]
 _RECORD_FIELDS: dict[str, Any] = {
     **dict(format=int, experiment=str, recipe=int, config=dict, status=str, last_step=int),
     **dict(outcome=dict, wall_seconds=int | float, last_row=str | None, script=str | None),
-    **dict(script_path=str | None),
+    **dict(script_path=str | None, defaults=dict | None),
 }
 
 

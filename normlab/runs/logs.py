@@ -33,7 +33,11 @@ def scan(folders: Iterable[Path]) -> tuple[list[Log], dict[Path, str]]:
     for folder in {folder.resolve(): folder for folder in folders}.values():
         require(folder.is_dir(), f"--log_dir {folder} is not a folder")
         paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv")
-        require(paths, f"no logs in {folder}; train some runs first, or name another --log_dir")
+        if not paths:
+            advice = "train some runs first, or name another --log_dir"
+            if any(folder.glob("*/*.csv")):
+                advice = f"to read the folders in it, name them, as in {folder}/*/"
+            raise UserError(f"no logs in {folder}; {advice}")
         for path in paths:
             try:
                 logs.append(load(path))

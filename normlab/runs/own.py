@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normlab.adam import is_adam, step_share
-from normlab.cli import UserError, require
+from normlab.cli import UserError, command_file, require, suggestion
 from normlab.runs.settings import Settings, Unchosen, calling_file
 
 
@@ -23,7 +25,11 @@ def adopt(settings: Settings, **needing_autograd: object) -> None:
         "__dataclass_fields__" in vars(kind) or not own_names,
         f"{kind.__name__} needs @dataclass(frozen=True, kw_only=True) for its fields to be flags",
     )
-    path = calling_file(depth=2)
+    for field in fields(settings):
+        is_nested = is_dataclass(value := getattr(settings, field.name)) or isinstance(value, dict)
+        require(not is_nested, f"--{field.name} holds other settings; give each a flag of its own")
+    # Several scripts may reach the trainer through one helper, so a running `main` comes first.
+    path = Path(command_file.get() or calling_file(depth=2))
     require(path.name != kind.script, f"give your script another name than {kind.script}")
     vars(settings).update(script=path.name, script_path=path)
     for name, part in needing_autograd.items():
@@ -33,6 +39,15 @@ def adopt(settings: Settings, **needing_autograd: object) -> None:
                 f"--engine fast does not cover {path.name}'s own {name}; leave the flag out",
             )
             vars(settings).update(engine=Unchosen("plain"))
+
+
+def checked_parts(kind: Any, parts: Mapping[str, object]) -> Any:
+    """As the named tuple `kind`."""
+    for name, part in parts.items():
+        require(name in kind._fields, f"`train` takes no `{name}`{suggestion(name, kind._fields)}")
+        is_function = callable(part) and not isinstance(part, nn.Module)
+        require(is_function or part is None, f"`{name}` must be a function; see docs/own.md")
+    return kind(**parts)
 
 
 def refuse_ignored(settings: Settings, flag: str, part: str) -> None:

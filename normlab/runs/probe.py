@@ -3,7 +3,7 @@
 import runpy
 import sys
 from collections.abc import Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,17 +20,16 @@ class _Answer(BaseException):
 def settings_of(script: Path, argv: Sequence[str]) -> Settings:
     """Run it as a command, up to the point where it would start its first run."""
     require(script.is_file() and script.suffix == ".py", f"there is no Python script {script}")
-    token = _is_asking.set(True)
+    context = Context()  # a new one, in which no command is running
+    context.run(_is_asking.set, True)
     try:
         with patch.multiple(sys, argv=[str(script), *argv], path=[str(script.parent), *sys.path]):
-            runpy.run_path(str(script), run_name="__main__")
+            context.run(runpy.run_path, str(script), run_name="__main__")
     except _Answer as answered:
         return answered.args[0]
     except SystemExit as stop:
         if isinstance(stop.code, str):
             print(stop.code, file=sys.stderr)
-    finally:
-        _is_asking.reset(token)
     raise UserError(f"with these flags, {script} ended without calling a trainer")
 
 

@@ -22,7 +22,7 @@ from normlab.cli import UserError, is_out_of_memory, require
 from normlab.disk import make_folder, write_atomically
 from normlab.runs import files, probe, rehearsal, state, tensors
 from normlab.runs.files import Record, run_file
-from normlab.runs.settings import Settings, calling_file
+from normlab.runs.settings import Settings, calling_file, stored_defaults
 from normlab.runs.writer import LogWriter
 from normlab.terminal import on_stop_signal
 
@@ -183,6 +183,7 @@ class Run:
         }
         if self.script.name != type(self.settings).script:  # so that a queue line can name it again
             record["script_path"] = os.path.relpath(self.script)
+            record["defaults"] = stored_defaults(self.settings)
         text = json.dumps(record, indent=2, default=_as_json) + "\n"
         write_atomically(run_file(self.settings, ".json"), text.encode())
 
@@ -214,6 +215,7 @@ def execute(
                 print(f"{settings.tag}: another process is training it")
                 return files.BUSY
             found, record = ("new", {}) if settings.force else files.inspect(settings, script)
+        _check_same_file(record, path)
         if found in ("finished", "diverged"):
             print(
                 f"{settings.tag}: already {found}; use --force or another --log_dir to run it again"
@@ -246,6 +248,16 @@ def _train_or_stop(run: Run, train: Callable[[Any, Run], None]) -> int:
 def _as_json(value: Any) -> Any:
     require(hasattr(value, "tolist"), f"a run's record cannot hold a {type(value).__name__}")
     return value.tolist()  # of torch or NumPy
+
+
+def _check_same_file(record: Record, script: Path) -> None:
+    """Two scripts of one name, in different folders, give their runs the same tags."""
+    author = Path(record.get("script_path") or script)
+    require(
+        not (author.is_file() and script.is_file()) or author.read_bytes() == script.read_bytes(),
+        f"this run was written by {author}, which is not this {script.name}; "
+        "use --force to start again, or another --log_dir",
+    )
 
 
 def _check_honoured(settings: Settings, script: str, honours: Collection[str]) -> None:

@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from collections.abc import Collection, Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, get_args
 
@@ -143,8 +144,19 @@ def stored_flags(settings: Settings) -> dict[str, Any]:
     return flags
 
 
+def stored_defaults(settings: Settings) -> dict[str, Any]:
+    """Of the flags that a record holds. A user's subclass may have others than ours."""
+    stored, defaults = settings.config(), {}
+    for field in dataclasses.fields(settings):
+        if field.name in stored and field.default is not dataclasses.MISSING:
+            defaults[field.name] = field.default
+    return json.loads(json.dumps(defaults, default=_as_stored))
+
+
 def _as_stored(value: Any) -> Any:
     """Of a user's own flag: a NumPy number as a number, and a path or the like as text."""
+    if isinstance(value, Enum):
+        return value.name
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -12,6 +12,10 @@ LOW_SHARE, LOW_CHECKS, EVERY = 0.5, 3, 100
 _SLOWED_UNDER = 0.8  # of the mean share before T
 _SPIKE = 100  # times the least training loss so far, once that is under _NEAR_ZERO
 _NEAR_ZERO = 1e-3
+SPIKE_RULE = (
+    f"A spike is a logged training loss {_SPIKE} times its least so far, once that is under "
+    f"{_NEAR_ZERO:g}. A least loss under 1e-7, which is rounding, counts as 1e-7"
+)
 
 
 def alarm_step(rows: pd.DataFrame) -> float:
@@ -27,6 +31,7 @@ def mean_share(log: Log, grok_step: float) -> float:
 
 def spikes(rows: pd.DataFrame) -> tuple[bool, bool]:
     """Whether the training loss jumped from near 0, and whether that cost training accuracy."""
+    rows = rows.reindex(columns=["train_loss", "train_acc"])  # older logs may lack them
     least = rows["train_loss"].cummin()
     jumps = (least < _NEAR_ZERO) & (rows["train_loss"] > _SPIKE * least.clip(lower=1e-7))
     return jumps.any(), (jumps & (rows["train_acc"] < 1)).any()
@@ -51,8 +56,7 @@ def sections(pairs: pd.DataFrame) -> list[str | list[Row]]:
         "apart. This replays it on the logs, which end 250 steps after T or at their budget.",
         _alarm_rows(pairs),
         "## Spikes",
-        f"A spike is a logged training loss {_SPIKE} times its least so far, once that is under "
-        f"{_NEAR_ZERO:g}. A least loss under 1e-7, which is rounding, counts as 1e-7.",
+        f"{SPIKE_RULE}.",
         [spike_row("the studied eps", pairs["log"]), spike_row("eps 1e-16", pairs["log_base"])],
     ]
 

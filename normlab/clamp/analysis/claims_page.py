@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from normlab import tables
-from normlab.clamp.analysis import claims, knee
-from normlab.clamp.analysis.conditions import Condition
+from normlab.clamp.analysis import alarms, claims, knee, law
+from normlab.clamp.analysis.conditions import BASELINE_EPS, Condition
+from normlab.clamp.analysis.sweep import finished
 from normlab.clamp.analysis.sweep_tables import interval_text
 from normlab.tables import Row, cell
 
@@ -42,7 +43,20 @@ columns give the chance that a slowed run has an earlier crossing / T, or a smal
 Values at the low end of the seeds' brackets, then at the high end. T is the baseline's, and
 crossing / T a median. The slopes are against N, in steps per norm unit, over pairs that crossed.
 
-{sides}"""
+{sides}
+
+## The law's constants
+
+The line through each architecture's baseline runs, of log10 of the least `grad_rms` up to T against
+N³, and that line's `grad_rms` at the knee as a multiple of eps. The study `law` uses their medians.
+
+{law}
+
+## Spikes
+
+{spike}. These are the clamped runs of all the conditions above, which mostly end soon after T.
+
+{spikes}"""
 
 
 def markdown(runs: pd.DataFrame, groups: Mapping[str, Sequence[Condition]]) -> str:
@@ -67,9 +81,13 @@ def markdown(runs: pd.DataFrame, groups: Mapping[str, Sequence[Condition]]) -> s
             for place, pairs in pd.concat(pooled, ignore_index=True).groupby("place"):
                 timing.append(_timing_row(title, str(place), pairs))
     parts = {"predictors": predictors, "timing": timing, "sides": sides}
+    parts["law"] = _law_rows(runs, next(iter(groups.values())))
+    parts["spikes"] = _spike_rows(runs, [one for group in groups.values() for one in group])
     rendered = {name: tables.render(rows) for name, rows in parts.items()}
     provenance = tables.provenance("knee_controls.py", folders)
-    return _PAGE.format(near=_NEAR, knee=knee, provenance=provenance, **rendered)
+    return _PAGE.format(
+        near=_NEAR, knee=knee, provenance=provenance, spike=alarms.SPIKE_RULE, **rendered
+    )
 
 
 def _predictor_rows(title: str, summaries: pd.DataFrame) -> list[Row]:
@@ -87,6 +105,25 @@ def _predictor_rows(title: str, summaries: pd.DataFrame) -> list[Row]:
         row["pairs in order"] = f"{right} of {ordered}" if ordered else "-"
         rows.append(row)
     return rows
+
+
+def _law_rows(runs: pd.DataFrame, conditions: Sequence[Condition]) -> list[Row]:
+    fits = {}
+    for condition in conditions:
+        if pd.notna(norm := condition.summary(runs)["knee_mean"]):
+            clamped = finished(condition.runs(runs)[0])
+            fits[condition.name] = law.fit(clamped, norm, condition.eps, BASELINE_EPS)
+    if fits:
+        fits["median"] = tuple(pd.DataFrame(fits).median(axis="columns"))
+    return [
+        {"variant": name, "intercept": cell(intercept, ".2f"), "grad_rms / eps": cell(level, ".2f")}
+        for name, (intercept, level) in fits.items()
+    ]
+
+
+def _spike_rows(runs: pd.DataFrame, conditions: Sequence[Condition]) -> list[Row]:
+    clamped = pd.concat(finished(one.runs(runs)[0]) for one in conditions).drop_duplicates("tag")
+    return [alarms.spike_row(f"eps {eps:g}", own["log"]) for eps, own in clamped.groupby("eps")]
 
 
 def _timing_row(title: str, where: str, pairs: pd.DataFrame) -> Row:

@@ -46,6 +46,12 @@ class Condition:
     guess: float = math.nan  # where the search starts, if not at W_c
     make: Callable[..., ClampSettings] = ClampSettings
 
+    def __post_init__(self) -> None:
+        if own := {"norm", "seed"} & self.changes.keys():
+            raise ValueError(f"the search chooses {own}, so the condition `{self.name}` cannot")
+        if "eps" in self.changes:
+            object.__setattr__(self, "eps", self.changes["eps"])
+
     @property
     def settings(self) -> ClampSettings:
         """Of its clamped runs, but for their norm and seed."""

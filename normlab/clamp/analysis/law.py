@@ -68,15 +68,17 @@ def fit(
 ) -> tuple[float, float]:
     """One variant's own intercept and level, from all of its baseline runs above the floor."""
     grokked = runs[knee.at_eps(runs, baseline_eps) & (runs["censored"] == 0)]
-    gradients = grokked.apply(least_gradient, axis="columns")
+    gradients = pd.Series([least_gradient(run) for _, run in grokked.iterrows()], grokked.index)
     clear = gradients > _CLEAR_OF_FLOOR
+    if grokked["N"][clear].nunique() < 2:
+        return math.nan, math.nan
     line = np.polyfit(grokked["N"][clear] ** 3, np.log10(gradients[clear]), 1)
     return line[1], 10 ** float(np.polyval(line, knee_norm**3)) / eps
 
 
 def least_gradient(run: pd.Series) -> float:
     """Up to T. At a small norm the gradient swings, and its least value is the steadier."""
-    rows = run["log"].rows
+    rows = run["log"].rows.reindex(columns=["step", "grad_rms"])  # older logs may lack it
     return rows["grad_rms"][rows["step"] <= run["T"]].min()
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from normlab import plot
-from normlab.clamp.analysis import alarms
+from normlab.clamp.analysis import alarms, law
 from normlab.clamp.analysis.conditions import Condition, sweep_of
 from normlab.clamp.analysis.search import Changes
 from normlab.clamp.analysis.sweep import finished
@@ -23,10 +23,7 @@ _PREDICTORS = {"law": "the law", "wc": f"{_KNEE_OVER_WC} W_c(0.5)", "constant": 
 
 
 def study(question: str, set_ups: Mapping[str, Changes], also: Sequence[Changes]) -> Study:
-    conditions = [
-        Condition(name, changes, eps=changes.get("eps", 1e-8), width=1)
-        for name, changes in set_ups.items()
-    ]
+    conditions = [Condition(name, changes, width=1) for name, changes in set_ups.items()]
 
     def needs(so_far: Runs) -> list[Changes]:
         runs = sweep_of(so_far)
@@ -56,7 +53,9 @@ def _predicted(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
 def _measured(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
     clamped = condition.runs(runs)[0]
     searched = clamped[clamped["N"].isin(clamped["N"][clamped["eps"] == condition.eps])]
-    return condition.summary(runs) | {"search_steps": searched["last_step"].sum()}
+    row = condition.summary(runs) | {"search_steps": searched["last_step"].sum()}
+    first = condition.prediction(runs).pilots.query("censored == 0").head(1)
+    return row | {"first_pilot": law.knee_from(first, condition.eps) if len(first) else math.nan}
 
 
 def _report(conditions: Sequence[Condition], so_far: Runs) -> Report:
@@ -64,7 +63,7 @@ def _report(conditions: Sequence[Condition], so_far: Runs) -> Report:
     predictions = pd.DataFrame(_predicted(condition, runs) for condition in conditions)
     measured = pd.DataFrame(_measured(condition, runs) for condition in conditions)
     table = predictions.merge(measured, on="condition")
-    for name in _PREDICTORS:
+    for name in [*_PREDICTORS, "first_pilot"]:
         table[f"{name}_error"] = table[name].astype(float) / table["knee_mean"] - 1
     is_complete = not any(one.pilots(runs) or one.next_runs(runs) for one in conditions)
     pairs = pd.concat([condition.pairs(runs) for condition in conditions], ignore_index=True)
@@ -76,7 +75,9 @@ def _report(conditions: Sequence[Condition], so_far: Runs) -> Report:
         "A condition with no knee, or with no prediction, counts as an infinite error. "
         + _verdict(table, is_complete),
         [_predictor_row(table, name) for name in _PREDICTORS],
-        f"A search took a median of {table['search_steps'].median():,.0f} steps.",
+        f"A search took a median of {table['search_steps'].median():,.0f} steps. Added after the "
+        "predictions were made, since some second pilots fell near the knee: the law from the "
+        f"first pilot alone has a median error of {_errors(table, 'first_pilot').median():.1%}.",
         *alarms.sections(pairs),
     ]
     csv = {"predictions": predictions, "table": table}

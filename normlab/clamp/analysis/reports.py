@@ -164,5 +164,6 @@ def _arm_figure(runs: pd.DataFrame) -> Figure:
             ax.plot(runs["T"][some], y[some], marker, color=plot.BLUE, markersize=4, label=label)
     ax.set_yticks(range(len(arms)), arms)
     ax.set(xlabel="steps to grok, T", xlim=(0, None), ylim=(len(arms) - 0.5, -0.5))
-    figure.legend(loc="outside lower center", ncols=3)
+    if ax.lines or ax.patches:
+        figure.legend(loc="outside lower center", ncols=3)
     return figure

@@ -116,7 +116,8 @@ def complete(run: Changes, clamped: Changes, free_wd: float = 1) -> Changes:
     if "norm" in run:
         return clamped | run
     free = {name: value for name, value in clamped.items() if name not in ("norm", "clamp_from")}
-    return free | {"clamp": "none", "wd": free_wd} | run
+    budget = {"steps": clamped["steps"]} if "steps" in clamped else {}  # if the variant has one
+    return free | {"clamp": "none", "wd": free_wd} | run | budget
 
 
 def _target(bracket: _Bracket, guess: float) -> tuple[float, float]:

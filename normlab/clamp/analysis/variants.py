@@ -12,14 +12,14 @@ NAMED_VARIANTS = {(256, 64): "ref", (128, 64): "A", (512, 64): "B", (256, 32): "
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(ClampSettings)}
 _REF = _DEFAULTS | {"clamp": "total", "wd": 0, "recipe": 1}
-_WITHIN_A_VARIANT = {"norm", "eps", "seed", "steps", "stop_after", *MACHINE_FLAGS}
+WITHIN_A_VARIANT = {"norm", "eps", "seed", "steps", "stop_after", *MACHINE_FLAGS}
 
 
 def differences(config: Config) -> Config:
     """The settings that set this run's variant apart from ref."""
     if config["clamp"] == "none":
         config = config | {"clamp": "total", "wd": 0, "clamp_from": 0}
-    names = sorted(config.keys() - _WITHIN_A_VARIANT)
+    names = sorted(config.keys() - WITHIN_A_VARIANT)
     return {name: config[name] for name in names if config[name] != _REF.get(name)}
 
 

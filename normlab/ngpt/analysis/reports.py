@@ -17,7 +17,7 @@ from normlab.tables import Row, cell
 _COLOURS = dict(zip(get_args(Arch), plot.PALETTE, strict=False))
 _LOSS = "loss (nats per character)"
 _BASELINES = {
-    "over_simple": "seed 0 of the simple arch at the same size",
+    "over_simple": "seed 0 of the simple arch with the same size and other settings",
     "over_smaller": "the best other size here that is no wider and no deeper",
 }
 _AFTER_WARMUP = "epoch > epoch.max() / 10"
@@ -70,6 +70,8 @@ def run_table(runs: pd.DataFrame, gap: str = "over_simple") -> list[str | list[R
         }
         for run in runs.itertuples()
     ]
+    if gap == "over_simple" and (runs["arch"] == "simple").all() and (runs["seed"] == 0).all():
+        return [[{name: row[name] for name in row if name != "over simple"} for row in rows]]
     return [f"The runs. `{gap.replace('_', ' ')}` is against {_BASELINES[gap]}.", rows]
 
 
