@@ -40,7 +40,9 @@ def test_exp_is_accurate():
 def test_the_kernels_hold_on_a_processor_without_avx():
     """This also covers the narrow vectors that AVX2 and Arm get."""
     here = Path(__file__).parent
-    files = [here / f"test_{name}.py" for name in ("simd", "clamp_engines", "ngpt_model")]
+    files = [
+        here / name for name in ("test_simd.py", "clamp/test_engines.py", "ngpt/test_model.py")
+    ]
     chosen = "matches_numpy or accurate or odd_shapes or matches_the_plain_one"
     command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *files]
     subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)

@@ -70,8 +70,9 @@ def label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> 
         found = f"knee {interval_cell(variant, 'knee')}"
     elif pd.notna(variant.knee):
         found = f"knee {variant.knee:g}" + ("?" if variant.provisional else "")
-    name = f"{variant.variant} (d_hid\xa0{variant.d_hid}, d_emb\xa0{variant.d_emb})"
-    title = plot.wrapped(name, 32).replace("\xa0", " ") + f"\n{found}"
+    gap = " " if len(variant.variant) <= 8 else "\n"
+    sizes = f"(d_hid {variant.d_hid}, d_emb {variant.d_emb})"
+    title = f"{plot.wrapped(variant.variant, 32)}{gap}{sizes}\n{found}"
     steps = list(all_steps[all_steps > 0]) or [1]
     ax.set_ylim(min(steps) / 1.25, max(steps) * 1.25)
     ax.set(yscale="log", title=title, xlabel="clamped weight norm, N", ylabel=ylabel)
