@@ -8,6 +8,7 @@ study writes its logs to logs/knee_controls/STUDY, and its table and figure to t
 
 import normlab.startup
 
+import itertools
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +80,8 @@ _UNSEEN: dict[str, dict[str, Any]] = {
     "p 67, mul, gelu": dict(p=67, train_frac=0.6, op="mul", activation="gelu", lr=0.002),
 }
 
+_LONG = {"clamp": "total", "steps": 8_000, "stop_after": "never", "log_every": 10}
+
 # Finer rows than the study `modulus` logs, which also keep these runs out of its pairs.
 _SMALL = {"p": 59, "log_every": 25, "stop_after": 0}
 _SHORT = _SMALL | {"steps": 4_000}
@@ -121,6 +124,10 @@ _STUDIES = {
         "Do two short runs predict the knee of a set-up that we have not seen?",
         _UNSEEN,
         also=[_STALLED | {"steps": 16_000}, _STALLED | {"eps": 1e-16}],  # with their step share
+        long_runs=[
+            _UNSEEN["p 41"] | _LONG | {"norm": norm, "eps": eps, "seed": seed}
+            for norm, eps, seed in itertools.product((48, 60), (1e-8, 1e-16), range(3))
+        ],
     ),
     "scope": scope_study.study("Is the knee a fact about Adam, or about one MLP?", _ELSEWHERE),
 }

@@ -9,8 +9,11 @@ It writes width_knees.csv, with one row, and fig_width_knee.
 
 import normlab.startup
 
+import contextlib
 import dataclasses
+import io
 import math
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,7 +25,7 @@ import pandas as pd
 from normlab import study
 from normlab.clamp.analysis import figures, intervals, law, summary, sweep_tables
 from normlab.clamp.analysis.conditions import BASELINE_EPS, Condition, sweep_of
-from normlab.clamp.analysis.search import Changes
+from normlab.clamp.analysis.search import FREE_STEPS, Changes
 from normlab.clamp.analysis.sweep import DOSE_COLUMNS, finished
 from normlab.clamp.settings import ClampSettings
 from normlab.cli import Argv, UserError, command, flag_names, parse_flags, parse_own_flags, require
@@ -55,18 +58,29 @@ class Flags(study.Flags):
         require(1 <= self.seeds <= 1_000, "--seeds is a count, from 1 to 1,000")
 
 
+def _settings_like(trainer: Path | None, passed_on: list[str]) -> ClampSettings:
+    """Of the clamped runs, but for their norm and seed."""
+    argv = ["--norm", "1", "--stop_after", "0", *passed_on]
+    if not trainer:
+        return parse_flags(ClampSettings, ["--clamp", "total", *argv])
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # the script may have a clamp of its own
+            like = probe.settings_of(trainer, argv)
+    except UserError:
+        like = probe.settings_of(trainer, ["--clamp", "total", *argv])
+    if not isinstance(like, ClampSettings):
+        raise UserError(f"{trainer} does not train under the clamp")
+    return like
+
+
 def _set_up(flags: Flags, passed_on: list[str]) -> Condition:
     given = flag_names(passed_on)
-    for name in ("norm", "seed", "force"):
+    for name in ("norm", "seed", "force", "eps_switch_step", "eps_after"):
         require(name not in given, f"the search takes no --{name}; it is for the trainer")
-    argv = ["--clamp", "total", "--norm", "1", "--stop_after", "0", *passed_on]
-    like = (
-        probe.settings_of(flags.trainer, argv)
-        if flags.trainer
-        else parse_flags(ClampSettings, argv)
-    )
-    if not isinstance(like, ClampSettings):
-        raise UserError(f"{flags.trainer} does not train under the clamp")
+    asks_for_free = re.search(r"--clamp[ =]none", " ".join(passed_on))
+    require(not asks_for_free, "a knee needs a clamp; leave out --clamp none")
+    like = _settings_like(flags.trainer, passed_on)
+    require(like.optimizer != "atan2", "--optimizer atan2 has no eps, and so no knee to find")
     require(like.eps > BASELINE_EPS, f"--eps must be above the baseline's, {BASELINE_EPS:g}")
 
     def make(**changes: Any) -> ClampSettings:
@@ -74,7 +88,7 @@ def _set_up(flags: Flags, passed_on: list[str]) -> Condition:
         vars(settings).update(script=like.script)
         return settings
 
-    changes = {}
+    changes: Changes = {"clamp": like.clamp}
     for field in dataclasses.fields(like):
         value = getattr(like, field.name)
         is_chosen = field.name in given or (
@@ -89,6 +103,7 @@ def _set_up(flags: Flags, passed_on: list[str]) -> Condition:
 class _Finder:
     set_up: Condition
     script: str
+    out_dir: Path
 
     def pilots(self, so_far: Runs) -> list[Changes]:
         return [run for run in self.set_up.pilots(self._runs(so_far)) if "norm" in run]
@@ -101,7 +116,8 @@ class _Finder:
             first = replace(search, seeds=1)
             is_bracketed = intervals.brackets(first.pairs(runs)).notna().sum(axis=None) == 2
             needed = first.next_runs(runs) or (search.next_runs(runs) if is_bracketed else [])
-        return needed
+        has_default_norm = type(self.set_up.settings).norm is not None  # a script of one's own may
+        return [{"norm": None} | run if has_default_norm else run for run in needed]
 
     def prediction_report(self, so_far: Runs) -> Report:
         pilots = self.set_up.prediction(self._runs(so_far)).pilots
@@ -113,7 +129,7 @@ class _Finder:
             }
             for norm, run in pilots.iterrows()
         ]
-        return Report(pilots, [rows, self.predicted(so_far)], page_name="prediction")
+        return Report(pilots, [self._name(), rows, self.predicted(so_far)], page_name="prediction")
 
     def predicted(self, so_far: Runs) -> str:
         prediction = self.set_up.prediction(self._runs(so_far))
@@ -121,17 +137,20 @@ class _Finder:
             return "No prediction yet, since the pilot runs have not ended."
         if prediction.knee == math.inf:
             return "Predicted: no knee, since float32's rounding keeps the gradient above this eps."
-        if math.isnan(prediction.knee):
+        if not prediction.knee > 0:
             return "No prediction, since no pilot run groks with its gradient clear of rounding."
         return f"Predicted knee: {prediction.knee:.1f}"
 
     def report(self, so_far: Runs) -> Report:
         clamped, free = self.set_up.runs(self._runs(so_far))
         pairs = self.set_up.pairs(self._runs(so_far))
-        page: list[str | list[Row]] = [self.predicted(so_far), self.measured(so_far)]
+        page: list[str | list[Row]] = [self._name(), self.predicted(so_far), self.measured(so_far)]
         # A pilot has no partner, and would pass for an undecided norm.
         runs = pd.concat([clamped[clamped["N"].isin(pairs["N"])], free])
         if pairs.empty:
+            for pattern in ("width_knees.csv", "width_dose_response.csv", "fig_width_knee.*"):
+                for stale in self.out_dir.glob(pattern):  # it would pass for this set-up's
+                    stale.unlink()
             return Report(pd.concat([clamped, free]), page, page_name="knee")
         knees = pd.DataFrame([summary.of_variant(runs, self.set_up.eps, BASELINE_EPS)[0]])
         page.append(sweep_tables.bracket_rows(finished(runs), self.set_up.eps, BASELINE_EPS))
@@ -148,14 +167,22 @@ class _Finder:
         wc = f"W_c(0.5) is {cell(free['wc_50'].astype(float).mean(), '.1f')}."
         if self.searches(so_far):
             return "No knee yet, since the search has not ended."
-        if not (clamped["censored"] == 0).any():
-            return (
-                f"No knee, since nothing groks; try more --steps or a larger --train_frac. {cost}"
-            )
+        tried = ", ".join(f"{norm:.3g}" for norm in sorted(set(clamped["N"])))
+        if (clamped["status"] == "diverged").all():
+            return f"No knee, since every clamped run diverged; try a lower --lr. {cost}"
+        if by_seed.isna().all(axis=None):
+            advice = "try more --steps, a larger --train_frac or another --stop_acc"
+            return f"No knee, since nothing groks at N = {tried}; {advice}. {cost}"
         if by_seed["high"].isna().all():
-            highest = cell(by_seed["low"].max())
-            why = "where the search ends, or beyond which the baseline does not grok"
-            return f"No knee up to N = {highest}, {why}. {wc} {cost}"
+            highest = by_seed["low"].max()
+            is_wall = (clamped["N"] > highest).any()
+            why = "beyond which the baseline does not grok" if is_wall else "where the search ends"
+            return f"No knee up to N = {highest:.4g}, {why}. {wc} {cost}"
+        if by_seed["low"].isna().all():
+            lowest = by_seed["high"].min()
+            return (
+                f"The knee is at or under N = {lowest:.4g}, below which nothing groks. {wc} {cost}"
+            )
         if pd.notna((found := intervals.knee_interval(by_seed)).mean):
             return f"Knee: {sweep_tables.interval_text(found)} (95% interval). {wc} {cost}"
         ends = ", ".join(map(sweep_tables.bracket_cell, by_seed["low"], by_seed["high"]))
@@ -164,7 +191,21 @@ class _Finder:
         )
 
     def _runs(self, so_far: Runs) -> pd.DataFrame:
-        return sweep_of(so_far, self.script)
+        """A baseline or free run that used up a smaller budget than today's has yet to end."""
+        runs = sweep_of(so_far, self.script).copy()
+        is_free = runs["clamp"] == "none"
+        free_budget = self.set_up.changes.get("steps", FREE_STEPS)
+        is_short = (is_free & (runs["last_step"] < free_budget)) | (
+            (runs["eps"] == BASELINE_EPS) & (runs["last_step"] < self.set_up.settings.steps)
+        )
+        runs.loc[is_short & (runs["censored"] == 1), ["status", "censored"]] = (
+            "unfinished",
+            math.nan,
+        )
+        return runs
+
+    def _name(self) -> str:
+        return f"The set-up is {self.set_up.variant}, at eps {self.set_up.eps:g}."
 
     def _search(self, runs: pd.DataFrame) -> Condition | None:
         """From the predicted knee, or else from W_c or a norm that groks. None if nothing does."""
@@ -181,7 +222,9 @@ class _Finder:
 def main(argv: Argv = None) -> int:
     flags, passed_on = parse_own_flags(Flags, argv)
     set_up = _set_up(flags, passed_on)
-    finder = _Finder(set_up, flags.trainer.name if flags.trainer else ClampSettings.script)
+    finder = _Finder(
+        set_up, flags.trainer.name if flags.trainer else ClampSettings.script, flags.out_dir
+    )
 
     def run(stage: Study, answer: Callable[[Runs], str]) -> int:
         runner = study.Runner(

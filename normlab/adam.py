@@ -21,7 +21,8 @@ LOW_CHECKS = 3  # in a row, so that a brief dip is no alarm
 def step_share(optimizer: torch.optim.Optimizer) -> float:
     """The norm of Adam's last step, over what it would have been with no eps: from 0 to 1.
 
-    Weight decay is no part of either. It is NaN before the first step, or if that step was 0.
+    Call it right after `optimizer.step()`, before `zero_grad` or a scheduler. Weight decay is no
+    part of either norm. It is NaN before the first step, and where v is 0 throughout.
     """
     _check_is_adam(optimizer)
     groups = optimizer.param_groups

@@ -76,6 +76,24 @@ def test_a_search_that_finds_nothing_says_why(world, changes, reason, capsys):
     assert set(read_runs("logs/knee_find")["seed"]) == {0}
 
 
+def test_a_larger_budget_goes_on_and_no_stale_table_stays(world, capsys):
+    assert knee_find.main(["--p", "59", "--seeds", "1", "--steps", "500"]) == 0
+    assert "nothing groks" in capsys.readouterr().out
+    assert knee_find.main(["--p", "59", "--seeds", "1"]) == 0
+    assert "60 to 61" in capsys.readouterr().out
+    assert knee_find.main(["--p", "61", "--seeds", "1", "--steps", "500"]) == 0
+    assert not Path("results/knee_find/width_knees.csv").exists()
+
+
+def test_a_scripts_own_clamp_is_kept(capsys):
+    own = '    clamp: str = "matrices"\n    norm: float | None = 30.0\n    power: int'
+    source = (ROOT / "examples/own_task.py").read_text()
+    Path("mine.py").write_text(source.replace("    power: int", own))
+    assert knee_find.main(["--trainer", "mine.py", "--dry_run"]) == 0
+    clamped, free = capsys.readouterr().out.splitlines()
+    assert "--clamp matrices" in clamped and "--norm None" in free
+
+
 def test_a_users_script_is_asked_for_its_settings_and_trains(capsys):
     flags = f"--trainer {ROOT}/examples/own_task.py {TINY} --power 3 --steps 20".split()
     assert knee_find.main([*flags, "--dry_run", "--device", "cpu"]) == 0
@@ -90,7 +108,18 @@ def test_a_users_script_is_asked_for_its_settings_and_trains(capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--norm 5", "--seed 1", "--seeds 0", "--eps 1e-16", "--trainer absent.py", "--pp 3"]
+    "flags",
+    [
+        "--norm 5",
+        "--seed 1",
+        "--seeds 0",
+        "--eps 1e-16",
+        "--trainer absent.py",
+        "--pp 3",
+        "--eps_after 1",
+        "--clamp none",
+        "--optimizer atan2",
+    ],
 )
 def test_refusals(flags, capsys):
     assert knee_find.main(flags.split()) == 2
@@ -99,7 +128,7 @@ def test_refusals(flags, capsys):
 
 def test_the_study_predicts_before_it_searches(world, monkeypatch):
     set_ups = {"a": {"p": 41, "op": "mul"}}
-    study = knee_controls.law_study.study("?", set_ups, [{"clamp": "total", "norm": 100}])
+    study = knee_controls.law_study.study("?", set_ups, [{"clamp": "total", "norm": 100}], [])
     monkeypatch.setitem(knee_controls._STUDIES, "law", study)
     made_up_log(50, norm=100)  # of the width sweep, which this study does not see
     assert knee_controls.main(["--studies", "law"]) == 0

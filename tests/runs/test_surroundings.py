@@ -35,7 +35,9 @@ def python(*args, **env):
 
 def test_a_notebooks_backend_need_not_be_installed():
     log = made_up_log(1000)
-    done = python(ROOT / "fig_curves.py", log, MPLBACKEND="module://absent.backend_inline")
+    done = python(
+        ROOT / "fig_curves.py", log, MPLBACKEND="module://matplotlib_inline.backend_inline"
+    )
     assert done.returncode == 0 and Path("results/fig_curves.png").exists(), done.stderr
 
 

@@ -53,12 +53,32 @@ def sections(pairs: pd.DataFrame) -> list[str | list[Row]]:
         _sign_rows(pairs),
         "## The alarm",
         f"`watch_eps` warns after {LOW_CHECKS} shares in a row under {LOW_SHARE}, {EVERY} steps "
-        "apart. This replays it on the logs, which end 250 steps after T or at their budget.",
+        "apart. This replays it on the logs, which end 250 steps after T or at their budget. "
+        "That is too soon for most late warnings, so `only after T` is a lower bound.",
         _alarm_rows(pairs),
         "## Spikes",
         f"{SPIKE_RULE}.",
         [spike_row("the studied eps", pairs["log"]), spike_row("eps 1e-16", pairs["log_base"])],
     ]
+
+
+def late_section(runs: pd.DataFrame) -> list[str | list[Row]]:
+    """From runs that go on far past T."""
+    rows = []
+    for (norm, eps), own in runs[runs["status"] == "finished"].groupby(["norm", "eps"]):
+        row = spike_row(f"N = {norm:g}, eps {eps:g}", own["log"])
+        row["T"] = ", ".join(cell(step, ".0f") for step in own["T"])
+        row["warned at"] = ", ".join(cell(alarm_step(log.rows), ".0f") for log in own["log"])
+        row["least test_acc after T"] = cell(
+            min(
+                run.log.rows["test_acc"][run.log.rows["step"] >= run.T].min()
+                for run in own.itertuples()
+            ),
+            ".2f",
+        )
+        rows.append(row)
+    about = "Added after the searches: one set-up on both sides of its knee, trained far past T."
+    return ["## Long after T", about, rows]
 
 
 def _sign_rows(pairs: pd.DataFrame) -> list[Row]:

@@ -22,16 +22,28 @@ _HOLDS_UNDER = 0.05
 _PREDICTORS = {"law": "the law", "wc": f"{_KNEE_OVER_WC} W_c(0.5)", "constant": "a constant"}
 
 
-def study(question: str, set_ups: Mapping[str, Changes], also: Sequence[Changes]) -> Study:
+def study(
+    question: str,
+    set_ups: Mapping[str, Changes],
+    also: Sequence[Changes],
+    long_runs: Sequence[Changes],
+) -> Study:
+    """`also` are only trained. `long_runs` go on far past T, to show late alarms and spikes."""
     conditions = [Condition(name, changes, width=1) for name, changes in set_ups.items()]
 
     def needs(so_far: Runs) -> list[Changes]:
         runs = sweep_of(so_far)
         # No search starts until every prediction is made.
         pilots = [run for condition in conditions for run in condition.pilots(runs)]
-        return pilots or [*also, *(run for one in conditions for run in one.next_runs(runs))]
+        return pilots or [
+            *also,
+            *long_runs,
+            *(run for one in conditions for run in one.next_runs(runs)),
+        ]
 
-    return Study(question, needs, lambda so_far: _report(conditions, so_far), is_apart=True)
+    return Study(
+        question, needs, lambda so_far: _report(conditions, long_runs, so_far), is_apart=True
+    )
 
 
 def _predicted(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
@@ -58,7 +70,7 @@ def _measured(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
     return row | {"first_pilot": law.knee_from(first, condition.eps) if len(first) else math.nan}
 
 
-def _report(conditions: Sequence[Condition], so_far: Runs) -> Report:
+def _report(conditions: Sequence[Condition], long_runs: Sequence[Changes], so_far: Runs) -> Report:
     runs = sweep_of(so_far)
     predictions = pd.DataFrame(_predicted(condition, runs) for condition in conditions)
     measured = pd.DataFrame(_measured(condition, runs) for condition in conditions)
@@ -80,6 +92,8 @@ def _report(conditions: Sequence[Condition], so_far: Runs) -> Report:
         f"first pilot alone has a median error of {_errors(table, 'first_pilot').median():.1%}.",
         *alarms.sections(pairs),
     ]
+    if long_runs:
+        page += alarms.late_section(so_far.of(long_runs))
     csv = {"predictions": predictions, "table": table}
     return Report(runs, page, {"figure": _figure(table)}, csv)
 
