@@ -69,13 +69,8 @@ def late_section(runs: pd.DataFrame) -> list[str | list[Row]]:
         row = spike_row(f"N = {norm:g}, eps {eps:g}", own["log"])
         row["T"] = ", ".join(cell(step, ".0f") for step in own["T"])
         row["warned at"] = ", ".join(cell(alarm_step(log.rows), ".0f") for log in own["log"])
-        row["least test_acc after T"] = cell(
-            min(
-                run.log.rows["test_acc"][run.log.rows["step"] >= run.T].min()
-                for run in own.itertuples()
-            ),
-            ".2f",
-        )
+        late = [run.log.rows[run.log.rows["step"] >= run.T] for run in own.itertuples()]
+        row["least test_acc after T"] = cell(pd.concat(late)["test_acc"].min(), ".2f")
         rows.append(row)
     about = "Added after the searches: one set-up on both sides of its knee, trained far past T."
     return ["## Long after T", about, rows]

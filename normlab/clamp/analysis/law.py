@@ -35,7 +35,7 @@ def predict(baselines: pd.DataFrame, settings: ClampSettings) -> Prediction:
     ended = baselines[baselines["status"] != "unfinished"].drop_duplicates("N").set_index("N")
     tried: list[float] = []
     usable: list[float] = []
-    norm = _tidy(0.75 * _rough_knee(settings))
+    norm = _tidy(0.75 * rough_knee(settings))
     while len(usable) < _PILOTS and len(tried) < _MOST_TRIES:
         if norm not in ended.index:
             return Prediction(math.nan, ended.loc[tried], norm)
@@ -93,7 +93,7 @@ def _norm_at(gradient: float, slope: float) -> float:
     return max(0, (INTERCEPT - math.log10(gradient)) / slope) ** (1 / 3)
 
 
-def _rough_knee(settings: ClampSettings) -> float:
+def rough_knee(settings: ClampSettings) -> float:
     """Ref's at eps 1e-8, scaled as the studies `modulus` and `temp` found. It places one pilot."""
     return 85 * (settings.p / 97) ** 0.55 * settings.temp ** (1 / 3)
 

@@ -20,6 +20,11 @@ from normlab.tables import Row, cell
 _KNEE_OVER_WC, _CONSTANT = 0.98, 85.3
 _HOLDS_UNDER = 0.05
 _PREDICTORS = {"law": "the law", "wc": f"{_KNEE_OVER_WC} W_c(0.5)", "constant": "a constant"}
+_AFTERTHOUGHTS = {
+    "first_pilot": "the law, from the first pilot alone",
+    "rough": "the guess from p and temp that places that pilot",
+    "hindsight": "the median of these knees, as a constant",
+}
 
 
 def study(
@@ -66,6 +71,7 @@ def _measured(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
     clamped = condition.runs(runs)[0]
     searched = clamped[clamped["N"].isin(clamped["N"][clamped["eps"] == condition.eps])]
     row = condition.summary(runs) | {"search_steps": searched["last_step"].sum()}
+    row["rough"] = law.rough_knee(condition.settings)
     first = condition.prediction(runs).pilots.query("censored == 0").head(1)
     return row | {"first_pilot": law.knee_from(first, condition.eps) if len(first) else math.nan}
 
@@ -75,7 +81,8 @@ def _report(conditions: Sequence[Condition], long_runs: Sequence[Changes], so_fa
     predictions = pd.DataFrame(_predicted(condition, runs) for condition in conditions)
     measured = pd.DataFrame(_measured(condition, runs) for condition in conditions)
     table = predictions.merge(measured, on="condition")
-    for name in [*_PREDICTORS, "first_pilot"]:
+    table["hindsight"] = table["knee_mean"].median()
+    for name in [*_PREDICTORS, "first_pilot", "rough", "hindsight"]:
         table[f"{name}_error"] = table[name].astype(float) / table["knee_mean"] - 1
     is_complete = not any(one.pilots(runs) or one.next_runs(runs) for one in conditions)
     pairs = pd.concat([condition.pairs(runs) for condition in conditions], ignore_index=True)
@@ -87,9 +94,13 @@ def _report(conditions: Sequence[Condition], long_runs: Sequence[Changes], so_fa
         "A condition with no knee, or with no prediction, counts as an infinite error. "
         + _verdict(table, is_complete),
         [_predictor_row(table, name) for name in _PREDICTORS],
-        f"A search took a median of {table['search_steps'].median():,.0f} steps. Added after the "
-        "predictions were made, since some second pilots fell near the knee: the law from the "
-        f"first pilot alone has a median error of {_errors(table, 'first_pilot').median():.1%}.",
+        f"A search took a median of {table['search_steps'].median():,.0f} steps.",
+        "These were added after the predictions were made, since some second pilots fell near the "
+        "knee, and the knees lie close together.",
+        [
+            {"predictor": label, "median error": f"{_errors(table, name).median():.1%}"}
+            for name, label in _AFTERTHOUGHTS.items()
+        ],
         *alarms.sections(pairs),
     ]
     if long_runs:
