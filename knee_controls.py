@@ -85,7 +85,7 @@ _LONG = {"clamp": "total", "steps": 8_000, "stop_after": "never", "log_every": 1
 # Finer rows than the study `modulus` logs, which also keep these runs out of its pairs.
 _SMALL = {"p": 59, "log_every": 25, "stop_after": 0}
 _SHORT = _SMALL | {"steps": 4_000}
-# The ladders were placed after a few single runs, where each set-up groks at all.
+# The ladders were placed after a few single runs.
 _ELSEWHERE = [
     SetUp("MLP, AdamW", _SMALL, (50, 58, 72)),
     SetUp("MLP, atan2", _SMALL, (50, 58, 72), studied={"optimizer": "atan2"}),

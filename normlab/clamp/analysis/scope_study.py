@@ -39,14 +39,17 @@ def study(question: str, set_ups: Sequence[SetUp]) -> Study:
 
 
 def _climb(set_up: SetUp, so_far: Runs) -> list[tuple[float | None, int]]:
-    """Norms and seeds. Seed 0 goes first, and stops where its baseline does not grok."""
+    """Norms and seeds. Seed 0 goes first, and stops where its baseline no longer groks."""
     pairs: list[tuple[float | None, int]] = []
+    has_grokked = False
     for norm in set_up.norms:
         pairs.append((norm, 0))
         baseline = so_far.find(so_far.settings(set_up.pair(norm, 0)[1]))
-        if baseline["status"] != "finished" or baseline["censored"]:
+        if baseline["status"] != "finished" or (baseline["censored"] and has_grokked):
             break
-        pairs += [(norm, seed) for seed in _SEEDS[1:]]
+        if not baseline["censored"]:  # a norm can also be too small to grok at
+            has_grokked = True
+            pairs += [(norm, seed) for seed in _SEEDS[1:]]
     return pairs
 
 
