@@ -20,6 +20,9 @@ SQUARES = ROOT / "tests/format_1/squares.txt"
 TINY_NGPT = f"--width 8 --depth 1 --heads 2 --head_dim 4 --context 16 --text {SQUARES}"
 
 torch.set_num_threads(1)
+# Under `nohup`, or in a script's background, these come ignored, and so would every child's.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

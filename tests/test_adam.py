@@ -98,7 +98,7 @@ def test_a_log_replays_the_alarm_at_the_step_where_it_warns(monkeypatch):
 
     monkeypatch.setattr(clamp_gen, "_make_optimizer", watched)
     with pytest.warns(UserWarning) as caught:
-        clamp_gen.main(f"{TINY} --clamp total --norm 40 --eps 0.1 --steps 400".split())
+        clamp_gen.main(f"{TINY} --clamp total --norm 40 --eps 10 --steps 400".split())
     rows = read_logs()
     assert f"after {alarms.alarm_step(rows):.0f} of them" in str(caught[0].message)
     assert (alarms.LOW_SHARE, alarms.LOW_CHECKS) == (adam.LOW_SHARE, adam.LOW_CHECKS)

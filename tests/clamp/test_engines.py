@@ -180,6 +180,8 @@ def test_a_run_logs_what_a_textbook_loop_computes(engine, norm):
         v = 0.9 * v + 0.1 * grad**2
         optimizer.step()
 
+    assert list(log)[-2:] == ["step_share", "fourier_gini"]  # which have tests of their own
+    log = log.iloc[:, :-2]
     assert " ".join(log) == (
         "step train_loss train_acc test_loss test_acc norm_total norm_emb norm_hidden norm_out "
         "grad_norm grad_rms logit_std max_logit frac_sat frac_collapsed frac_eps"

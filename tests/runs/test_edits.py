@@ -69,7 +69,7 @@ def test_an_edited_trainer_is_refused_until_forced(script, old, new, engine, cap
 @pytest.mark.parametrize("edit", ["loss", "model", "optimiser"])
 def test_an_edited_part_is_refused(script, edit, monkeypatch, capsys):
     main, flags = TRAINERS[script]
-    flags += " --engine plain"
+    flags += " --engine plain" + (" --wd 1" if script == "clamp_gen.py" else " --arch gpt")
     stop_at(35, main, flags)
     cross_entropy = F.cross_entropy
     if edit == "loss":
@@ -78,7 +78,7 @@ def test_an_edited_part_is_refused(script, edit, monkeypatch, capsys):
         monkeypatch.setattr(F, "relu", F.leaky_relu)
         monkeypatch.setattr(F, "gelu", F.silu)
     else:
-        monkeypatch.setattr(torch.optim, "AdamW", lambda groups, **_: torch.optim.SGD(groups))
+        monkeypatch.setattr(torch.optim, "AdamW", torch.optim.Adam)
     assert_refused(main, flags, capsys)
 
 
