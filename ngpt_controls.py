@@ -10,6 +10,7 @@ ngpt_train.py that no study sets, such as --text or --epochs, is passed on to ev
 import normlab.startup
 
 import itertools
+import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,8 @@ import pandas as pd
 
 from normlab import study, tables
 from normlab.cli import Argv, command, parse_each_flag, parse_own_flags, require
-from normlab.ngpt.analysis import reports
+from normlab.ngpt import datasets
+from normlab.ngpt.analysis import lr_study, rates, reports, text_studies
 from normlab.ngpt.analysis.verdicts import MEASURES
 from normlab.ngpt.settings import Arch, NGPTSettings
 from normlab.study import Changes, Runs
@@ -37,15 +39,13 @@ _SEARCH = [_run(32, 4, arch="gpt", lr=lr) for lr in (0.001, 0.003, 0.01, 0.03, 0
 
 def _rivals(so_far: Runs) -> list[Changes]:
     """gpt joins them at its best learning rate, once its search has ended."""
-    search = so_far.of(_SEARCH)
-    losses = search.set_index("lr")["converged_loss"].dropna()
     others = [arch for arch in get_args(Arch) if arch != "gpt"]
     small = [_run(32, 4, arch=arch) for arch in others]
     wide = [_run(128, 4, arch=arch) for arch in ("simple", "raw_residual")]
     large = [_run(128, 12, arch=arch) for arch in others if arch != "learned_alpha"]
-    if len(losses) and search["status"].isin(["finished", "diverged"]).all():
-        small.append(_run(32, 4, arch="gpt", lr=float(losses.idxmin())))
-        large.append(_run(128, 12, arch="gpt", lr=float(losses.idxmin())))
+    if not math.isnan(lr := rates.best(so_far.of(_SEARCH))):
+        small.append(_run(32, 4, arch="gpt", lr=lr))
+        large.append(_run(128, 12, arch="gpt", lr=lr))
     # The rate that suits gpt at 32 x 4 can be far too high there, so try the others' as well.
     return [*small, *wide, *large, _run(128, 12, arch="gpt")]
 
@@ -84,7 +84,16 @@ _STUDIES = {
     "scale": reports.study(
         "Does alpha = 1 / L hold beyond the grid?", reports.scale, _larger_sizes
     ),
+    "lr": lr_study.study("Is nGPT forgiving of the learning rate, and does its best transfer?"),
 }
+
+
+def _on_other_texts(shakespeare: Path | None) -> dict[str, study.Study]:
+    """Not every machine can get their texts, so they run only when named."""
+    return {
+        "text": text_studies.more_text("Is the limit of the loss the model's, or the novel's?"),
+        "yardstick": text_studies.yardstick("How do we compare with nanoGPT?", shakespeare),
+    }
 
 
 @dataclass(frozen=True)
@@ -92,15 +101,19 @@ class Flags(study.Flags):
     """Run the control studies on nGPT, and report on them. Other flags go to ngpt_train.py."""
 
     studies: tuple[str, ...] = tuple(_STUDIES)
-    """Which ones. With --gpus, `scale` also runs 512 x 24."""
+    """Which ones; there are also `text` and `yardstick`. With --gpus, `scale` adds 512 x 24."""
+    shakespeare: Path | None = None
+    """The file of tiny shakespeare, to train `yardstick` on."""
     log_dir: Path = Path("logs")
     """The grid's logs, which the studies reuse, are in ngpt under it. Their own go beside that."""
 
 
-def _write_all_runs(so_far: Runs, chosen: list[str], path: Path) -> None:
+def _write_all_runs(
+    so_far: Runs, studies: dict[str, study.Study], chosen: list[str], path: Path
+) -> None:
     """It serves every study, so it keeps the runs of those that were not asked for."""
     parts = []
-    for name, one in _STUDIES.items():
+    for name, one in studies.items():
         runs = reports.judged(one.needs(so_far), so_far)
         parts.append(runs if name in chosen else runs[runs["status"] != "missing"])
     runs = pd.concat(parts).drop_duplicates("tag")
@@ -117,9 +130,19 @@ def main(argv: Argv = None) -> int:
     chosen = list(flags.studies)
     if "archs" in chosen:
         chosen.insert(0, "gpt_lr")
+    studies, others = dict(_STUDIES), _on_other_texts(flags.shakespeare)
+    if base.keys().isdisjoint(["text", "dataset", "val_frac", "keep_boilerplate"]):
+        studies |= others
+    else:
+        message = "`text` and `yardstick` choose their own texts; see --shakespeare in --help"
+        require(others.keys().isdisjoint(chosen), message)
+    require(
+        "yardstick" not in chosen or flags.shakespeare or flags.report_only,
+        f"`yardstick` needs --shakespeare with the file {datasets.SHAKESPEARE_SOURCE}",
+    )
     runner = study.Runner(
         script="ngpt_controls.py",
-        studies=_STUDIES,
+        studies=studies,
         flags=flags,
         kind=NGPTSettings,
         base=base,
@@ -129,7 +152,7 @@ def main(argv: Argv = None) -> int:
         lists_ended_runs=True,
     )
     path = flags.out_dir / f"{_FOLDER}.csv"
-    return runner.run(chosen, then=lambda so_far: _write_all_runs(so_far, chosen, path))
+    return runner.run(chosen, then=lambda so_far: _write_all_runs(so_far, studies, chosen, path))
 
 
 if __name__ == "__main__":

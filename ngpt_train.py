@@ -60,9 +60,9 @@ def _learning_rate(settings: NGPTSettings, step: int) -> float:
 
 
 def _train(settings: NGPTSettings, run: Run, own: _Own) -> None:
-    data = Data(settings.read_text(), settings.context)
+    data = Data(settings.read_text(), settings.context, settings.val_frac)
     if settings.text_sha256 not in NOVEL_SHA256.values():
-        print(f"training on {settings.text}, which is not the default text")
+        print(f"training on {settings.text_name}, which is not the default text")
     validation = data.validation_windows()
     torch.manual_seed(settings.seed)
     model = own.model() if own.model else build_model(data.vocabulary, settings.config())
@@ -166,6 +166,11 @@ def _measure(
     return row
 
 
+def _execute(settings: NGPTSettings, own: _Own) -> int:
+    loop = functools.partial(_train, own=own)
+    return execute(settings, loop, prepare=settings.read_text, honours=["val_frac"])
+
+
 def train(settings: NGPTSettings, **parts: Any) -> int:
     """Train from a script of your own, and return an exit status.
 
@@ -175,13 +180,12 @@ def train(settings: NGPTSettings, **parts: Any) -> int:
     adopt(settings, model=own.model, extra_loss=own.extra_loss)
     if own.model:
         refuse_ignored(settings, "arch", "model")
-    return execute(settings, functools.partial(_train, own=own), prepare=settings.read_text)
+    return _execute(settings, own)
 
 
 @command
 def main(argv: Argv = None) -> int:
-    settings = parse_flags(NGPTSettings, argv)
-    return execute(settings, functools.partial(_train, own=_Own()), prepare=settings.read_text)
+    return _execute(parse_flags(NGPTSettings, argv), _Own())
 
 
 if __name__ == "__main__":

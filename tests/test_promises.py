@@ -147,3 +147,16 @@ def test_a_copy_of_a_released_trainer_runs_and_goes_on(trainer, flags, engine):
     (log,) = Path("copy").glob("*.csv")
     theirs = pd.read_csv(log)
     assert theirs.equals(pd.read_csv(Path("ours", log.name))[theirs.columns])
+
+
+def test_val_frac_moves_the_split_and_a_released_trainer_refuses_it(capsys):
+    flags = f"{TINY_NGPT} --epochs 1 --val_frac 0.5".split()
+    assert edited_main(FILES / "trainers/ngpt_train.py", name="mine.py")(flags) == 2
+    assert "--val_frac" in capsys.readouterr().err and not Path("logs").exists()
+    assert ngpt_train.main(flags) == 0
+    model, vocabulary = normlab.load_weights(next(Path("logs/ngpt").glob("*val_frac0.5*.pt")))
+    text = (FILES / "squares.txt").read_text()
+    tokens = vocabulary.encode(text[len(text) // 2 :])
+    logits = torch.cat([model(window[None])[0] for window in tokens[:-1].split(16)])
+    loss = torch.nn.functional.cross_entropy(logits, tokens[1:]).item()
+    assert loss == pytest.approx(normlab.read_runs("logs/ngpt")["heldout_loss"].item(), rel=1e-5)

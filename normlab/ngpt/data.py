@@ -35,9 +35,9 @@ class Vocabulary:
 
 
 class Data:
-    def __init__(self, text: str, context: int) -> None:
+    def __init__(self, text: str, context: int, val_frac: float = 0.2) -> None:
         self.vocabulary, self.context = Vocabulary("".join(sorted(set(text)))), context
-        tokens, cut = self.vocabulary.encode(text), training_length(len(text))
+        tokens, cut = self.vocabulary.encode(text), training_length(len(text), val_frac)
         self.train, self.held_out = tokens[:cut], tokens[cut:]
 
     def batch(self, size: int, seed: int, step: int) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from normlab.cli import require
-from normlab.ngpt import corpus
+from normlab.ngpt import corpus, datasets
 from normlab.runs.settings import (
     check_choices,
     check_ranges,
@@ -31,6 +31,7 @@ _LIMITS = {
     "steps_per_epoch": (1, 10**7),
     "seed": (0, 2**32 - 1),
 }
+_TEXT_FLAGS = ("text", "dataset", "encoding")  # the hash of the text stands for these
 _MOST_PARAMETERS = 2 * 10**9
 _MOST_ACTIVATIONS = 5 * 10**10
 
@@ -42,7 +43,7 @@ class NGPTSettings:
     experiment: ClassVar[str] = "ngpt"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
     script: ClassVar[str] = "ngpt_train.py"
-    needs_trainer: ClassVar[tuple[str, ...]] = ()  # flags that older copies of it would ignore
+    needs_trainer: ClassVar[tuple[str, ...]] = ("val_frac",)  # older copies of it ignore these
     size_flags: ClassVar[str] = "--batch_size, --context, --width, --depth or --threads"
 
     arch: Arch = "simple"
@@ -71,6 +72,10 @@ class NGPTSettings:
     """Sets the initial weights and the batches."""
     text: Path | None = None
     """Your own text, or a folder of *.txt. Unless given: NORMLAB_CORPUS, or Pride and Prejudice."""
+    dataset: datasets.Name | None = None
+    """A study's text: Austen's six novels, or tiny shakespeare, whose file you give as --text."""
+    val_frac: float = 0.2
+    """The share of the text, at its end, that is held out."""
     encoding: str = "utf-8-sig"
     """Of --text."""
     keep_boilerplate: bool = False
@@ -89,13 +94,18 @@ class NGPTSettings:
     def __post_init__(self) -> None:
         check_choices(self)
         settle_machine_flags(self)
-        text = self.text or os.environ.get("NORMLAB_CORPUS")
+        text = self.text if self.dataset else self.text or os.environ.get("NORMLAB_CORPUS")
         if text and not self.text:
             require(Path(text).exists(), f"NORMLAB_CORPUS names {text}, which does not exist")
         object.__setattr__(self, "text", Path(text) if text else None)
-        for name in ("lr", "alpha_init"):
+        for name in ("lr", "alpha_init", "val_frac"):
             object.__setattr__(self, name, float(getattr(self, name)))
         check_ranges(self, _LIMITS)
+        require(0 < self.val_frac < 1, f"--val_frac must lie between 0 and 1, not {self.val_frac}")
+        require(
+            not (self.dataset and self.keep_boilerplate),
+            f"--keep_boilerplate: --dataset {self.dataset} has no Gutenberg boilerplate",
+        )
         require(
             self.arch in ("learned_alpha", "full") or self.alpha_init == NGPTSettings.alpha_init,
             f"--alpha_init needs --arch learned_alpha or full, since {self.arch} learns no alpha",
@@ -119,26 +129,41 @@ class NGPTSettings:
     def read_text(self) -> str:
         if self.text:
             text = corpus.read_corpus(self.text, self.encoding, self.keep_boilerplate)
+        elif self.dataset:
+            text = datasets.named(self.dataset)
         else:
-            text = corpus.novel(self.keep_boilerplate)
-        held_out = len(text) - corpus.training_length(len(text))
-        require(
-            held_out >= self.context,
-            f"{self.text or 'the novel'} is too short: its held-out fifth has {held_out} "
-            f"characters, fewer than --context {self.context}",
-        )
+            text = datasets.novel(self.keep_boilerplate)
+        if self.dataset:
+            is_known = corpus.sha256(text) == self._known.sha256
+            require(is_known, f"{self.text} is not the text of --dataset {self.dataset}")
+        trained = corpus.training_length(len(text), self.val_frac)
+        short = f"{self.text_name} is too short for --context {self.context}: at --val_frac"
+        short += f" {self.val_frac:g} it holds out {len(text) - trained} of {len(text)} characters"
+        require(trained > self.context and len(text) - trained >= self.context, short)
         return text
 
     def fetch(self) -> None:
         if not self.text:
-            corpus.novel(self.keep_boilerplate)
+            self.read_text()
+
+    @property
+    def text_name(self) -> str:
+        return str(self.text or self.dataset or "the novel")
+
+    @property
+    def _known(self) -> datasets.Known:
+        """So that reports and queues need not fetch a study's text."""
+        if self.dataset:
+            return datasets.NAMED[self.dataset]
+        return datasets.NOVEL[self.keep_boilerplate]
 
     @functools.cached_property
     def text_sha256(self) -> str:
-        """Known beforehand for the novel, so that reports and queues need not fetch it."""
-        if self.text:
-            return corpus.sha256(self.read_text())
-        return corpus.NOVEL_SHA256[self.keep_boilerplate]
+        return corpus.sha256(self.read_text()) if self.text else self._known.sha256
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.characters) if self.text else self._known.vocabulary_size
 
     @functools.cached_property
     def characters(self) -> str:
@@ -165,14 +190,11 @@ class NGPTSettings:
             if self.text_sha256 == corpus.NOVEL_SHA256[False]
             else f"_text{self.text_sha256[:12]}"
         )
-        return (
-            make_tag(prefix, self, leave_out=["width", "depth", "seed", "text", "encoding"]) + text
-        )
+        return make_tag(prefix, self, leave_out=["width", "depth", "seed", *_TEXT_FLAGS]) + text
 
     def config(self) -> dict[str, Any]:
         """The settings as the record holds them."""
-        flags = stored_flags(self)
-        del flags["text"], flags["encoding"]
+        flags = {name: v for name, v in stored_flags(self).items() if name not in _TEXT_FLAGS}
         return flags | {"text_sha256": self.text_sha256}
 
     def extends(self, record: dict[str, Any]) -> bool:

@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import SQUARES
 from scipy import stats
 
 import ngpt_controls
 from normlab import worker
 from normlab.cli import parse_each_flag
+from normlab.ngpt import corpus, datasets
 from normlab.ngpt.analysis import estimates, reports, verdicts
 from normlab.ngpt.settings import NGPTSettings
 from normlab.runs.settings import Planned
@@ -21,6 +23,7 @@ def made_up_runs(planned, *_):
     for line in map(worker.queue_line, planned):
         run = NGPTSettings(**parse_each_flag(NGPTSettings, shlex.split(line)[1:]))
         loss = 1.2 + 0.01 * run.seed + (run.arch == "gpt") * abs(run.lr - 0.003) / 10
+        loss += (run.arch != "gpt") * abs(run.lr - 0.01) / 10
         loss += (
             1 / run.heads
             - 1 / 8
@@ -46,9 +49,10 @@ def made_up_runs(planned, *_):
 def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
     monkeypatch.setattr(worker, "train", made_up_runs)
     assert ngpt_controls.main(["--report_only"]) == 2
-    assert ngpt_controls.main(["--dry_run"]) == 0 and not list(Path().iterdir())
+    first_five = ["--studies", "gpt_lr", "archs", "alpha", "seeds", "scale"]
+    assert ngpt_controls.main(["--dry_run", *first_five]) == 0 and not list(Path().iterdir())
     assert len(capsys.readouterr().out.splitlines()) == 9 + 6 + 9 + 5 + 5 + 2
-    assert ngpt_controls.main([]) == 0
+    assert ngpt_controls.main(first_five) == 0
     assert len(list(Path("logs/ngpt").glob("*.csv"))) == 9
     table = pd.read_csv("results/ngpt_controls.csv")
     assert len(table) == len(list(Path("logs").rglob("*.csv"))) == 37
@@ -63,6 +67,35 @@ def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
     assert after["tag"].tolist() == table["tag"].tolist()
     search = after.query("width == 32 and depth == 4 and seed == 0")
     assert set(search["verdict"]) == {"missing", "no baseline"}
+
+
+def test_the_rates_are_extended_and_then_carried_to_the_large_size(monkeypatch):
+    monkeypatch.setattr(worker, "train", made_up_runs)
+    assert ngpt_controls.main(["--studies", "lr"]) == 0
+    best = pd.read_csv("results/ngpt_controls/lr/best.csv").query("arch == 'gpt'")
+    assert best["lr"].tolist() == [0.003] * 4 and best["searched"].tolist() == [True] * 3 + [False]
+    assert best["sensitivity"][:3].tolist() == pytest.approx([(0.443 / 5 - 0.003) / 10] * 3)
+    gpt = pd.read_csv("results/ngpt_controls.csv").query("arch == 'gpt'")
+    assert gpt.query("depth == 12 and width == 32")["lr"].min() == 0.001
+    assert gpt.query("depth == 12 and width == 128")["lr"].tolist() == [0.003]
+
+
+def test_the_studies_on_other_texts_report_without_them(monkeypatch, capsys):
+    monkeypatch.setattr(worker, "train", made_up_runs)
+    known = datasets.Known(corpus.sha256(SQUARES.read_text()), 0)
+    monkeypatch.setitem(datasets.NAMED, "shakespeare", known)
+    both = ["--studies", "text", "yardstick"]
+    assert ngpt_controls.main(both) == 2 and "karpathy/char-rnn" in capsys.readouterr().err
+    assert ngpt_controls.main([*both, "--shakespeare", __file__]) == 2
+    assert "is not the text of" in capsys.readouterr().err
+    assert ngpt_controls.main([*both, "--text", str(SQUARES)]) == 2
+    assert ngpt_controls.main([*both, "--shakespeare", str(SQUARES)]) == 0
+    pages = {path: path.read_bytes() for path in Path("results").rglob("*.*")}
+    assert ngpt_controls.main([*both, "--report_only"]) == 0
+    assert pages == {path: path.read_bytes() for path in pages}
+    gpt = pd.read_csv("results/ngpt_controls.csv").query("arch == 'gpt'")
+    assert gpt.groupby("lr")["seed"].count().to_dict() == {0.001: 1, 0.003: 3, 0.01: 1}
+    assert "-0.545" in Path("results/ngpt_controls/yardstick/table.md").read_text()  # 1.335 - 1.88
 
 
 def test_a_new_study_may_vary_any_setting(monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from normlab.cli import UserError
-from normlab.ngpt import corpus
+from normlab.ngpt import corpus, datasets
 from normlab.ngpt.data import Data
 from normlab.ngpt.settings import NGPTSettings
 
@@ -100,22 +100,21 @@ def server(monkeypatch, tmp_path):
         threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path / name)
-        monkeypatch.setattr(corpus, "_URL", f"http://127.0.0.1:{httpd.server_port}/1342.txt")
-        monkeypatch.setattr(corpus, "_URL_SHA256", corpus.sha256(EBOOK))
-        monkeypatch.setattr(
-            corpus, "NOVEL_SHA256", {False: corpus.sha256(STORY), True: corpus.sha256(EBOOK)}
-        )
-        monkeypatch.setattr(corpus, "from_debian", no_debian)
+        monkeypatch.setattr(datasets, "_URL", f"http://127.0.0.1:{httpd.server_port}/1342.txt")
+        monkeypatch.setattr(datasets, "_URL_SHA256", corpus.sha256(EBOOK))
+        known = [datasets.Known(corpus.sha256(text), len(set(text))) for text in (STORY, EBOOK)]
+        monkeypatch.setattr(datasets, "NOVEL", dict(zip([False, True], known, strict=True)))
+        monkeypatch.setattr(datasets, "novels_from_debian", no_debian)
         yield Handler
         httpd.shutdown()
 
 
 def test_runs_that_start_at_once_share_one_download(server):
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(corpus.novel, [False, True] * 2)) == [STORY, EBOOK] * 2
+        assert list(pool.map(datasets.novel, [False, True] * 2)) == [STORY, EBOOK] * 2
     assert server.requests == 1
     Path("normlab/1342.txt").write_text("a damaged cache")
-    assert corpus.novel(False) == STORY and server.requests == 2
+    assert datasets.novel(False) == STORY and server.requests == 2
 
 
 @pytest.mark.parametrize(
@@ -124,11 +123,11 @@ def test_runs_that_start_at_once_share_one_download(server):
 def test_a_bad_download_is_never_trained_on(server, body, monkeypatch):
     server.body = body
     with pytest.raises(UserError, match=r"(?s)127\.0\.0\.1.*no apt-get.*NORMLAB_CORPUS"):
-        corpus.novel(False)
-    monkeypatch.setattr(corpus, "from_debian", lambda: STORY)
-    assert corpus.novel(False) == corpus.novel(False) == STORY and server.requests == 2
+        datasets.novel(False)
+    monkeypatch.setattr(datasets, "novels_from_debian", lambda: [STORY])
+    assert datasets.novel(False) == datasets.novel(False) == STORY and server.requests == 2
     with pytest.raises(UserError, match="no boilerplate"):
-        corpus.novel(True)
+        datasets.novel(True)
 
 
 @pytest.mark.parametrize("length", [40, 41, 45, 46, 333, 9000])
@@ -188,3 +187,26 @@ def test_a_folder_is_its_texts_in_name_order():
     for name, text in {"b.txt": HEADER + STORY + LICENCE, "a.txt": OWN, "c.md": "no"}.items():
         Path("texts", name).write_text(text, encoding="utf-8-sig")
     assert NGPTSettings(text="texts", context=8).read_text() == f"{OWN}\n{STORY}"
+
+
+def test_the_held_out_share_is_exact():
+    for length in range(1, 500):
+        assert corpus.training_length(length, 0.2) == length * 4 // 5
+        assert corpus.training_length(length, 0.07) == length * 93 // 100
+    assert corpus.training_length(1_115_394, 0.1) == 1_003_854  # as nanoGPT's prepare.py says
+    six, one = 4_025_033, 684_768
+    assert six - corpus.training_length(six, datasets.AUSTEN_VAL_FRAC) == one - one * 4 // 5
+
+
+def test_a_dataset_is_fetched_once_and_has_the_tag_of_its_text(server, monkeypatch):
+    novels = ["The first of two novels.\n" * 9, STORY]
+    text = "\n".join(novels)
+    monkeypatch.setitem(datasets.NAMED, "austen", datasets.Known(corpus.sha256(text), 0))
+    monkeypatch.setenv("NORMLAB_CORPUS", __file__)
+    settings = NGPTSettings(dataset="austen", context=8)
+    with pytest.raises(UserError, match="no apt-get"):
+        settings.fetch()
+    monkeypatch.setattr(datasets, "novels_from_debian", [novels].pop)
+    assert settings.read_text() == settings.read_text() == text
+    by_file = NGPTSettings(text=Path("normlab/austen.txt"), context=8)
+    assert (by_file.tag, by_file.config()) == (settings.tag, settings.config())

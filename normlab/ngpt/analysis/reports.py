@@ -14,7 +14,7 @@ from normlab.runs.settings import MACHINE_FLAGS, spell
 from normlab.study import Changes, Report, Runs, Study
 from normlab.tables import Row, cell
 
-_COLOURS = dict(zip(get_args(Arch), plot.PALETTE, strict=False))
+COLOURS = dict(zip(get_args(Arch), plot.PALETTE, strict=False))
 _LOSS = "loss (nats per character)"
 _BASELINES = {
     "over_simple": "seed 0 of the simple arch with the same size and other settings",
@@ -88,9 +88,9 @@ def table_only(runs: pd.DataFrame) -> Report:
 def gpt_lr(runs: pd.DataFrame) -> Report:
     figure, (ax,) = plot.panels(1, size=(4.5, 3.2))
     gpt = runs[runs["arch"] == "gpt"]
-    ax.plot(gpt["lr"], gpt["converged_loss"], "o-", color=_COLOURS["gpt"], label="gpt")
+    ax.plot(gpt["lr"], gpt["converged_loss"], "o-", color=COLOURS["gpt"], label="gpt")
     for run in runs[runs["arch"] == "simple"].itertuples():
-        ax.plot(run.lr, run.converged_loss, "s", color=_COLOURS["simple"], label="simple")
+        ax.plot(run.lr, run.converged_loss, "s", color=COLOURS["simple"], label="simple")
     ax.set(xscale="log", xlim=(runs["lr"].min() / 2, runs["lr"].max() * 2))
     ax.set(xlabel="peak learning rate", ylabel=f"converged {_LOSS}")
     figure.legend(loc="outside lower center", ncols=2)
@@ -106,7 +106,7 @@ def archs(runs: pd.DataFrame) -> Report:
     for n, ((width, depth), own) in enumerate(sizes):
         for run in figures.with_rows(own):
             rows = run.log.rows.query(_AFTER_WARMUP)
-            axes[n].plot("step", "val_loss", run.line, data=rows, color=_COLOURS[run.arch])
+            axes[n].plot("step", "val_loss", run.line, data=rows, color=COLOURS[run.arch])
         axes[n].set(title=f"{width} x {depth}", xlabel="step, after the warm-up")
         axes[n].set(ylabel=f"validation {_LOSS}")
         layers = range(1, depth + 1)
@@ -114,14 +114,14 @@ def archs(runs: pd.DataFrame) -> Report:
             for run in own[own["status"] == "finished"].itertuples():
                 angles_of = run.log.record["outcome"]["angles"]
                 turns = [angles_of[f"layers.{layer - 1}.{sub}"] for layer in layers]
-                ax.plot(layers, turns, f"o{run.line}", color=_COLOURS[run.arch], markersize=3)
+                ax.plot(layers, turns, f"o{run.line}", color=COLOURS[run.arch], markersize=3)
             ax.set(title=f"{width} x {depth}, {sub}", xlabel="layer", xticks=layers)
             ax.set(ylabel="turn of h (degrees)", ylim=(0, None))
     keys = [
         Line2D(
             [],
             [],
-            color=_COLOURS[run.arch],
+            color=COLOURS[run.arch],
             linestyle=run.line,
             label=f"gpt, lr {run.lr:g}" if run.arch == "gpt" else run.arch,
         )
