@@ -21,20 +21,18 @@ from pathlib import Path
 import clamp_gen
 from normlab.cli import Argv, command, parse_flags
 
-# Loaded by every trainer. It checkpoints often, so that kills land in checkpoints too, and notes
-# each opening of a log for writing: evidence that does not rest on the locks under test.
+# Loaded by every Python process. It notes each opening of a log for writing, which is evidence
+# that does not rest on the locks under test. It also checkpoints often, for kills to land there.
 _SPY = """
 import os, sys
 
 def note(event, args):
     if event == "open" and str(args[0]).endswith(".csv") and args[2] & (os.O_WRONLY | os.O_RDWR):
         os.write(journal, f"{os.getpid()} {os.path.basename(args[0])}\\n".encode())
+        sys.modules["normlab.runs.run"].CHECKPOINT_SECONDS = 0.05
 
-if any(word.endswith("clamp_gen.py") for word in sys.orig_argv):
-    import normlab.runs.run
-    normlab.runs.run.CHECKPOINT_SECONDS = 0.05
-    journal = os.open(os.environ["STRESS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
-    sys.addaudithook(note)
+journal = os.open(os.environ["STRESS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
+sys.addaudithook(note)
 """
 _RUN = "--p 13 --d_hid 32 --d_emb 8 --clamp total --norm 20 --log_every 7 --steps 1000"
 _PATIENCE_SECONDS = 300
@@ -80,6 +78,7 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
         )
 
     workers: list[subprocess.Popen[bytes]] = []
+    runs_hit = 0
     try:
         for _ in range(kills):
             size, deadline = journal.stat().st_size, time.monotonic() + _PATIENCE_SECONDS
@@ -92,7 +91,9 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
             runs, bosses = trainers(), [worker.pid for worker in workers if worker.poll() is None]
             one_run = [writer] if writer in runs else runs[:1]
             choices = [one_run, one_run, bosses[:1], one_run + bosses[-1:], runs + bosses]
-            _kill(rng.choice(choices) or runs + bosses)
+            victims = rng.choice(choices) or runs + bosses
+            _kill(victims)
+            runs_hit += len(set(victims) & set(runs))
         for worker in workers:
             worker.wait(_PATIENCE_SECONDS)
         workers = [start_worker(), start_worker()]
@@ -105,6 +106,7 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
     twins = sorted((folder / "twins").glob("*.csv"))
     return {
         "runs": len(twins),
+        "hits on runs": runs_hit,
         "resumed": sum(out.read_text().count("going on") for out in logs.glob("*.out")),
         "failed workers": sum(status != 0 for status in statuses),
         "differing logs": sum(
@@ -134,7 +136,9 @@ def main(argv: Argv = None) -> int:
     with tempfile.TemporaryDirectory() as folder:
         counts = stress(flags.kills, flags.seed, Path(folder))
     print(f"{flags.kills} kills:", ", ".join(f"{count} {name}" for name, count in counts.items()))
-    return int(any(counts[name] for name in counts if name not in ("runs", "resumed")))
+    return int(
+        any(counts[name] for name in counts if name not in ("runs", "hits on runs", "resumed"))
+    )
 
 
 if __name__ == "__main__":

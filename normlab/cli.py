@@ -65,7 +65,7 @@ def parse_own_flags(kind: type[Flags], argv: Argv) -> tuple[Flags, list[str]]:
 
 
 def parse_each_flag(kind: Any, argv: Sequence[str]) -> dict[str, Any]:
-    """The values given, by name. tyro takes 10 ms a call, so it sees each distinct flag once."""
+    """The values given, by name. tyro is slow, so it sees each distinct flag once."""
     return dict(_parse_one_flag(kind, words) for words in _by_flag(argv))
 
 
@@ -107,10 +107,14 @@ def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
     if name not in _fields(kind):
         raise _unknown(kind, words[0])
     annotation, field = _fields(kind)[name]
+    value = " ".join([*words[0].split("=", 1)[1:], *words[1:]])
+    for number in (int, float):  # a queue may hold thousands of seeds or norms
+        if annotation in (number, number | None) and value[:1].isdigit():
+            with contextlib.suppress(ValueError):
+                return name, number(value)
     alone = dataclasses.make_dataclass("Flag", [(name, annotation, copy.copy(field))])
     if (parsed := _try_tyro(alone, words, add_help=False)) is not None:
         return name, getattr(parsed, name)
-    value = " ".join([*words[0].split("=", 1)[1:], *words[1:]])
     require(value, f"--{name} needs a value; one that starts with -- takes the form --{name}=VALUE")
     message = f"--{name} takes {_in_words(annotation)}, not `{value}`"
     if re.search(r"\d,\d", value):

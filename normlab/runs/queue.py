@@ -1,5 +1,6 @@
 """Read a queue: text in, checked jobs out. Nothing here, or after it, hands a line to a shell."""
 
+import functools
 import hashlib
 import os
 import re
@@ -31,15 +32,15 @@ class Job:
     settings: Settings | None  # None for a user's own script, whose flags only it knows
     log_dir: Path
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return self.settings.tag if self.settings else shlex.join([self.script.name, *self.args])
 
-    @property
+    @functools.cached_property
     def console(self) -> Path:
         """The file for its output. Two jobs with the same one are the same run."""
         if self.settings:
-            return self.log_dir / f"{self.settings.tag}.out"
+            return self.log_dir / f"{self.name}.out"
         digest = hashlib.sha256(repr((self.script, self.args)).encode()).hexdigest()
         return self.log_dir / f"{self.script.stem}_{digest[:12]}.out"
 

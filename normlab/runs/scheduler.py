@@ -16,9 +16,10 @@ from normlab.cli import UserError
 from normlab.disk import make_folder, read_text
 from normlab.runs import files
 from normlab.runs.queue import Job, Trainers, parse_queue
+from normlab.runs.warm import CAN_FORK, WarmProcess
 from normlab.terminal import on_stop_signal
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
 _GRACE_SECONDS = 5.0  # for runs to write their checkpoints
 
 
@@ -56,7 +57,7 @@ def progress(done: int, running: int, left: int, seconds: Sequence[float], slots
 @dataclass(frozen=True)
 class _Child:
     job: Job
-    process: subprocess.Popen[bytes]
+    process: subprocess.Popen[bytes] | WarmProcess
     began: float
 
 
@@ -71,6 +72,7 @@ class Scheduler:
         self._pending: dict[Path, Job] = {}  # by console file; includes those that are running
         self._settled: dict[Path, int] = {}  # the budget up to which a run needs nothing more
         self._children: dict[int, _Child] = {}  # by slot
+        self._warm: dict[int, WarmProcess] = {}  # likewise
         self._elsewhere = 0  # pending runs that other processes have
         self._done, self._failed = 0, 0
         self._seconds: list[float] = []
@@ -85,6 +87,8 @@ class Scheduler:
                 self._work()
             finally:
                 self._stop_children()
+                for warm in self._warm.values():
+                    warm.close()
                 self._bar.close()
         if self._stop_signal:
             print("stopped; the same command goes on from here")
@@ -108,7 +112,7 @@ class Scheduler:
                 break
             self._bar.n, self._bar.total = self._done, self._done + len(self._pending)
             self._bar.set_description_str(self._progress())
-            time.sleep(_POLL_SECONDS if self._children else 5 * _POLL_SECONDS)
+            time.sleep(_POLL_SECONDS if self._children else _IDLE_POLL_SECONDS)
 
     def _read_queue(self) -> None:
         before, self._text = self._text, None  # so a queue that comes back is parsed again
@@ -159,7 +163,7 @@ class Scheduler:
             elsewhere += state == "running"
             if state in ("new", "unfinished"):
                 try:
-                    self._children[free[0]] = self._spawn(job, self._gpus[free[0]])
+                    self._children[free[0]] = self._spawn(job, free[0])
                     free.pop(0)
                 except (UserError, OSError) as error:
                     self._settle(job, f"failed: {job.name}: {error}", failed=True)
@@ -167,13 +171,19 @@ class Scheduler:
         if changed and elsewhere and not self._children:
             self._say(f"waiting for {elsewhere} runs that other processes are training")
 
-    def _spawn(self, job: Job, gpu: str | None) -> _Child:
-        env = job_environment()
+    def _spawn(self, job: Job, slot: int) -> _Child:
+        env, gpu = job_environment(), self._gpus[slot]
         if gpu and not job.names_a_card:
             env["CUDA_VISIBLE_DEVICES"] = gpu
         make_folder(job.log_dir, "--log_dir")
+        command = job.command(gpu=bool(gpu))
         with job.console.open("ab") as console:
-            command = job.command(gpu=bool(gpu))
+            # CUDA does not survive a fork, and a user's script may act before its imports.
+            if CAN_FORK and job.settings and job.settings.device == "cpu" and not gpu:
+                if slot not in self._warm or not self._warm[slot].is_alive:
+                    self._warm[slot] = WarmProcess(env)
+                self._warm[slot].start(command, job.console)
+                return _Child(job, self._warm[slot], time.monotonic())
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=console, stderr=console, env=env
             )

@@ -1,0 +1,136 @@
+"""Start runs by forking a process that has already imported the slow libraries.
+
+That process runs this file as a script and imports nothing of normlab, so each run reads our code
+afresh. multiprocessing's forkserver would not do: it imports the caller's script again in every
+child, and cannot be given an environment, from which torch takes its number of threads.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+from setproctitle import setproctitle
+
+CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork
+
+_LIBRARIES = ("torch", "torch._dynamo", "pandas", "filelock", "threadpoolctl", "tqdm", "tyro")
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class WarmProcess:
+    """Runs one command after another. For the present one, it stands in for a `Popen`."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            quiet, descriptor = subprocess.DEVNULL, theirs.fileno()
+            command = [sys.executable, "-P", __file__, str(descriptor)]
+            self._server = subprocess.Popen(
+                command, stdin=quiet, stdout=quiet, stderr=quiet, env=env, pass_fds=[descriptor]
+            )
+        self._pid: int | None = None
+        self._status: int | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._server.poll() is None
+
+    def start(self, command: Sequence[str], console: Path) -> None:
+        """`command` is Python, a script and its flags."""
+        self._pid = self._status = None
+        self._pipe.send((list(command), str(console)))
+
+    def poll(self) -> int | None:
+        return self._receive(0)
+
+    def wait(self, timeout: float | None = None) -> int:
+        if (status := self._receive(timeout)) is None:
+            raise subprocess.TimeoutExpired(__file__, timeout or 0)
+        return status
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        self._server.kill()
+        self._server.wait()
+        self._pipe.close()
+
+    def _signal(self, number: int) -> None:
+        if self.poll() is not None:
+            return
+        if self._pid is None:  # it is still importing
+            self._server.kill()
+        else:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+    def _receive(self, timeout: float | None) -> int | None:
+        """Two numbers come for each command: its process id, and then its exit status."""
+        while self._status is None and self._pipe.poll(timeout):
+            try:
+                number = self._pipe.recv()
+            except (EOFError, ConnectionResetError):  # no one is left to report on the run
+                self._status = self._server.wait()
+                if self._pid is not None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(self._pid, signal.SIGTERM)
+            else:
+                if self._pid is None:
+                    self._pid = number
+                else:
+                    self._status = number
+        return self._status
+
+
+def _import_libraries() -> None:
+    with contextlib.suppress(Exception):  # a run will meet the same fault, and report it
+        for name in _LIBRARIES:
+            importlib.import_module(name)
+        importlib.import_module("numba").njit(lambda: 0)()  # it imports most of itself only now
+    gc.freeze()  # or each run would copy all of this memory as it collects garbage
+
+
+def _serve(pipe: Connection) -> tuple[list[str], str]:
+    """Returns only in a fork, with its command and console. It ends when the worker does."""
+    with pipe, contextlib.suppress(EOFError, OSError):
+        while True:
+            request = pipe.recv()
+            if (pid := os.fork()) == 0:
+                pipe.send(os.getpid())
+                return request
+            pipe.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    os._exit(1)
+
+
+def _main() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # they are the runs' to answer
+    _import_libraries()
+    has_threads = len(os.listdir("/proc/self/task")) > 1
+    command, console = _serve(Connection(int(sys.argv[1])))
+
+    with open(console, "ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    if has_threads:  # a fork lacks them, and the locks that they held stay locked
+        os.execv(command[0], command)
+    setproctitle(" ".join(command))  # for ps, top and pkill
+    sys.argv = command[1:]
+    sys.path.insert(0, str(Path(command[1]).parent))
+    runpy.run_path(command[1], run_name="__main__")
+
+
+if __name__ == "__main__":
+    _main()
