@@ -71,7 +71,8 @@ def _train(settings: NGPTSettings, run: Run, own: _Own) -> None:
 
     # An engine only supplies losses and gradients. All that follows holds for both.
     if settings.engine == "fast":
-        engine: Any = checked_engine(model, validation)
+        engine: Any = checked_engine(model, validation, settings.threads)
+        torch.set_num_threads(1)  # its idle threads would spin on the cores that the engine needs
     else:
         engine = PlainEngine(model, own.extra_loss)
     optimizer = own.optimizer(model) if own.optimizer else _make_optimizer(model, settings)

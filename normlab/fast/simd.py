@@ -108,13 +108,13 @@ def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
     return _vec(*kinds), generate
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _address(context: Any, builder: Any, kind: Any, values: Any, vector: Any = _FLOATS) -> Any:
     """Of the vector at array[row, column]."""
-    array = context.make_array(signature.args[0])(context, builder, values[0])
+    array = context.make_array(kind)(context, builder, values[0])
     offset = builder.mul(values[1], builder.extract_value(array.strides, 0))
     row = builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [offset])
     address = builder.gep(builder.bitcast(row, array.data.type), [values[2]])
-    return builder.bitcast(address, _FLOATS.as_pointer())
+    return builder.bitcast(address, vector.as_pointer())
 
 
 @intrinsic
@@ -122,7 +122,7 @@ def load(_: Any, array: Any, row: Any, column: Any) -> Any:
     """array[row, column : column + LANES]"""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values), align=4)
+        return builder.load(_address(context, builder, array, values), align=4)
 
     return _vec(array, types.intp, types.intp), generate
 
@@ -130,7 +130,7 @@ def load(_: Any, array: Any, row: Any, column: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[3], _address(context, builder, signature, values), align=4)
+        builder.store(values[3], _address(context, builder, array, values), align=4)
 
     return types.void(array, types.intp, types.intp, _vec), generate
 
@@ -152,11 +152,31 @@ def load_repeated(_: Any, array: Any, row: Any, column: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         few = ir.VectorType(ir.FloatType(), LANES // 8)
-        address = builder.bitcast(_address(context, builder, signature, values), few.as_pointer())
-        x = builder.load(address, align=4)
+        x = builder.load(_address(context, builder, array, values, few), align=4)
         return builder.shuffle_vector(x, x, _INTS([lane % few.count for lane in range(LANES)]))
 
     return _vec(array, types.intp, types.intp), generate
+
+
+@intrinsic
+def _transpose_block(_: Any, array: Any, row: Any, column: Any, out: Any) -> Any:
+    """Of 8 x 8 items: interleaving the rows three times over turns them into columns."""
+    eight = ir.VectorType(ir.FloatType(), 8)
+    lows = [0, 8, 1, 9, 2, 10, 3, 11]
+    halves = [ir.VectorType(ir.IntType(32), 8)([n + up for n in lows]) for up in (0, 4)]
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def address(which: int, i: Any, j: Any, down: int) -> Any:
+            place = [values[which], builder.add(i, i.type(down)), j]
+            return _address(context, builder, signature.args[which], place, eight)
+
+        rows = [builder.load(address(0, values[1], values[2], n), align=4) for n in range(8)]
+        for _ in range(3):
+            rows = [builder.shuffle_vector(*rows[n::4], half) for n in range(4) for half in halves]
+        for n, one in enumerate(rows):
+            builder.store(one, address(3, values[2], values[1], n), align=4)
+
+    return types.void(array, types.intp, types.intp, out), generate
 
 
 @intrinsic
@@ -281,6 +301,19 @@ def gelu(x: Vec) -> tuple[Vec, Vec]:
     tail = fma(series, r, 0.319381530) * (r * density)
     phi = if_less(x, 0, tail, 1 - tail)
     return x * phi, fma(x, density, phi)
+
+
+@kernel
+def transpose(x: Array, out: Array) -> None:
+    """out = x.T, several times faster than NumPy. Each row of both must be contiguous."""
+    rows, columns = x.shape
+    whole_rows, whole_columns = rows - rows % 8, columns - columns % 8
+    for i in range(0, whole_rows, 8):
+        for j in range(0, whole_columns, 8):
+            _transpose_block(x, i, j, out)
+    for i in range(rows):
+        for j in range(whole_columns if i < whole_rows else 0, columns):
+            out[j, i] = x[i, j]
 
 
 @kernel

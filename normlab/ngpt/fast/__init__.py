@@ -4,7 +4,7 @@
 """
 
 import copy
-import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,8 +15,8 @@ from normlab.fast import simd
 from normlab.fast.check import check_gradients, fitting
 from normlab.fast.simd import Array
 from normlab.ngpt.fast import fold
-from normlab.ngpt.fast.dense_kernels import CHUNK, Matrix
-from normlab.ngpt.fast.passes import Passes, Workspace
+from normlab.ngpt.fast.dense_kernels import Matrix
+from normlab.ngpt.fast.passes import Packing, Passes, Workspace, best_packing
 from normlab.ngpt.model import NGPT, Gain, PlainEngine
 
 
@@ -24,13 +24,38 @@ def _padded(rows: int, columns: int) -> Array:
     return simd.padded(rows, columns)[:, :columns]
 
 
-class FastEngine:
-    """A stand-in for `PlainEngine` on the same model, with as many threads as PyTorch has."""
+def _copy_in(weight: Array, matrix: Matrix) -> None:
+    """`weight` may be a transposed view."""
+    if weight.flags.c_contiguous:
+        matrix.read[:] = weight
+        simd.transpose(matrix.read, matrix.write)
+    else:
+        matrix.write[:] = weight.T
+        simd.transpose(matrix.write, matrix.read)
 
-    def __init__(self, model: NGPT) -> None:
-        self.model = model
-        self._shared = [(_padded(*m.shape), _padded(*m.T.shape)) for m in fold.weights(model)]
-        self._threads: list[Passes] = []
+
+def _mean_grad(weight: Tensor, sums: Sequence[Matrix], tokens: int) -> Tensor:
+    """Laid out as `weight` is, which spares autograd a slow copy."""
+    total, grad = sums[0].grad, torch.empty_like(weight)
+    for other in sums[1:]:
+        total += other.grad
+    if grad.is_contiguous():
+        return torch.div(torch.from_numpy(total), tokens, out=grad)
+    simd.transpose(total, grad.numpy().T)
+    return grad.div_(tokens)
+
+
+class FastEngine:
+    """A stand-in for `PlainEngine` on the same model. `threads` is PyTorch's, unless given."""
+
+    def __init__(self, model: NGPT, threads: int | None = None) -> None:
+        self.model, self._thread_count = model, threads or torch.get_num_threads()
+        self._shared = [
+            Matrix(_padded(*w.shape), _padded(*w.T.shape), _padded(*w.shape), w.requires_grad)
+            for w in fold.weights(copy.deepcopy(model).requires_grad_())  # frozen ones may thaw
+        ]
+        self._threads: dict[tuple[Packing, int], list[Passes]] = {}
+        self._pool = ThreadPoolExecutor(self._thread_count)
         simd.compile_kernels(lambda: self.backward(torch.zeros(1, 2, dtype=torch.long)))
 
     @torch.no_grad()
@@ -41,36 +66,44 @@ class FastEngine:
         """Set every parameter's `.grad`, and return the loss."""
         weights, tokens = fold.weights(self.model), windows[:, 1:].numel()
         loss = self._mean_loss(windows, weights, backward=True)
-        learned = [n for n, weight in enumerate(weights) if weight.requires_grad]
-        grads = [sum(thread.matrices[n].grad for thread in self._threads) / tokens for n in learned]
+        sums = zip(*(thread.matrices for thread in self._threads_for(windows)), strict=True)
+        learned = [pair for pair in zip(weights, sums, strict=True) if pair[0].requires_grad]
         self.model.zero_grad()
-        torch.autograd.backward([weights[n] for n in learned], list(map(torch.as_tensor, grads)))
+        torch.autograd.backward(
+            [w for w, _ in learned], [_mean_grad(*pair, tokens) for pair in learned]
+        )
         return loss
 
-    def _new_thread(self, count: int) -> Passes:
+    def _threads_for(self, windows: Tensor) -> list[Passes]:
+        parts = windows.chunk(self._thread_count)
+        key = best_packing(windows.shape[1] - 1, len(parts[0])), len(parts)
+        if key not in self._threads:
+            if len(self._threads) == 2:  # one for whole batches, and one for validation's last
+                del self._threads[next(iter(self._threads))]
+            self._threads[key] = [self._new_thread(key[0]) for _ in parts]
+        return self._threads[key]
+
+    def _new_thread(self, packing: Packing) -> Passes:
         layer: Any = self.model.layers[0]
         heads = layer.attention.heads, layer.attention.head_dim
         width, hidden = self.model.embedding.shape[1], layer.mlp.read.out_features
-        matrices = [Matrix(read, write, _padded(*read.shape)) for read, write in self._shared]
-        return Passes(matrices, Workspace(count, width, *heads, hidden, fold.norms(self.model)))
+        matrices = [one._replace(grad=_padded(*one.grad.shape)) for one in self._shared]
+        return Passes(matrices, Workspace(packing, width, *heads, hidden, fold.norms(self.model)))
 
     def _mean_loss(self, windows: Tensor, weights: list[Tensor], backward: bool) -> Tensor:
         if windows.min() < 0 or windows.max() >= len(self.model.embedding):
             raise IndexError("a token is outside the vocabulary")
-        for (read, write), weight in zip(self._shared, weights, strict=True):
-            read[:] = weight.detach().numpy()
-            write[:] = read.T
-        parts = windows.chunk(torch.get_num_threads())
-        count = math.ceil((windows.shape[1] - 1) / CHUNK)
-        if [thread.space.count for thread in self._threads] != [count] * len(parts):
-            self._threads = [self._new_thread(count) for _ in parts]
-        with ThreadPoolExecutor(len(parts)) as pool:
-            losses = pool.map(Passes.summed_loss, self._threads, parts, [backward] * len(parts))
-        return torch.tensor(sum(losses) / windows[:, 1:].numel())
+        for weight, matrix in zip(weights, self._shared, strict=True):
+            _copy_in(weight.detach().numpy(), matrix)
+        threads, parts = self._threads_for(windows), windows.chunk(self._thread_count)
+        pairs = list(zip(threads, parts, strict=True))
+        others = [self._pool.submit(Passes.summed_loss, *pair, backward) for pair in pairs[1:]]
+        total = Passes.summed_loss(*pairs[0], backward) + sum(one.result() for one in others)
+        return torch.tensor(total / windows[:, 1:].numel())
 
 
 @fitting()
-def checked_engine(model: NGPT, windows: Tensor) -> FastEngine | PlainEngine:
+def checked_engine(model: NGPT, windows: Tensor, threads: int | None = None) -> FastEngine | PlainEngine:
     """The fast engine, once it has matched the plain one on the first of these windows."""
     if model.embedding.shape[1] == 1:  # that sphere is two points, with no gradient to compare
         return PlainEngine(model)
@@ -79,4 +112,4 @@ def checked_engine(model: NGPT, windows: Tensor) -> FastEngine | PlainEngine:
         if isinstance(part, Gain):
             part.stored.data *= 3  # as training does; an edit may not show at small scores
     check_gradients(probe, FastEngine(probe).backward, PlainEngine(probe).backward, windows[:1])
-    return FastEngine(model)
+    return FastEngine(model, threads)

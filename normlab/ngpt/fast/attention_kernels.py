@@ -1,8 +1,8 @@
 """Causal attention for small heads, as numba kernels that never store a whole score matrix.
 
-They take one sequence in chunks (see `dense_kernels.py`), and work through it a head at a time, on
-square tiles of LANES queries by LANES keys. The forward pass puts queries in the lanes and the
-backward pass keys, so that sums run down a lane instead of across a vector.
+They take windows in chunks (see `dense_kernels.py`), and work through them a head at a time, on
+square tiles of LANES queries by LANES keys, which may straddle windows. The forward pass puts
+queries in the lanes and the backward pass keys, so that sums run down a lane, not across a vector.
 """
 
 from typing import NamedTuple
@@ -47,15 +47,18 @@ class Scratch(NamedTuple):
     d_scores: Array
     sums: Array  # the features of LANES tokens
     more_sums: Array
-    lanes: Array  # 0, 1, 2, ...
+    places: Array  # of each token: 0, 1, 2, ...
+    starts: Array  # the place at which each token's window starts
 
 
-def scratch(head_dim: int, length: int) -> Scratch:
+def scratch(head_dim: int, length: int, context: int) -> Scratch:
+    """For `length` tokens, in windows of `context`."""
     features, tiles = -(-head_dim // 8) * 8, length // LANES
     sizes = [tiles * features] * 5 + [length * features // 8]
     sizes += [tiles, LANES, LANES, features, features]
     arrays = [simd.padded(1, n * LANES)[0, : n * LANES].reshape(n, LANES) for n in sizes]
-    return Scratch._make([*arrays, np.arange(LANES, dtype=np.float32)[None]])
+    places = np.arange(length, dtype=np.float32).reshape(tiles, LANES)
+    return Scratch._make([*arrays, places, places - places % context])
 
 
 @inline
@@ -180,31 +183,55 @@ def _weight(score: Vec, shift: Vec) -> Vec:
     return simd.exp2(simd.maximum(score - shift, _LEAST))
 
 
+@inline
+def _if_seen(key: Vec, query: Vec, start: Vec, then: Vec, otherwise: Vec) -> Vec:
+    """A query sees the keys from its window's start up to itself."""
+    return simd.if_less(query, key, otherwise, simd.if_less(key, start, otherwise, then))
+
+
+@inline
+def _first_seen(s: Scratch, queries: int) -> int:
+    """The first tile of keys that any of this tile's queries sees."""
+    return int(item(s.starts, queries, 0)) // LANES
+
+
+@inline
+def _is_all_seen(s: Scratch, keys: int, queries: int) -> bool:
+    return keys < queries and item(s.starts, queries, LANES - 1) <= keys * LANES
+
+
 @kernel
 def forward(
     qkv: Array, scales: Array, bound: float, out: Array, log_sums: Array, s: Scratch
 ) -> None:
     """out = softmax((scales[0] * q) . k) v, with no score past `bound`. `log_sums` is per head."""
     q, k, v, weights, sums = rows(s.q), rows(s.k), rows(s.v), rows(s.weights), rows(s.sums)
-    head_dim, size, lanes = out.shape[1] // len(log_sums), len(sums), load(s.lanes, 0, 0)
+    head_dim, size = out.shape[1] // len(log_sums), len(sums)
     for head in range(len(log_sums)):
         _gather_head(s, qkv, head * head_dim, head_dim, scales)
         for queries in range(len(q) // size):
+            places, starts = load(s.places, queries, 0), load(s.starts, queries, 0)
             shift = total = splat(0)
             if not bound <= _SAFE_BOUND:
                 shift = splat(-np.inf)
-                for keys in range(queries + 1):
+                for keys in range(_first_seen(s, queries), queries + 1):
                     _dots(weights, k, keys, q, queries, size)
+                    is_all_seen = _is_all_seen(s, keys, queries)
                     for key in range(LANES):
-                        larger = simd.maximum(load(weights, key, 0), shift)
-                        shift = simd.if_less(lanes, (keys - queries) * LANES + key, shift, larger)
+                        score = load(weights, key, 0)
+                        if not is_all_seen:
+                            score = _if_seen(
+                                item(s.places, keys, key), places, starts, score, -np.inf
+                            )
+                        shift = simd.maximum(score, shift)
 
-            for keys in range(queries + 1):
+            for keys in range(_first_seen(s, queries), queries + 1):
                 _dots(weights, k, keys, q, queries, size)
+                is_all_seen = _is_all_seen(s, keys, queries)
                 for key in range(LANES):
                     weight = _weight(load(weights, key, 0), shift)
-                    if keys == queries:
-                        weight = simd.if_less(lanes, key, 0, weight)
+                    if not is_all_seen:
+                        weight = _if_seen(item(s.places, keys, key), places, starts, weight, 0)
                     store(weights, key, 0, weight)
                     total += weight
                 _mix(sums, v, keys, weights)
@@ -224,7 +251,7 @@ def backward(
     weights, d_scores, means = rows(s.weights), rows(s.d_scores), rows(s.per_query)
     k_packed, d_q = rows(s.k_packed), rows(s.d_q_packed)
     d_k, d_v = rows(s.sums), rows(s.more_sums)
-    third, size, lanes = out.shape[1], len(d_k), load(s.lanes, 0, 0)
+    third, size = out.shape[1], len(d_k)
     head_dim, tiles, width = third // len(log_sums), len(q) // size, out.shape[2]
     for head in range(len(log_sums)):
         top = head * head_dim
@@ -241,14 +268,22 @@ def backward(
             store(d_q, i, 0, splat(0))
 
         for keys in range(tiles):
+            places = load(s.places, keys, 0)
             for queries in range(keys, tiles):
+                if _first_seen(s, queries) > keys:
+                    break
+                is_all_seen = _is_all_seen(s, keys, queries)
                 _dots(weights, q, queries, k, keys, size)
                 _dots(d_scores, d_mixed, queries, v, keys, size)
                 for query in range(LANES):
                     log_sum = item(log_sums, head, queries * LANES + query)
                     weight = _weight(load(weights, query, 0), log_sum)
-                    if keys == queries:
-                        weight = simd.if_less(query, lanes, 0, weight)
+                    if not is_all_seen:
+                        place, start = (
+                            item(s.places, queries, query),
+                            item(s.starts, queries, query),
+                        )
+                        weight = _if_seen(places, place, start, weight, 0)
                     store(weights, query, 0, weight)
                     d_weight = load(d_scores, query, 0) - item(means, queries, query)
                     store(d_scores, query, 0, weight * d_weight)

@@ -1,13 +1,13 @@
 """nGPT's matrix products and its MLP, as numba kernels.
 
-Every kernel of the fast engine takes one sequence as (chunk, feature, token), with CHUNK tokens in
-a chunk, so that what one product writes is still in cache for the next.
+Every kernel of the fast engine takes a few windows, end to end, as (chunk, feature, token). A chunk
+has CHUNK tokens, so that what one product writes is still in cache for the next.
 """
 
 from typing import NamedTuple
 
 from normlab.fast import simd
-from normlab.fast.simd import LANES, Array, inline, item, kernel, load, matmul, store
+from normlab.fast.simd import LANES, Array, inline, kernel, load, matmul, store
 
 CHUNK = 64
 
@@ -18,6 +18,7 @@ class Matrix(NamedTuple):
     read: Array  # (n, width)
     write: Array  # the same, transposed
     grad: Array  # (n, width)
+    is_learned: bool
 
 
 def chunks(count: int, features: int) -> Array:
@@ -33,9 +34,7 @@ def product(matrix: Array, x: Array, out: Array, add: bool) -> None:
 @inline
 def _add_to_grad(grad: Array, x: Array, h: Array, room: Array) -> None:
     """grad += x @ h.T, for one chunk. `room` is at least (CHUNK, width)."""
-    for i in range(len(h)):
-        for t in range(CHUNK):
-            room[t, i] = item(h, i, t)
+    simd.transpose(h, room)
     matmul(x, room, grad, True)
 
 

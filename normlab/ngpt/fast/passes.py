@@ -1,8 +1,10 @@
-"""One sequence's way through a folded model (see `fold.py`) and back, in arrays that are kept."""
+"""A few windows' way through a folded model (see `fold.py`) and back, in arrays that are kept."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from normlab.fast import simd
@@ -12,19 +14,41 @@ from normlab.ngpt.fast.dense_kernels import CHUNK, Matrix, chunks
 from normlab.ngpt.fast.fold import Norms
 from normlab.ngpt.model import rotary_angles
 
+_MOST_TOKENS = 640  # of the windows that go through together; more would fall out of cache
+
+
+class Packing(NamedTuple):
+    """Windows go through together, end to end, so that short ones fill their chunks."""
+
+    context: int
+    windows: int
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.windows * self.context / CHUNK)
+
+
+def best_packing(context: int, windows: int) -> Packing:
+    """The one that wastes least on padding and on calls, which cost about half a chunk a pass."""
+    most = max(1, min(windows, _MOST_TOKENS // context))
+    packings = [Packing(context, together) for together in range(1, most + 1)]
+    return min(packings, key=lambda one: math.ceil(windows / one.windows) * (one.chunks + 0.5))
+
 
 class Workspace:
-    """What all layers share, for sequences of `count` chunks."""
+    """What all layers share."""
 
     def __init__(
-        self, count: int, width: int, heads: int, head_dim: int, hidden: int, norms: Norms
+        self, packing: Packing, width: int, heads: int, head_dim: int, hidden: int, norms: Norms
     ) -> None:
+        count, context = packing.chunks, packing.context
         self.count, self.width, self.heads, self.head_dim = count, width, heads, head_dim
-        self.inner, self.norms = heads * head_dim, norms
-        angles = rotary_angles(count * CHUNK, head_dim).view(count, CHUNK, -1).mT.contiguous()
+        self.packing, self.inner, self.norms = packing, heads * head_dim, norms
+        angles = rotary_angles(context, head_dim)[torch.arange(count * CHUNK) % context]
+        angles = angles.view(count, CHUNK, -1).mT.contiguous()
         self.cos, self.sin = angles.cos().float().numpy(), angles.sin().float().numpy()
         self.minus_sin = -self.sin
-        self.attention = attention_kernels.scratch(head_dim, count * CHUNK)
+        self.attention = attention_kernels.scratch(head_dim, count * CHUNK, context)
         self.hidden, self.room = chunks(2, hidden), simd.padded(CHUNK, max(width, CHUNK))
         self.d_h, self.d_x, self.d_y = (chunks(count, width) for _ in range(3))
         self.d_mixed, self.d_qkv = chunks(count, self.inner), chunks(count, 3 * self.inner)
@@ -134,6 +158,13 @@ class _Update:
             self.sub.backward(self.h, d_y, d_h)
 
 
+def _in_chunks(tokens: Tensor, space: Workspace, padding: int) -> pointwise_kernels.Tokens:
+    """Padding lies outside every window, so no real token attends to it."""
+    padded = np.full((space.count, CHUNK), padding)
+    padded.flat[: tokens.numel()] = tokens.numpy()
+    return padded
+
+
 class Passes:
     """For one thread. `matrices` are `fold.weights`, with this thread's share of the gradient."""
 
@@ -153,11 +184,11 @@ class Passes:
         if backward:
             for matrix in self.matrices:
                 matrix.grad[:] = 0
-        # Padding comes last, so no real token attends to it, and it has no target.
-        tokens, targets = np.zeros((space.count, CHUNK), int), np.full((space.count, CHUNK), -1)
-        for window in windows.numpy():
-            tokens.flat[: len(window) - 1] = window[:-1]
-            targets.flat[: len(window) - 1] = window[1:]
+        for together in windows.split(space.packing.windows):
+            tokens, targets = (
+                _in_chunks(together[:, :-1], space, 0),
+                _in_chunks(together[:, 1:], space, -1),
+            )
             pointwise_kernels.embed(embedding.read, tokens, h := self.embedded)
             for update in self.updates:
                 h = update.forward(h)

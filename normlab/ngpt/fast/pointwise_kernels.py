@@ -1,6 +1,6 @@
 """The small per-token steps of nGPT, as one numba kernel per direction.
 
-They take one sequence in chunks (see `dense_kernels.py`). Each lane holds one token, so the code
+They take windows in chunks (see `dense_kernels.py`). Each lane holds one token, so the code
 reads as the formula for one.
 """
 
@@ -77,17 +77,21 @@ def blend(shares: Array, h: Array, y: Array, out: Array) -> None:
 @kernel
 def blend_backward(shares: Matrix, h: Array, y: Array, d_h: Array, d_y: Array) -> None:
     """`d_h` comes in as the gradient of `out`."""
-    for i in range(h.shape[1]):
-        keep, gain = item(shares.read, 0, i), item(shares.read, 1, i)
-        d_keep = d_gain = splat(0)
-        for c in range(len(h)):
+    for c in range(len(h)):
+        old, step, d_old, d_step = h[c], y[c], d_h[c], d_y[c]
+        for i in range(len(old)):
+            keep, gain = item(shares.read, 0, i), item(shares.read, 1, i)
+            d_keep = d_gain = splat(0)
             for t in range(0, CHUNK, LANES):
-                d = load(d_h[c], i, t)
-                d_keep, d_gain = fma(d, load(h[c], i, t), d_keep), fma(d, load(y[c], i, t), d_gain)
-                store(d_h[c], i, t, d * keep)
-                store(d_y[c], i, t, d * gain)
-        shares.grad[0, i] += simd.lane_sum(d_keep)
-        shares.grad[1, i] += simd.lane_sum(d_gain)
+                d = load(d_old, i, t)
+                store(d_old, i, t, d * keep)
+                store(d_step, i, t, d * gain)
+                if shares.is_learned:
+                    d_keep = fma(d, load(old, i, t), d_keep)
+                    d_gain = fma(d, load(step, i, t), d_gain)
+            if shares.is_learned:
+                shares.grad[0, i] += simd.lane_sum(d_keep)
+                shares.grad[1, i] += simd.lane_sum(d_gain)
 
 
 @kernel
