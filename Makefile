@@ -46,4 +46,5 @@ results: install
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.scaling

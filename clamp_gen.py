@@ -137,7 +137,8 @@ def _make_optimizer(model: nn.Module, settings: ClampSettings) -> Optimizer:
     shared["weight_decay"] = settings.wd or 0.0
     if settings.optimizer == "atan2":
         return AdamAtan2(groups, **shared)
-    return torch.optim.AdamW(groups, **shared, eps=settings.eps, fused=settings.engine == "fast")
+    fused = True if settings.engine == "fast" else None  # False would also bar a GPU's foreach
+    return torch.optim.AdamW(groups, **shared, eps=settings.eps, fused=fused)
 
 
 def _takes_our_eps(optimizer: Optimizer, settings: ClampSettings) -> bool:

@@ -134,8 +134,9 @@ def _make_optimizer(model: NGPT, settings: NGPTSettings) -> torch.optim.AdamW:
         {"params": [w for w in model.parameters() if w.ndim == 2]},
         {"params": [w for w in model.parameters() if w.ndim != 2], "weight_decay": 0},
     ]
+    fused = True if settings.engine == "fast" else None  # False would also bar a GPU's foreach
     return torch.optim.AdamW(
-        groups, betas=(0.9, 0.95), weight_decay=model.weight_decay, fused=settings.engine == "fast"
+        groups, betas=(0.9, 0.95), weight_decay=model.weight_decay, fused=fused
     )
 
 

@@ -61,7 +61,7 @@ def _rotate(x: Any) -> Any:
 
 
 def ngpt(_: str, start: dict[str, Any]) -> Callable[[], Any]:
-    width, depth = start["size"]
+    width, depth, *_shape = start["size"]
 
     def attention(w: Weights, name: str, h: Any) -> Any:
         qkv = (h @ w[f"{name}.read.weight"].T).reshape(*h.shape[:2], 3, _HEADS, _HEAD_DIM)

@@ -96,10 +96,24 @@ def _rows() -> list[dict[str, str]]:
     return rows
 
 
+def _start_up() -> str:
+    tiny = "--p 7 --d_hid 16 --d_emb 4 --steps 50"
+    Path("tiny").write_text(f"{tiny} --seed {{0..23}}")
+    Path("long").write_text("--seed {0..9999}")
+    alone = min(_cost("clamp_gen.py", *tiny.split(), "--force")[0] for _ in range(3))
+    queued, _ = _cost("width_worker.sh", "tiny", "--jobs=1", "--log_dir=queued")
+    dry_run, _ = _cost("width_worker.sh", "long", "--dry_run")
+    return (
+        f"24 tiny runs: {alone:.1f} s each alone, {queued:.0f} s in all from a queue "
+        f"({24 * alone / queued:.1f}x)\n--dry_run of 10,000 seeds: {dry_run:.1f} s"
+    )
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         print(tables.render(_rows()))
+        print(_start_up())
         whole, _ = _cost("width_worker.sh", "--status", f"--log_dir={_ROOT / 'logs'}")
         print(f"--status on the whole sweep: {whole:.1f} s")
         Path("queue").write_text("--clamp total --norm 88 --steps 1000 --seed {0..3}")

@@ -31,9 +31,18 @@ TEXTBOOK, COMPILED = "textbook PyTorch", "torch.compile"
 _FLOOR = "floor"
 
 
+class Shape(NamedTuple):
+    width: int
+    depth: int
+    heads: int = 8
+    head_dim: int = 8
+    context: int = 512
+    batch: int = 16
+
+
 class Case(NamedTuple):
     experiment: str
-    size: tuple[int, ...]  # the steps already trained, or width and depth
+    size: tuple[int, ...]  # the steps already trained, or a `Shape`
     contenders: tuple[str, ...]
     turns: int
     steps_a_round: int
@@ -44,8 +53,8 @@ _PEERS = (TEXTBOOK, COMPILED, JAX)
 CASES = {
     "clamp": Case("clamp", (0,), (FAST, *_PEERS), 5, 50),  # 50 steps hold one row of the log
     "saturated": Case("clamp", (2500,), (FAST, TEXTBOOK), 3, 50),
-    "32x4": Case("ngpt", (32, 4), (FAST, TWO_THREADS, *_PEERS), 4, 1),
-    "128x12": Case("ngpt", (128, 12), (FAST, TWO_THREADS, *_PEERS), 3, 1),
+    "32x4": Case("ngpt", Shape(32, 4), (FAST, TWO_THREADS, *_PEERS), 4, 1),
+    "128x12": Case("ngpt", Shape(128, 12), (FAST, TWO_THREADS, *_PEERS), 3, 1),
 }
 
 _step: Callable[[], Any]  # in a contender's process; returns the loss before its update

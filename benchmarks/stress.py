@@ -35,6 +35,7 @@ journal = os.open(os.environ["STRESS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
 sys.addaudithook(note)
 """
 _RUN = "--p 13 --d_hid 32 --d_emb 8 --clamp total --norm 20 --log_every 7 --steps 1000"
+_ODDS = (15, 1, 1, 2, 1)  # of each kind of victim; all but the first cost seconds of imports
 _PATIENCE_SECONDS = 300
 
 
@@ -72,10 +73,7 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
         workers += [start_worker() for _ in range(2 - len(workers))]
 
     def trainers() -> list[int]:
-        pattern = f"clamp_gen.py.*{re.escape(str(logs))}"
-        return list(
-            map(int, subprocess.run(["pgrep", "-f", pattern], capture_output=True).stdout.split())
-        )
+        return _pgrep("-f", f"clamp_gen.py.*{re.escape(str(logs))}")
 
     workers: list[subprocess.Popen[bytes]] = []
     runs_hit = 0
@@ -90,8 +88,9 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
             writer = int(journal.read_text().splitlines()[-1].split()[0])
             runs, bosses = trainers(), [worker.pid for worker in workers if worker.poll() is None]
             one_run = [writer] if writer in runs else runs[:1]
-            choices = [one_run, one_run, bosses[:1], one_run + bosses[-1:], runs + bosses]
-            victims = rng.choice(choices) or runs + bosses
+            warm = _pgrep("-P", str(bosses[0])) if bosses else []  # which fork the runs
+            choices = [one_run, bosses[:1], warm, one_run + bosses[-1:], runs + bosses]
+            victims = rng.choices(choices, _ODDS)[0] or runs + bosses
             _kill(victims)
             runs_hit += len(set(victims) & set(runs))
         for worker in workers:
@@ -122,6 +121,10 @@ def count_shared_logs(journal: str) -> int:
     for pid, log in map(str.split, journal.splitlines()):
         writers.setdefault(log, []).append(pid)
     return sum(len(list(itertools.groupby(pids))) > len(set(pids)) for pids in writers.values())
+
+
+def _pgrep(*args: str) -> list[int]:
+    return list(map(int, subprocess.run(["pgrep", *args], capture_output=True).stdout.split()))
 
 
 def _kill(pids: list[int]) -> None:

@@ -25,18 +25,17 @@ from normlab.runs.files import run_file
 Start = dict[str, Any]
 
 _REF = ClampSettings(clamp="total", norm=100)
-_VOCABULARY, _BATCH, _CONTEXT, _HEADS, _HEAD_DIM = 75, 16, 512, 8, 8
-_ATTENTION_FLOPS = 1.9e9  # a layer, forward and backward, causal
+_VOCABULARY = 75
 
 
-def best_flops_per_second(size: int = 1024) -> float:
+def best_flops_per_second(size: int = 1024, repeat: int = 4) -> float:
     """Of a large float32 product, by the best of PyTorch's BLAS, its oneDNN, and NumPy's BLAS."""
     x, y = torch.rand(2, size, size)
     products = [lambda: x @ y, lambda: x.numpy() @ y.numpy()]
     if torch.backends.mkldnn.is_available():
         packed = x.to_mkldnn(), y.to_mkldnn()
         products.append(lambda: F.linear(*packed))
-    return 2 * size**3 / min(min(timeit.repeat(one, number=1, repeat=4)) for one in products)
+    return 2 * size**3 / min(min(timeit.repeat(one, number=1, repeat=repeat)) for one in products)
 
 
 def _arrays(tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -91,28 +90,32 @@ def clamp(contender: str, start: Start) -> Callable[[], Any]:
     return step
 
 
-def ngpt_start(width: int, depth: int) -> Start:
+def ngpt_start(
+    width: int, depth: int, heads: int, head_dim: int, context: int, batch: int
+) -> Start:
     torch.manual_seed(0)
-    model = NGPT(_VOCABULARY, width, depth, _HEADS, _HEAD_DIM, _CONTEXT)
+    size = (width, depth, heads, head_dim, context)
+    model = NGPT(_VOCABULARY, *size)
     nparam = sum(weight.numel() for weight in model.parameters())
+    attention = 7 * depth * context * heads * head_dim  # seven products, over half of the pairs
     return {
         "weights": _arrays(model.state_dict()),
-        "windows": torch.randint(_VOCABULARY, (_BATCH, _CONTEXT + 1)).numpy(),
-        "size": (width, depth),
-        "flops": 6 * nparam * _BATCH * _CONTEXT + depth * _ATTENTION_FLOPS,
+        "windows": torch.randint(_VOCABULARY, (batch, context + 1)).numpy(),
+        "size": size,
+        "flops": (6 * nparam + attention) * batch * context,
     }
 
 
 def ngpt(contender: str, start: Start) -> Callable[[], Any]:
     """The plain model has PyTorch's fused attention."""
-    torch.set_num_threads(2 if contender == TWO_THREADS else 1)
-    width, depth = start["size"]
-    model = NGPT(_VOCABULARY, width, depth, _HEADS, _HEAD_DIM, _CONTEXT)
+    torch.set_num_threads(1)
+    model = NGPT(_VOCABULARY, *start["size"])
     _load(model, start)
     if contender == COMPILED:
         for layer in model.layers:  # as PyTorch advises for repeated blocks
             layer.compile(fullgraph=True)
-    engine = (PlainEngine if contender in (TEXTBOOK, COMPILED) else ngpt_fast.FastEngine)(model)
+    threads = {FAST: 1, TWO_THREADS: 2}.get(contender)
+    engine = ngpt_fast.FastEngine(model, threads) if threads else PlainEngine(model)
     optimizer = torch.optim.AdamW(
         model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0, fused=contender != TEXTBOOK
     )

@@ -10,6 +10,18 @@ import pytest
 from normlab.fast import simd
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(20))
+def test_transpose_matches_numpy(seed):
+    rng = np.random.default_rng(seed)
+    m, n = rng.integers(1, 40, 2)
+    x, out = simd.padded(m + 1, n)[:m, :n], simd.padded(n + 1, m + 1)
+    x[:] = rng.standard_normal((m, n))
+    simd.transpose(x, out)
+    assert (out[:n, :m] == x.T).all() and np.count_nonzero(out) == m * n
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("seed", range(20))
 def test_matmul_matches_numpy(seed):
     rng = np.random.default_rng(seed)
@@ -23,6 +35,7 @@ def test_matmul_matches_numpy(seed):
     assert (out[m] == 1).all()
 
 
+@pytest.mark.kernels
 def test_exp_is_accurate():
     @numba.njit
     def exp_in_place(x):
@@ -43,7 +56,7 @@ def test_the_kernels_hold_on_a_processor_without_avx():
     files = [
         here / name for name in ("test_simd.py", "clamp/test_engines.py", "ngpt/test_model.py")
     ]
-    chosen = "matches_numpy or accurate or odd_shapes or matches_the_plain_one"
+    chosen = "matches_numpy or accurate or odd_shapes or matches_the_plain_one or together"
     command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *files]
     subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)
 

@@ -174,7 +174,7 @@ class FastEngine:
         np.matmul(weights["emb.weight"], self._halves.swapaxes(1, 2), out=tables)
         tables[0] += weights["hidden.bias"]
         buf.w_out[:, :d_hid] = weights["out.weight"]
-        buf.w_out_t[:d_hid, :p] = buf.w_out[:, :d_hid].T
+        simd.transpose(buf.w_out, buf.w_out_t)
         buf.b_out[0, :p] = weights["out.bias"]
 
     @np.errstate(all="ignore")  # the trainer reports a diverged run

@@ -1,5 +1,6 @@
 """The simplified nGPT in plain PyTorch. This file is the definition; `fast/` only copies it."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -27,10 +28,18 @@ def rotary_angles(length: int, head_dim: int) -> Tensor:
     return torch.arange(length)[:, None] * frequencies
 
 
+@functools.lru_cache(maxsize=4)  # every layer asks for the same
+@torch.inference_mode(False)  # or training could not use what sampling had cached
+def _rotary_tables(
+    length: int, head_dim: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    angles = rotary_angles(length, head_dim)
+    return angles.cos().to(device, dtype), angles.sin().to(device, dtype)
+
+
 def rotate(x: Tensor) -> Tensor:
     """Rotary positions on (..., position, head_dim), pairing the two halves."""
-    angles = rotary_angles(*x.shape[-2:])
-    cos, sin = angles.cos().to(x), angles.sin().to(x)
+    cos, sin = _rotary_tables(*x.shape[-2:], x.device, x.dtype)
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 

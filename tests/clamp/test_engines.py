@@ -27,6 +27,7 @@ def relative_error(got, want):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.kernels
 def test_gradients_and_logits_match_autograd_on_odd_shapes(seed):
     rng = random.Random(seed)
     settings = ClampSettings(
@@ -67,6 +68,7 @@ def sharpened(model, train, least_margin):
     return model
 
 
+@pytest.mark.kernels
 def test_saturated_gradient_matches_autograd(memorised):
     model, train = sharpened(*memorised, least_margin=10), memorised[1]
     assert model(train.pairs).softmax(1).max(1).values.min() > 0.999
@@ -75,6 +77,7 @@ def test_saturated_gradient_matches_autograd(memorised):
     assert max(relative_error(fast[name], plain[name]) for name in plain) < 0.02
 
 
+@pytest.mark.kernels
 def test_collapsed_gradient_keeps_float32_rounding(memorised):
     model, train = sharpened(*memorised, least_margin=22), memorised[1]
     fast, plain = gradient(FastEngine(model, train)), gradient(PlainEngine(model, train))
@@ -86,6 +89,7 @@ def test_collapsed_gradient_keeps_float32_rounding(memorised):
 
 
 @pytest.mark.parametrize("engine", [FastEngine, PlainEngine])
+@pytest.mark.kernels
 def test_exact_grad_is_float64s_where_float32_has_collapsed(memorised, engine):
     model, train = sharpened(*memorised, least_margin=22), memorised[1]
     got = gradient(engine(model, train, exact_grad=True))
@@ -132,6 +136,7 @@ def test_fan_in_gives_each_unit_an_input_of_norm_one():
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
 @pytest.mark.parametrize("norm", [None, 9.0])
+@pytest.mark.kernels
 def test_a_run_logs_what_a_textbook_loop_computes(engine, norm):
     p, wd, eps = 11, 0.5, 1e-3
     flags = (

@@ -122,6 +122,7 @@ def test_where_the_gains_start(arch, starts):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.kernels
 def test_the_fast_engine_matches_each_arch(arch, seed):
     rng = random.Random(seed)
     shape = {"width": [5, 10, 32], "heads": [1, 3], "head_dim": [2, 8, 20]}

@@ -160,7 +160,7 @@ def test_an_interrupt_checkpoints_and_leaves_no_orphans(kill):
 
 def test_two_workers_survive_sigkill(tmp_path):
     assert stress.count_shared_logs("1 a\n2 a\n1 a\n1 b\n1 b\n2 b\n") == 1
-    counts = stress.stress(kills=3, seed=1, folder=tmp_path)
+    counts = stress.stress(kills=4, seed=2, folder=tmp_path)
     assert counts.pop("runs") >= 2 and counts.pop("hits on runs") >= 1
     del counts["resumed"]
     assert counts == {"failed workers": 0, "differing logs": 0, "logs with two writers": 0}

@@ -103,7 +103,9 @@ class FastEngine:
 
 
 @fitting()
-def checked_engine(model: NGPT, windows: Tensor, threads: int | None = None) -> FastEngine | PlainEngine:
+def checked_engine(
+    model: NGPT, windows: Tensor, threads: int | None = None
+) -> FastEngine | PlainEngine:
     """The fast engine, once it has matched the plain one on the first of these windows."""
     if model.embedding.shape[1] == 1:  # that sphere is two points, with no gradient to compare
         return PlainEngine(model)

@@ -14,7 +14,7 @@ from normlab.ngpt.fast.dense_kernels import CHUNK, Matrix, chunks
 from normlab.ngpt.fast.fold import Norms
 from normlab.ngpt.model import rotary_angles
 
-_MOST_TOKENS = 640  # of the windows that go through together; more would fall out of cache
+_MOST_TOKENS = 1000  # of the windows that go through together; more would fall out of cache
 
 
 class Packing(NamedTuple):
@@ -29,10 +29,10 @@ class Packing(NamedTuple):
 
 
 def best_packing(context: int, windows: int) -> Packing:
-    """The one that wastes least on padding and on calls, which cost about half a chunk a pass."""
+    """The one that wastes least on padding and on calls, which cost a part of a chunk a pass."""
     most = max(1, min(windows, _MOST_TOKENS // context))
     packings = [Packing(context, together) for together in range(1, most + 1)]
-    return min(packings, key=lambda one: math.ceil(windows / one.windows) * (one.chunks + 0.5))
+    return min(packings, key=lambda one: math.ceil(windows / one.windows) * (one.chunks + 0.25))
 
 
 class Workspace:
