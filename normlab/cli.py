@@ -109,7 +109,7 @@ def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
     annotation, field = _fields(kind)[name]
     value = " ".join([*words[0].split("=", 1)[1:], *words[1:]])
     for number in (int, float):  # a queue may hold thousands of seeds or norms
-        if annotation in (number, number | None) and value[:1].isdigit():
+        if annotation in (number, number | None) and re.fullmatch(r"\d\S*", value):
             with contextlib.suppress(ValueError):
                 return name, number(value)
     alone = dataclasses.make_dataclass("Flag", [(name, annotation, copy.copy(field))])

@@ -136,7 +136,7 @@ class NGPT(nn.Module):
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
                 along_width = weight.T if name.endswith("write.weight") else weight
-                F.normalize(along_width, dim=-1, eps=1e-12, out=along_width)
+                along_width.copy_(norm(along_width))
 
 
 def _cross_entropy(logits: Tensor, windows: Tensor) -> Tensor:

@@ -17,8 +17,6 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from setproctitle import setproctitle
-
 CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork
 
 _LIBRARIES = ("torch", "torch._dynamo", "pandas", "filelock", "threadpoolctl", "tqdm", "tyro")
@@ -81,11 +79,11 @@ class WarmProcess:
         while self._status is None and self._pipe.poll(timeout):
             try:
                 number = self._pipe.recv()
-            except (EOFError, ConnectionResetError):  # no one is left to report on the run
+            except (EOFError, ConnectionResetError):  # the run ends with its parent
                 self._status = self._server.wait()
                 if self._pid is not None:
                     with contextlib.suppress(ProcessLookupError):
-                        os.kill(self._pid, signal.SIGTERM)
+                        os.kill(self._pid, signal.SIGKILL)
             else:
                 if self._pid is None:
                     self._pid = number
@@ -106,12 +104,32 @@ def _serve(pipe: Connection) -> tuple[list[str], str]:
     """Returns only in a fork, with its command and console. It ends when the worker does."""
     with pipe, contextlib.suppress(EOFError, OSError):
         while True:
-            request = pipe.recv()
-            if (pid := os.fork()) == 0:
+            command, console = pipe.recv()
+            try:
+                pid = os.fork()
+            except OSError as error:
+                with open(console, "a") as file:
+                    print(f"error: cannot start a process ({error.strerror})", file=file)
+                break
+            if pid == 0:
                 pipe.send(os.getpid())
-                return request
+                return command, console
             pipe.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     os._exit(1)
+
+
+def _pass_for(command: list[str]) -> None:
+    """Look like a new process: to ps and pkill, and in having random numbers of its own."""
+    import numpy
+    import torch
+    from setproctitle import setproctitle
+
+    name = Path("/proc/self/comm")
+    before = name.read_text().strip()
+    setproctitle(" ".join(command))
+    name.write_text(before)
+    numpy.random.seed()
+    torch.default_generator.seed()
 
 
 def _main() -> None:
@@ -126,7 +144,7 @@ def _main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     if has_threads:  # a fork lacks them, and the locks that they held stay locked
         os.execv(command[0], command)
-    setproctitle(" ".join(command))  # for ps, top and pkill
+    _pass_for(command)
     sys.argv = command[1:]
     sys.path.insert(0, str(Path(command[1]).parent))
     runpy.run_path(command[1], run_name="__main__")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from conftest import wait_for
+from filelock import FileLock
 
 from normlab.runs.scheduler import job_environment
 from normlab.runs.warm import CAN_FORK, WarmProcess
@@ -60,15 +61,24 @@ def test_one_warm_process_through_many_kinds_of_run(warm):
         start(warm, SLEEPER, "--a_flag")
         pid = int(wait_for(console.read_text))
         assert b"script.py --a_flag" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        assert Path(f"/proc/{pid}/comm").read_text().startswith("python")
         assert warm.poll() is None
         stop()
         assert warm.wait(120) == -number
 
-    start(warm, "import signal, sys; signal.signal(15, lambda *_: sys.exit('told'));" + SLEEPER)
+    draws = []
+    for _ in range(2):
+        start(warm, "import numpy, torch; print(numpy.random.rand(), torch.rand(()).item())")
+        assert warm.wait(120) == 0
+        draws += console.read_text().split()
+    assert len(set(draws)) == 4
+
+    start(warm, "import fcntl; fcntl.flock(1, fcntl.LOCK_EX);" + SLEEPER)
     wait_for(console.read_text)
     os.kill(warm._server.pid, signal.SIGKILL)
     assert warm.wait(120) == -signal.SIGKILL and not warm.is_alive
-    wait_for(lambda: "told" in console.read_text())
+    with FileLock(console, timeout=60):  # so the run has ended too
+        pass
 
 
 def test_a_stop_during_the_imports_starts_nothing(warm):
