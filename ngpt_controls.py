@@ -131,10 +131,14 @@ def main(argv: Argv = None) -> int:
     if "archs" in chosen:
         chosen.insert(0, "gpt_lr")
     studies, others = dict(_STUDIES), _on_other_texts(flags.shakespeare)
-    if base.keys().isdisjoint(["text", "dataset", "val_frac", "keep_boilerplate"]):
+    names_a_text = base.keys() & {"text", "dataset", "val_frac", "keep_boilerplate"}
+    if not names_a_text and NGPTSettings().text_sha256 == datasets.NOVEL[False].sha256:
         studies |= others
     else:
-        message = "`text` and `yardstick` choose their own texts; see --shakespeare in --help"
+        message = (
+            "`text` and `yardstick` choose their own texts, so leave out the text's flags and "
+        )
+        message += "any NORMLAB_CORPUS but the novel; give tiny shakespeare as --shakespeare"
         require(others.keys().isdisjoint(chosen), message)
     require(
         "yardstick" not in chosen or flags.shakespeare or flags.report_only,

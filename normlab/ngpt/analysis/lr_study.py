@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from normlab import plot
-from normlab.ngpt.analysis import rates, reports
+from normlab.ngpt.analysis import rates, reports, verdicts
 from normlab.study import Changes, Report, Runs, Study
 from normlab.tables import Row, cell
 
@@ -45,7 +45,9 @@ def _needs(so_far: Runs) -> list[Changes]:
 
 
 def _report(so_far: Runs) -> Report:
-    runs = reports.judged(_needs(so_far), so_far)
+    runs = verdicts.with_verdicts(so_far.of(_needs(so_far)))
+    least = runs.groupby(["width", "depth"])["converged_loss"].transform("min")
+    runs["over_best"] = runs["converged_loss"] - least
     vocabulary_size = so_far.settings({}).vocabulary_size
     rows = []
     for (arch, *size), own in runs.groupby(["arch", "width", "depth"], sort=False):
@@ -72,7 +74,7 @@ def _report(so_far: Runs) -> Report:
         "a diverged run does. At 128 x 12 one rate was run: that of 128 x 4, moved by as many "
         "steps of the search as lie between those of 32 x 4 and 32 x 12."
     )
-    page = [caption, shown, *reports.run_table(runs)]
+    page = [caption, shown, *reports.run_table(runs, gap="over_best")]
     return Report(runs, page, {"figure": _figure(runs)}, {"best": best})
 
 

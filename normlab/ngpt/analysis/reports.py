@@ -18,6 +18,7 @@ COLOURS = dict(zip(get_args(Arch), plot.PALETTE, strict=False))
 _LOSS = "loss (nats per character)"
 _BASELINES = {
     "over_simple": "seed 0 of the simple arch with the same size and other settings",
+    "over_best": "the best run here of the same size",
     "over_smaller": "the best other size here that is no wider and no deeper",
 }
 _AFTER_WARMUP = "epoch > epoch.max() / 10"

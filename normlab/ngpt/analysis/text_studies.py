@@ -6,7 +6,6 @@ from pathlib import Path
 import pandas as pd
 
 from normlab import plot
-from normlab.cli import require
 from normlab.ngpt import datasets
 from normlab.ngpt.analysis import figures, rates, reports
 from normlab.study import Changes, Report, Runs, Study
@@ -19,7 +18,7 @@ _AUSTEN = {"dataset": "austen", "val_frac": datasets.AUSTEN_VAL_FRAC}
 _NANOGPT_SHAPE = dict(width=128, depth=4, heads=4, head_dim=32, context=64, batch_size=12)
 _NANOGPT_DATA = dict(dataset="shakespeare", val_frac=0.1, steps_per_epoch=20)
 _NANOGPT_LR, _NANOGPT_LOSS = 0.001, 1.88
-_GPT_RATES = (_NANOGPT_LR, 0.003, 0.01)
+_FIRST_RATES = {"simple": (0.003, 0.01, 0.03), "gpt": (_NANOGPT_LR, 0.003, 0.01)}
 _SEEDS = range(3)
 
 
@@ -34,7 +33,6 @@ def _more_text_report(runs: pd.DataFrame) -> Report:
         datasets.NAMED["austen"].sha256: "six novels",
     }
     runs = runs.assign(text=runs["text_sha256"].map(names))
-    require(runs["text"].notna().all(), "`text` needs NORMLAB_CORPUS unset, or Pride and Prejudice")
     runs["step_up"] = runs.groupby("text")["converged_loss"].diff()
     rows: list[Row] = [
         {
@@ -69,18 +67,23 @@ def _more_text_report(runs: pd.DataFrame) -> Report:
 def yardstick(question: str, shakespeare: Path | None) -> Study:
     shared = _NANOGPT_SHAPE | _NANOGPT_DATA | ({"text": shakespeare} if shakespeare else {})
 
-    def gpt(lr: float) -> Changes:
-        return shared | {"arch": "gpt", "lr": lr}
+    def tuned(arch: str, so_far: Runs) -> list[Changes]:
+        """Seed 0 at each rate, and then the other seeds at the best."""
+
+        def at(tried: list[float]) -> list[Changes]:
+            return [shared | {"arch": arch, "lr": lr} for lr in tried]
+
+        def best_of(tried: list[float]) -> float:
+            return rates.best(so_far.of(at(tried)), "heldout_loss")
+
+        tried = rates.bracketed(_FIRST_RATES[arch], best_of)
+        if math.isnan(lr := best_of(tried)):
+            return at(tried)
+        return [*at(tried), *(shared | {"arch": arch, "lr": lr, "seed": n} for n in _SEEDS)]
 
     def needs(so_far: Runs) -> list[Changes]:
-        def best_of(tried: list[float]) -> float:
-            return rates.best(so_far.of(map(gpt, tried)), "heldout_loss")
-
-        tried = rates.bracketed(_GPT_RATES, best_of)
-        runs = [*(shared | {"seed": seed} for seed in _SEEDS), *map(gpt, tried)]
-        if not math.isnan(lr := best_of(tried)):
-            runs += [{**gpt(lr), "seed": seed} for seed in _SEEDS[1:]]
-        return runs
+        untuned = [shared | {"seed": seed} for seed in _SEEDS]
+        return [*untuned, *tuned("simple", so_far), *tuned("gpt", so_far)]
 
     return reports.study(question, _yardstick_report, needs)
 
@@ -88,7 +91,7 @@ def yardstick(question: str, shakespeare: Path | None) -> Study:
 def _yardstick_report(runs: pd.DataFrame) -> Report:
     figure, (ax,) = plot.panels(1, size=(4.5, 3.2))
     rows: list[Row] = []
-    for (arch, lr), own in runs.groupby(["arch", "lr"], sort=False):
+    for (arch, lr), own in runs.groupby(["arch", "lr"]):
         losses = own["heldout_loss"]
         row: Row = {"arch": arch, "lr": cell(lr), "seeds": losses.count()}
         row["nparam"] = cell(own["nparam"].max(), ",.0f")
@@ -105,6 +108,6 @@ def _yardstick_report(runs: pd.DataFrame) -> Report:
     caption = (
         "Tiny shakespeare at the shape and length of nanoGPT's CPU recipe, whose README gives "
         f"{_NANOGPT_LOSS} at a rate of {_NANOGPT_LR}. The loss is over the whole last tenth of the "
-        "text. Seed 0 chose the rate of gpt."
+        "text. Seed 0 chose each arch's best rate."
     )
     return Report(runs, [caption, rows], {"figure": figure})
