@@ -1,14 +1,37 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+# TORCH=cpu takes that build from PyTorch's own index, which on Linux saves about 3 GB of CUDA.
+TORCH_INDEX ?= $(if $(TORCH),https://download.pytorch.org/whl/$(TORCH))
 
-.PHONY: install demo test lint results bench
+IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2> /dev/null
+VERSION := -c 'import sys; print(sys.version_info[:2])'
+PLACE := "$$(cd .venv && pwd -P)"
+fail = { echo "error: $(1)" >&2; exit 2; }
+delete = $(call fail,$(1); delete it with 'rm -r .venv' and try again)
+
+.PHONY: venv install demo test lint results bench
+
+# `activate` is the last file that venv writes, so this also completes a half-made one.
+venv:
+	@[ -e $(BIN)/activate ] || $(PYTHON) $(IS_RECENT) \
+		|| $(call fail,$(PYTHON) is not Python 3.11 or newer; name one with PYTHON=python3.12)
+	@[ -e $(BIN)/activate ] || $(PYTHON) -m venv .venv || $(call delete,could not complete .venv)
+	@$(BIN)/python $(IS_RECENT) || $(call delete,the Python of .venv is too old or gone)
+	@[ "$(origin PYTHON)" != "command line" ] \
+		|| [ "$$($(PYTHON) $(VERSION))" = "$$($(BIN)/python $(VERSION))" ] \
+		|| $(call delete,.venv is from another Python than $(PYTHON))
+	@[ ! -s .venv/installed ] || [ "$$(cat .venv/installed)" = $(PLACE) ] \
+		|| $(call delete,.venv was made in another folder)
 
 install: .venv/installed
+	@$(BIN)/python -c 'import setproctitle' 2> /dev/null || $(call delete,.venv has lost its packages)
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+.venv/installed: pyproject.toml constraints.txt | venv
+	@$(BIN)/python -m pip --version > /dev/null 2>&1 || $(BIN)/python -m ensurepip
+	$(if $(TORCH_INDEX),$(PIP) --index-url '$(TORCH_INDEX)' torch)
+	$(PIP) --editable '.[dev]'
+	echo $(PLACE) > $@
 
 demo: install
 	mkdir -p demo
@@ -34,7 +57,9 @@ results: install
 	$(BIN)/python fig_width_knee.py
 	$(BIN)/python width_reproduction.py
 	$(BIN)/python knee_controls.py --report_only
-	$(BIN)/python fig_curves.py logs/knee_controls/law/total100_*.csv \
+	$(BIN)/python fig_curves.py logs/knee_controls/law/total100_lr0.001_T1_seed0_wd0.csv \
+		logs/knee_controls/law/total100_lr0.001_T1_seed0_wd0_eps1e-16.csv \
+		--labels 'eps 1e-8, the default' 'eps 1e-16' \
 		--columns test_acc step_share --out_dir results/knee_controls/law
 	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_alignment --out_dir results/anchor/alignment
 	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_val_loss --out_dir results/anchor/loss
@@ -44,7 +69,7 @@ results: install
 	NORMLAB_CORPUS= $(BIN)/python ngpt_controls.py --report_only --studies text yardstick
 
 bench: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.scaling
