@@ -47,6 +47,7 @@ _PANELS = {
         _Panel("the epoch's largest gradient norm", "log", "max_grad_norm"),
     ],
 }
+_IN_WORDS = {"test_acc": "test accuracy", "step_share": "share of Adam's step that eps leaves"}
 _FROM_ZERO = ("norm_total", "lr")  # or else a clamped norm's rounding would fill the panel
 
 
@@ -58,6 +59,8 @@ class Flags:
     """The runs' CSV files."""
     columns: tuple[str, ...] = ()
     """Draw these logged columns, a panel each, in place of the usual ones."""
+    labels: tuple[str, ...] = ()
+    """The runs' names in the legend, in order. Unless given: their tags."""
     out_dir: Path = Path("results")
     """Where the figure goes."""
     format: plot.Format = "png"
@@ -65,6 +68,8 @@ class Flags:
 
     def __post_init__(self) -> None:
         require(self.logs, "name at least one log, such as logs/TAG.csv, before any --columns")
+        message = f"--labels needs a name for each of the {len(self.logs)} logs"
+        require(len(self.labels) in (0, len(self.logs)), message)
 
 
 def _kind(logs: list[Log]) -> str:
@@ -84,7 +89,9 @@ def _chosen_panels(columns: tuple[str, ...], logs: list[Log]) -> list[_Panel]:
     names = [column.lower().replace(" ", "_") for column in columns]  # as a log is read
     for name in names:
         require(name in logged, f"--columns: no log has `{name}`{suggestion(name, logged)}")
-    return [_Panel(plot.literal(name), None, name) for name in dict.fromkeys(names)]
+    return [
+        _Panel(_IN_WORDS.get(name, plot.literal(name)), None, name) for name in dict.fromkeys(names)
+    ]
 
 
 def _draw(ax: Axes, panel: _Panel, curves: list[tuple[pd.DataFrame, str]]) -> None:
@@ -119,15 +126,15 @@ def main(argv: Argv = None) -> None:
     kind = None if flags.columns else _kind(logs)
     panels = _PANELS[kind] if kind else _chosen_panels(flags.columns, logs)
     names_differ = len({path.stem for path in flags.logs}) == len(flags.logs)
+    labels = flags.labels or [path.stem if names_differ else str(path) for path in flags.logs]
     curves, handles, eps_values = [], [], set()
-    for log, colour in zip(logs, plot.colours(len(logs)), strict=True):
+    for log, label, colour in zip(logs, labels, plot.colours(len(logs)), strict=True):
         rows = log.rows
         with contextlib.suppress(UserError):  # a renamed log still has curves
             if "eps" in (config := settings_of(log)):
                 rows = complete_columns(rows, config)
                 eps_values.add(config["eps"])
         curves.append((rows, colour))
-        label = log.path.stem if names_differ else str(log.path)
         label += f" ({log.state})" if log.state in ("unfinished", "diverged") else ""
         handles.append(Line2D([], [], color=colour, label=plot.literal(label)))
 

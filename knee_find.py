@@ -4,7 +4,7 @@
     python knee_find.py --trainer examples/own_task.py --power 3 --predict_only
 
 Any flag of the trainer is passed on to every run. Stop it at any time; the same command goes on.
-It writes width_knees.csv, with one row, and fig_width_knee.
+It writes knee.md, width_knees_to_quote.csv and fig_width_knee.
 """
 
 import normlab.startup
@@ -148,7 +148,8 @@ class _Finder:
         # A pilot has no partner, and would pass for an undecided norm.
         runs = pd.concat([clamped[clamped["N"].isin(pairs["N"])], free])
         if pairs.empty:
-            for pattern in ("width_knees.csv", "width_dose_response.csv", "fig_width_knee.*"):
+            tables = ("width_knees.csv", "width_knees_to_quote.csv", "width_dose_response.csv")
+            for pattern in (*tables, "fig_width_knee.*"):
                 for stale in self.out_dir.glob(pattern):  # it would pass for this set-up's
                     stale.unlink()
             return Report(pd.concat([clamped, free]), page, page_name="knee")
@@ -156,6 +157,7 @@ class _Finder:
         page.append(sweep_tables.bracket_rows(finished(runs), self.set_up.eps, BASELINE_EPS))
         figure = figures.knee_figure(finished(clamped), knees, self.set_up.eps, BASELINE_EPS)
         csv = {"width_knees": knees, "width_dose_response": finished(runs)[DOSE_COLUMNS]}
+        csv["width_knees_to_quote"] = summary.to_quote(knees)
         return Report(runs, page, {"fig_width_knee": figure}, csv, page_name="knee")
 
     def measured(self, so_far: Runs) -> str:

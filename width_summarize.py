@@ -2,8 +2,8 @@
 
     python width_summarize.py --log_dir logs --out_dir results
 
-Prints the main table, and writes width_dose_response.csv, width_knees.csv and width_tables.md.
-With --suggest it prints the queue lines that would narrow each knee most, and writes nothing.
+Prints the knees, and writes width_knees_to_quote.csv, width_knees.csv, width_dose_response.csv and
+width_tables.md. With --suggest it prints the queue lines that would narrow each knee most.
 """
 
 import normlab.startup
@@ -159,7 +159,8 @@ def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flag
         "## Knees",
         f"Each seed's own ratio reaches {knee.KNEE_RATIO} between two norms that were run. The "
         "knee is the mean over seeds, with a 95% interval that covers both their spread and those "
-        "gaps. W_c is from the same seeds' free runs.",
+        "gaps. W_c is from the same seeds' free runs. These are the knees to quote. In "
+        "`width_knees.csv` they are `knee_mean`, while its `knee` is the grid knee further down.",
         tables.render(map(sweep_tables.interval_row, knees.itertuples())),
         "### By seed",
         tables.render(sweep_tables.bracket_rows(finished(runs), flags.eps, flags.baseline_eps)),
@@ -217,6 +218,7 @@ def main(argv: Argv = None) -> None:
     make_folder(flags.out_dir, "--out_dir")
     for name, table in (("dose_response", finished(runs)[DOSE_COLUMNS]), ("knees", knees)):
         tables.write_csv(flags.out_dir / f"width_{name}.csv", table, "%.13g")
+    tables.write_csv(flags.out_dir / "width_knees_to_quote.csv", summary.to_quote(knees), "%.4g")
     tables.write_page(flags.out_dir / "width_tables.md", page)
 
     # Only tables go to stdout, so that it can be piped into a paper.

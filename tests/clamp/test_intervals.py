@@ -150,6 +150,7 @@ def test_suggestions_go_from_a_free_run_to_five_seeds(capsys):
     assert not Path("results").exists() and width_summarize.main([]) == 0
     (row,) = pd.read_csv("results/width_knees.csv").itertuples()
     assert (row.seeds, row.free_seeds, row.knee_mean) == (5, 5, pytest.approx(82.9))
+    assert pd.read_csv("results/width_knees_to_quote.csv")["knee_mean"].tolist() == [82.9]
 
 
 def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):

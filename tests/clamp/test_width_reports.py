@@ -42,6 +42,7 @@ def test_hand_worked_sweep(sweep, capsys):
     made_up_log(500, seed=1)
     made_up_log(500, wd=3)
     knees, runs, _ = summarize("--table_format", "latex_booktabs")
+    assert "knee" not in pd.read_csv("results/width_knees_to_quote.csv")
     expected = {"nparam": 64161, "init_norm": 80, "wc_50": 82, "step_test_99": 2000, "knee": 88}
     expected |= {"last_below": 82, "knee_ratio": 3, "knee_over_init_norm": 1.1, "provisional": 0}
     assert knees.loc["ref", list(expected)].to_dict() == expected
@@ -222,6 +223,7 @@ def test_read_logs_gives_rows_with_their_settings(sweep):
         (width_summarize.main, ["--log_dir", "a", "--log-dir=b"], "once"),
         (fig_width_knee.main, [], "run width_summarize.py"),
         (fig_curves.main, ["absent.csv"], "absent.csv"),
+        (fig_curves.main, ["a.csv", "--labels", "one", "two"], "--labels"),
     ],
 )
 def test_refusals(main, args, cause, capsys):

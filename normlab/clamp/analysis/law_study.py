@@ -91,7 +91,7 @@ def _report(conditions: Sequence[Condition], long_runs: Sequence[Changes], so_fa
         "to one norm unit by a search that starts at W_c, with its 95% interval.",
         [_condition_row(row) for row in table.itertuples()],
         "## The predictors",
-        "A condition with no knee, or with no prediction, counts as an infinite error. "
+        "A set-up with no knee, or with no prediction, counts as an infinite error. "
         + _verdict(table, is_complete),
         [_predictor_row(table, name) for name in _PREDICTORS],
         f"A search took a median of {table['search_steps'].median():,.0f} steps.",
@@ -122,7 +122,7 @@ def _verdict(table: pd.DataFrame, is_complete: bool) -> str:
 
 
 def _condition_row(row: Any) -> Row:
-    cells: Row = {"condition": row.condition, "pilots at N": row.pilot_norms}
+    cells: Row = {"set-up": row.condition, "pilots at N": row.pilot_norms}
     cells["knee"] = interval_cell(row, "knee")
     for name, label in _PREDICTORS.items():
         error = getattr(row, f"{name}_error")

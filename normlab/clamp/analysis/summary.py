@@ -8,6 +8,8 @@ import pandas as pd
 from normlab.clamp.analysis import intervals, knee
 from normlab.clamp.analysis.sweep import FREE_COLUMNS, finished
 
+_NOTE = "quote knee_mean with knee_low and knee_high; the column knee is the cruder grid knee"
+
 
 def of_variant(
     runs: pd.DataFrame, eps: float, baseline_eps: float
@@ -35,4 +37,10 @@ def of_variant(
     row |= {"eps": eps, "baseline_eps": baseline_eps}
     by_seed = intervals.brackets(knee.pair_runs(clamped, eps, baseline_eps))
     row |= intervals.estimates(by_seed, free[free["wd"] == 1])
-    return row, found, by_seed
+    return row | {"note": _NOTE}, found, by_seed
+
+
+def to_quote(knees: pd.DataFrame) -> pd.DataFrame:
+    """Only the means over seeds, each with its 95% interval."""
+    means = [intervals.Interval().columns(name) for name in ("knee", "wc_50", "knee_over_wc_50")]
+    return knees[["variant", "eps", "seeds", *(column for one in means for column in one)]]
