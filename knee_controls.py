@@ -84,12 +84,13 @@ _LONG = {"clamp": "total", "steps": 8_000, "stop_after": "never", "log_every": 1
 
 # Finer rows than the study `modulus` logs, which also keep these runs out of its pairs.
 _SMALL = {"p": 59, "log_every": 25, "stop_after": 0}
-_SHORT = _SMALL | {"steps": 4_000}
-# The ladders were placed after a few single runs.
+_SHORT = _SMALL | {"steps": 8_000}
+# The ladders were placed after a few single runs. The budget was doubled, and StableMax given
+# N = 72, when 4,000 steps had left it and the transformer undecided.
 _ELSEWHERE = [
     SetUp("MLP, AdamW", _SMALL, (50, 58, 72)),
     SetUp("MLP, atan2", _SMALL, (50, 58, 72), studied={"optimizer": "atan2"}),
-    SetUp("MLP, StableMax", _SHORT | {"loss": "stablemax"}, (25, 35, 42, 50)),
+    SetUp("MLP, StableMax", _SHORT | {"loss": "stablemax"}, (25, 35, 42, 50, 72)),
     SetUp("MLP, MSE", _SHORT | {"loss": "mse"}, (25, 35, 50, 72)),
     SetUp("transformer", _SHORT | {"model": "transformer"}, (25, 32, 38, 44, 52)),
     SetUp("the paper's MLP, N = 81.77", _PAPER_MLP, [81.77]),

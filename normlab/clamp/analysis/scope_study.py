@@ -107,7 +107,7 @@ def _predicted(set_up: SetUp, pairs: pd.DataFrame, so_far: Runs) -> float:
     """By the law, from seed 0's baselines at the two lowest norms."""
     first = pairs[(pairs["seed"] == 0) & pairs["is_done"] & ~pairs["censored_base"]]
     pilots = first.dropna(subset="N").head(2).set_index("N")
-    if len(pilots) < 2 or set_up.studied:
+    if len(pilots) < 2 or set_up.studied or "loss" in set_up.changes:  # it is cross-entropy's law
         return math.nan
     pilots = pilots.assign(log=pilots["log_base"], T=pilots["T_base"])
     return law.knee_from(pilots, so_far.settings(set_up.pair(1, 0)[0]).eps)
