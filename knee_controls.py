@@ -149,7 +149,7 @@ def _score_claims(so_far: study.Runs, path: Path) -> None:
         return [condition for condition in conditions if not condition.is_ref]
 
     groups = {
-        "five architectures": [
+        "five variants": [
             Condition(name, {"d_hid": d_hid, "d_emb": d_emb}, seeds=5)
             for (d_hid, d_emb), name in NAMED_VARIANTS.items()
         ],

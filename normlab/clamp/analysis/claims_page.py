@@ -47,7 +47,7 @@ crossing / T a median. The slopes are against N, in steps per norm unit, over pa
 
 ## The law's constants
 
-The line through each architecture's baseline runs, of log10 of the least `grad_rms` up to T against
+The line through each variant's baseline runs, of log10 of the least `grad_rms` up to T against
 N³, and that line's `grad_rms` at the knee as a multiple of eps. The study `law` uses their medians.
 
 {law}

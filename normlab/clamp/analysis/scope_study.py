@@ -65,13 +65,15 @@ def _pairs(set_up: SetUp, so_far: Runs) -> pd.DataFrame:
     pairs = sides[0].join(sides[1], rsuffix="_base")
     pairs[["N", "seed"]] = pd.DataFrame(climbed, dtype=float)
     pairs["is_done"] = (pairs["status"] == "finished") & (pairs["status_base"] == "finished")
-    pairs["step_share"] = [
-        alarms.mean_share(pair.log, pair.T)
-        if pair.is_done and "step_share" in pair.log.rows
-        else math.nan
-        for pair in pairs.itertuples()
-    ]
+    pairs[["step_share", "warned"]] = [_signs(pair) for pair in pairs.itertuples()]
     return pairs.assign(set_up=set_up.name)
+
+
+def _signs(pair: Any) -> tuple[float, float]:
+    """The studied run's mean step share before T, and whether `watch_eps` had warned by then."""
+    if not pair.is_done or pair.log.rows.filter(["step_share"]).isna().all(axis=None):
+        return math.nan, math.nan
+    return alarms.mean_share(pair.log, pair.T), float(alarms.alarm_step(pair.log.rows) <= pair.T)
 
 
 def _by_norm(pairs: pd.DataFrame) -> pd.DataFrame:
@@ -81,6 +83,7 @@ def _by_norm(pairs: pd.DataFrame) -> pd.DataFrame:
         row = {"set_up": own["set_up"].iloc[0], "N": norm, "seeds": len(own)}
         row |= own[["T", "T_base", "step_share"]].mean().to_dict()
         row |= own[["censored", "censored_base"]].any().to_dict()
+        row["warned"] = own["warned"].sum(min_count=1)
         rows.append(row | {"ratio": ratio, "bound": bound})
     return pd.DataFrame(rows)
 
@@ -133,8 +136,9 @@ def _report(set_ups: Sequence[SetUp], so_far: Runs) -> Report:
     pairs, by_norm = pd.concat(every, ignore_index=True), pd.concat(by_norms, ignore_index=True)
     page: list[str | list[Row]] = [
         f"The ratio is mean T over that of AdamW at eps {BASELINE_EPS:g}, and a set-up is slowed "
-        f"where it reaches {knee.KNEE_RATIO}. The step share is the mean before T. The law's knee "
-        "is from seed 0's baselines at the two lowest norms.",
+        f"where it reaches {knee.KNEE_RATIO}. The step share is the mean before T, and a seed is "
+        "warned if `watch_eps` would have sounded by then. The law's knee, which is for "
+        "cross-entropy, is from seed 0's baselines at the two lowest norms that grok.",
         answers,
         "## By norm",
         [_norm_row(row) for row in by_norm.itertuples()],
@@ -155,6 +159,7 @@ def _norm_row(row: Any) -> Row:
         f"T({BASELINE_EPS:g})": time_cell(row.T_base, row.censored_base),
         "ratio": ratio_cell(row.ratio, row.bound),
         "step share": cell(row.step_share, ".2f"),
+        "seeds warned": cell(row.warned),
     }
 
 
@@ -164,7 +169,13 @@ def _figure(by_norm: pd.DataFrame) -> Figure:
     groups = list(by_norm.dropna(subset=["step_share", "ratio"]).groupby("set_up", sort=False))
     styles = zip(itertools.cycle(plot.PALETTE), itertools.cycle(plot.MARKERS[:-1]))
     for (name, own), (colour, marker) in zip(groups, styles, strict=False):
-        ax.plot(own["step_share"], own["ratio"], marker, color=colour, label=plot.literal(name))
+        style = {"color": colour, "fillstyle": "none", "label": plot.literal(name)}
+        ax.plot(own["step_share"], own["ratio"], marker, **style)
+        for row in own[own["bound"] == "lower"].itertuples():
+            place = row.step_share, row.ratio
+            ax.annotate(
+                "or more", place, (-6, 0), textcoords="offset points", ha="right", va="center"
+            )
     ax.axhline(knee.KNEE_RATIO, color=plot.GREY, linestyle=":", label="the knee's ratio")
     ax.set(xlabel="mean step share before T", ylabel=f"slow-down, T / T(eps {BASELINE_EPS:g})")
     ax.set(xlim=(0, 1.03), ylim=(0, None))
