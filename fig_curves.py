@@ -47,8 +47,12 @@ _PANELS = {
         _Panel("the epoch's largest gradient norm", "log", "max_grad_norm"),
     ],
 }
-_IN_WORDS = {"test_acc": "test accuracy", "step_share": "share of Adam's step that eps leaves"}
-_FROM_ZERO = ("norm_total", "lr")  # or else a clamped norm's rounding would fill the panel
+_IN_WORDS = {"test_acc": "test accuracy", "step_share": "step share"}
+_FROM_ZERO = (
+    "norm_total",
+    "lr",
+    "step_share",
+)  # or else a clamped norm's rounding would fill the panel
 
 
 @dataclass(frozen=True)

@@ -93,13 +93,13 @@ _ELSEWHERE = [
     SetUp("MLP, StableMax", _SHORT | {"loss": "stablemax"}, (25, 35, 42, 50, 72)),
     SetUp("MLP, MSE", _SHORT | {"loss": "mse"}, (25, 35, 50, 72)),
     SetUp("transformer", _SHORT | {"model": "transformer"}, (25, 32, 38, 44, 52)),
-    SetUp("the paper's MLP, N = 81.77", _PAPER_MLP, [81.77]),
-    SetUp("the paper's transformer, N = 36.88", _PAPER_TRANSFORMER, [36.88]),
+    SetUp("2606.18465's MLP, N = 81.77", _PAPER_MLP, [81.77]),
+    SetUp("2606.13753's transformer, N = 36.88", _PAPER_TRANSFORMER, [36.88]),
     *(
         SetUp(f"MLP, no clamp, wd {wd:g}", _SMALL | {"wd": wd, "steps": 60_000})
         for wd in (1, 0.3, 0.1)
     ),
-    SetUp("the paper's transformer, no clamp", _PAPER_FREE),
+    SetUp("2606.13753's transformer, no clamp", _PAPER_FREE),
 ]
 
 _STUDIES = {

@@ -17,6 +17,7 @@ from normlab.study import Report, Runs, Study
 from normlab.tables import Row, cell
 
 _SEEDS = range(3)
+_EARLY_ACC = 0.9  # a second threshold, added when the transformer was seen to linger under 0.99
 
 
 class SetUp(NamedTuple):
@@ -84,6 +85,12 @@ def _by_norm(pairs: pd.DataFrame) -> pd.DataFrame:
         row |= own[["T", "T_base", "step_share"]].mean().to_dict()
         row |= own[["censored", "censored_base"]].any().to_dict()
         row["warned"] = own["warned"].sum(min_count=1)
+        for side in ("", "_base"):
+            logs = [log.rows for log in own[f"log{side}"]]
+            early = pd.Series([log["step"][log["test_acc"] >= _EARLY_ACC].min() for log in logs])
+            row[f"early{side}"] = early.mean(skipna=False)
+            row[f"best_acc{side}"] = pd.Series([log["test_acc"].max() for log in logs]).mean()
+            row[f"spiked{side}"] = sum(alarms.spikes(log)[1] for log in logs)
         rows.append(row | {"ratio": ratio, "bound": bound})
     return pd.DataFrame(rows)
 
@@ -103,6 +110,8 @@ def verdict(by_norm: pd.DataFrame) -> str:
         return "undecided"
     last = rows[-1]
     wall = f"; at {last.N:g} the baseline does not grok" if last.censored_base else ""
+    if not wall and last.N > level[-1]:
+        wall = f"; undecided at {last.N:g}"
     return f"no knee up to N = {level[-1]:g}{wall}"
 
 
@@ -128,8 +137,7 @@ def _report(set_ups: Sequence[SetUp], so_far: Runs) -> Report:
             "verdict": "incomplete" if is_due else verdict(by_norm),
         }
         is_known = len(by_norm) and not is_due
-        answer["largest ratio"] = cell(by_norm["ratio"].max() if is_known else None, ".2f")
-        answer["least step share"] = cell(by_norm["step_share"].min() if is_known else None, ".2f")
+        answer["least mean share"] = cell(by_norm["step_share"].min() if is_known else None, ".2f")
         answers.append(answer | {"the law's knee": cell(_predicted(set_up, pairs, so_far), ".1f")})
         every.append(pairs)
         by_norms.append(by_norm)
@@ -141,6 +149,9 @@ def _report(set_ups: Sequence[SetUp], so_far: Runs) -> Report:
         "cross-entropy, is from seed 0's baselines at the two lowest norms that grok.",
         answers,
         "## By norm",
+        f"The ratio at {_EARLY_ACC} reads both times at that test accuracy. The last two columns "
+        "give the studied runs, then their baselines, and count only spikes that cost training "
+        f"accuracy. {alarms.SPIKE_RULE}.",
         [_norm_row(row) for row in by_norm.itertuples()],
     ]
     table = pairs[["set_up", "N", "seed", "T", "censored", "T_base", "censored_base", "step_share"]]
@@ -160,24 +171,28 @@ def _norm_row(row: Any) -> Row:
         "ratio": ratio_cell(row.ratio, row.bound),
         "step share": cell(row.step_share, ".2f"),
         "seeds warned": cell(row.warned),
+        f"ratio at {_EARLY_ACC}": cell(row.early / (row.early_base or math.nan), ".2f"),
+        "best test_acc": f"{row.best_acc:.2f}, {row.best_acc_base:.2f}",
+        "seeds that spike": f"{row.spiked}, {row.spiked_base}",
     }
 
 
 def _figure(by_norm: pd.DataFrame) -> Figure:
-    """The slow-down against the step share, for each set-up that has both."""
-    figure, (ax,) = plot.panels(1, size=(7.0, 3.6))
-    groups = list(by_norm.dropna(subset=["step_share", "ratio"]).groupby("set_up", sort=False))
-    styles = zip(itertools.cycle(plot.PALETTE), itertools.cycle(plot.MARKERS[:-1]))
-    for (name, own), (colour, marker) in zip(groups, styles, strict=False):
-        style = {"color": colour, "fillstyle": "none", "label": plot.literal(name)}
-        ax.plot(own["step_share"], own["ratio"], marker, **style)
+    """For each set-up that climbs a ladder: the slow-down, and the step share, against the norm."""
+    figure, (left, right) = plot.panels(2, size=(3.8, 3.3))
+    ladders = [own for _, own in by_norm.groupby("set_up", sort=False) if len(own) > 1]
+    styles = zip(itertools.cycle(plot.PALETTE), itertools.cycle(plot.MARKERS))
+    for own, (colour, marker) in zip(ladders, styles, strict=False):
+        style = {"color": colour, "marker": marker, "fillstyle": "none"}
+        left.plot(own["N"], own["ratio"], label=plot.literal(own["set_up"].iloc[0]), **style)
+        right.plot(own["N"], own["step_share"], **style)
         for row in own[own["bound"] == "lower"].itertuples():
-            place = row.step_share, row.ratio
-            ax.annotate(
-                "or more", place, (-6, 0), textcoords="offset points", ha="right", va="center"
-            )
-    ax.axhline(knee.KNEE_RATIO, color=plot.GREY, linestyle=":", label="the knee's ratio")
-    ax.set(xlabel="mean step share before T", ylabel=f"slow-down, T / T(eps {BASELINE_EPS:g})")
-    ax.set(xlim=(0, 1.03), ylim=(0, None))
-    figure.legend(loc="outside right center")
+            left.annotate("≥", (row.N, row.ratio), (5, 0), textcoords="offset points", va="center")
+    left.axhline(knee.KNEE_RATIO, color=plot.GREY, linestyle=":", label="the knee's ratio")
+    left.set(ylabel=f"slow-down, T / T(eps {BASELINE_EPS:g})", ylim=(0, None))
+    right.set(ylabel="mean step share before T", ylim=(0, 1.05))
+    left.sharex(right)
+    for ax in (left, right):
+        ax.set_xlabel("clamped weight norm, N")
+    figure.legend(loc="outside lower center", ncols=3)
     return figure
