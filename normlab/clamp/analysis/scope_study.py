@@ -183,7 +183,7 @@ def _figure(by_norm: pd.DataFrame) -> Figure:
     ladders = [own for _, own in by_norm.groupby("set_up", sort=False) if len(own) > 1]
     styles = zip(itertools.cycle(plot.PALETTE), itertools.cycle(plot.MARKERS))
     for own, (colour, marker) in zip(ladders, styles, strict=False):
-        style = {"color": colour, "marker": marker, "fillstyle": "none"}
+        style: dict[str, Any] = {"color": colour, "marker": marker, "fillstyle": "none"}
         left.plot(own["N"], own["ratio"], label=plot.literal(own["set_up"].iloc[0]), **style)
         right.plot(own["N"], own["step_share"], **style)
         for row in own[own["bound"] == "lower"].itertuples():
