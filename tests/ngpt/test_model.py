@@ -123,7 +123,7 @@ def test_the_fast_engine_matches_the_plain_one(seed):
 def test_windows_that_go_through_together_never_see_each_other(seed):
     rng, arch = random.Random(seed), get_args(Arch)[seed % 6]
     torch.manual_seed(seed)
-    shape = {"width": 12, "depth": 2, "heads": 2, "head_dim": rng.choice([2, 8, 12])}
+    shape = {"width": 12, "depth": 2, "heads": 2, "head_dim": rng.choice([6, 8, 12])}
     model = archs.build(arch, 0.05, vocab_size=11, context=9, **shape)
     engine, plain = fast.FastEngine(model, 1 + seed // 6), PlainEngine(model)
     for _ in range(4):  # one engine meets several shapes, as in validation

@@ -11,7 +11,7 @@ import pytest
 from conftest import TINY, run_worker, wait_for
 
 from normlab import worker
-from normlab.ngpt import corpus
+from normlab.ngpt import datasets
 
 pytestmark = pytest.mark.xdist_group("slurm")  # one process, so one cluster
 
@@ -148,7 +148,12 @@ def test_another_cluster_is_refused(option, sbatch_calls, capsys):
 
 def test_the_novel_is_fetched_before_submitting(sbatch_calls, monkeypatch):
     submitted_by_then = []
-    monkeypatch.setattr(corpus, "novel", lambda _: submitted_by_then.append(sbatch_calls.exists()))
+
+    def novel(_):
+        submitted_by_then.append(sbatch_calls.exists())
+        return "It is a truth. " * 500
+
+    monkeypatch.setattr(datasets, "novel", novel)
     Path("queue").write_text("ngpt_train.py --seed {0..3}")
     assert worker.main(["queue", "--slurm"]) == 0
     assert set(submitted_by_then) == {False} and sbatch_calls.exists()
