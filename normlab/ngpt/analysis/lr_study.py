@@ -87,7 +87,7 @@ def _figure(runs: pd.DataFrame) -> Figure:
     for ax, arch in zip(axes, _ARCHS, strict=True):
         for (width, depth), colour in zip((*_SEARCHED, _LARGE), plot.PALETTE, strict=False):
             own = runs[(runs["arch"] == arch) & (runs["width"] == width) & (runs["depth"] == depth)]
-            ax.plot("lr", "loss", "-", data=own, color=colour)
+            ax.plot("lr", "loss", "-", data=own, color=colour, label="_")
             label = f"{width} x {depth}"
             ax.plot("lr", "loss", "o", data=own[~own["is_cut"]], color=colour, label=label)
             ax.plot("lr", "loss", "^", data=own[own["is_cut"]], color=colour, label="_")
