@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from normlab.fast import simd
+from normlab.fast.compiling import kernel
+from normlab.fast.matrices import matmul, padded, transpose
 
 
 @pytest.mark.kernels
@@ -15,9 +17,9 @@ from normlab.fast import simd
 def test_transpose_matches_numpy(seed):
     rng = np.random.default_rng(seed)
     m, n = rng.integers(1, 40, 2)
-    x, out = simd.padded(m + 1, n)[:m, :n], simd.padded(n + 1, m + 1)
+    x, out = padded(m + 1, n)[:m, :n], padded(n + 1, m + 1)
     x[:] = rng.standard_normal((m, n))
-    simd.transpose(x, out)
+    transpose(x, out)
     assert (out[:n, :m] == x.T).all() and np.count_nonzero(out) == m * n
 
 
@@ -27,10 +29,10 @@ def test_matmul_matches_numpy(seed):
     rng = np.random.default_rng(seed)
     m, k, n = rng.integers(2, 70, 3)
     a = rng.standard_normal((2 * m, 2 * k), dtype=np.float32)[::2, ::2]
-    b, out = simd.padded(k, n), simd.padded(m + 1, n)
+    b, out = padded(k, n), padded(m + 1, n)
     b[:, :n], out[:] = rng.standard_normal((k, n)), 1
     add = bool(seed % 2)
-    simd.matmul(a, b, out, add)
+    matmul(a, b, out, add)
     np.testing.assert_allclose(out[:m], a.astype(float) @ b + add, atol=2e-5)
     assert (out[m] == 1).all()
 
@@ -63,4 +65,4 @@ def test_the_kernels_hold_on_a_processor_without_avx():
 
 def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
     monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])
-    assert simd.kernel(lambda x: simd.lane_sum(simd.splat(x)))(1.0) == simd.LANES
+    assert kernel(lambda x: simd.lane_sum(simd.splat(x)))(1.0) == simd.LANES

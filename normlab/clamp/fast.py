@@ -16,7 +16,9 @@ from torch import Tensor
 from normlab.clamp.model import MLP, PlainEngine, Split
 from normlab.fast import simd
 from normlab.fast.check import check_gradients, fitting
-from normlab.fast.simd import LANES, Array, inline, kernel, load, matmul, padded, splat, store
+from normlab.fast.compiling import compile_kernels, inline, kernel
+from normlab.fast.matrices import matmul, padded, transpose
+from normlab.fast.simd import LANES, Array, load, splat, store
 
 Indices = NDArray[np.int64]
 
@@ -165,7 +167,7 @@ class FastEngine:
             logits=padded(_BLOCK, p),
         )
         self._buf.b_out[:] = -np.inf  # the classes that padding adds get probability 0
-        simd.compile_kernels(lambda: (self.logits(train.pairs[:1]), self.backward()))
+        compile_kernels(lambda: (self.logits(train.pairs[:1]), self.backward()))
 
     def _read_weights(self) -> None:
         weights, buf = self._weights, self._buf
@@ -174,7 +176,7 @@ class FastEngine:
         np.matmul(weights["emb.weight"], self._halves.swapaxes(1, 2), out=tables)
         tables[0] += weights["hidden.bias"]
         buf.w_out[:, :d_hid] = weights["out.weight"]
-        simd.transpose(buf.w_out, buf.w_out_t)
+        transpose(buf.w_out, buf.w_out_t)
         buf.b_out[0, :p] = weights["out.bias"]
 
     @np.errstate(all="ignore")  # the trainer reports a diverged run

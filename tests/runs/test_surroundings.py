@@ -17,13 +17,13 @@ from normlab.clamp import model as clamp_model
 from normlab.ngpt import model as ngpt_model
 
 KERNEL = """
-from normlab.fast import simd
+from normlab.fast import compiling
 
-@simd.kernel
+@compiling.kernel
 def double(x):
     return 2 * x
 
-simd.compile_kernels(lambda: print(double(21)))
+compiling.compile_kernels(lambda: print(double(21)))
 """
 
 

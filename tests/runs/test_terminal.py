@@ -14,7 +14,7 @@ from conftest import ROOT, TINY, TINY_NGPT, WORKER, stop_at, train_until, wait_f
 
 import clamp_gen
 import ngpt_train
-from normlab.fast import simd
+from normlab.fast.compiling import compile_kernels
 from normlab.ngpt.data import Data
 
 FOR_EVER = f"{TINY} --engine plain --stop_after never --steps 999999999"
@@ -67,7 +67,7 @@ def test_ctrl_c_is_heard_in_the_last_held_out_pass(monkeypatch):
 def test_ctrl_c_is_heard_while_waiting_for_the_compile_lock():
     waiting, release = threading.Event(), threading.Event()
     hold = threading.Thread(
-        target=simd.compile_kernels, args=[lambda: (waiting.set(), release.wait(60))]
+        target=compile_kernels, args=[lambda: (waiting.set(), release.wait(60))]
     )
     hold.start()
     waiting.wait()

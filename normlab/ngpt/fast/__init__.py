@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normlab.fast import simd
 from normlab.fast.check import check_gradients, fitting
+from normlab.fast.compiling import compile_kernels
+from normlab.fast.matrices import padded, transpose
 from normlab.fast.simd import Array
 from normlab.ngpt.fast import fold
 from normlab.ngpt.fast.dense_kernels import Matrix
@@ -20,18 +21,19 @@ from normlab.ngpt.fast.passes import Packing, Passes, Workspace, best_packing
 from normlab.ngpt.model import NGPT, Gain, PlainEngine
 
 
-def _padded(rows: int, columns: int) -> Array:
-    return simd.padded(rows, columns)[:, :columns]
+def _zeros(rows: int, columns: int) -> Array:
+    """Of this very shape, with room beyond each row for the kernels."""
+    return padded(rows, columns)[:, :columns]
 
 
 def _copy_in(weight: Array, matrix: Matrix) -> None:
     """`weight` may be a transposed view."""
     if weight.flags.c_contiguous:
         matrix.read[:] = weight
-        simd.transpose(matrix.read, matrix.write)
+        transpose(matrix.read, matrix.write)
     else:
         matrix.write[:] = weight.T
-        simd.transpose(matrix.write, matrix.read)
+        transpose(matrix.write, matrix.read)
 
 
 def _mean_grad(weight: Tensor, sums: Sequence[Matrix], tokens: int) -> Tensor:
@@ -41,7 +43,7 @@ def _mean_grad(weight: Tensor, sums: Sequence[Matrix], tokens: int) -> Tensor:
         total += other.grad
     if grad.is_contiguous():
         return torch.div(torch.from_numpy(total), tokens, out=grad)
-    simd.transpose(total, grad.numpy().T)
+    transpose(total, grad.numpy().T)
     return grad.div_(tokens)
 
 
@@ -51,12 +53,12 @@ class FastEngine:
     def __init__(self, model: NGPT, threads: int | None = None) -> None:
         self.model, self._thread_count = model, threads or torch.get_num_threads()
         self._shared = [
-            Matrix(_padded(*w.shape), _padded(*w.T.shape), _padded(*w.shape), w.requires_grad)
+            Matrix(_zeros(*w.shape), _zeros(*w.T.shape), _zeros(*w.shape), w.requires_grad)
             for w in fold.weights(copy.deepcopy(model).requires_grad_())  # frozen ones may thaw
         ]
         self._threads: dict[tuple[Packing, int], list[Passes]] = {}
         self._pool = ThreadPoolExecutor(self._thread_count)
-        simd.compile_kernels(lambda: self.backward(torch.zeros(1, 2, dtype=torch.long)))
+        compile_kernels(lambda: self.backward(torch.zeros(1, 2, dtype=torch.long)))
 
     @torch.no_grad()
     def loss(self, windows: Tensor) -> Tensor:
@@ -87,7 +89,7 @@ class FastEngine:
         layer: Any = self.model.layers[0]
         heads = layer.attention.heads, layer.attention.head_dim
         width, hidden = self.model.embedding.shape[1], layer.mlp.read.out_features
-        matrices = [one._replace(grad=_padded(*one.grad.shape)) for one in self._shared]
+        matrices = [one._replace(grad=_zeros(*one.grad.shape)) for one in self._shared]
         return Passes(matrices, Workspace(packing, width, *heads, hidden, fold.norms(self.model)))
 
     def _mean_loss(self, windows: Tensor, weights: list[Tensor], backward: bool) -> Tensor:

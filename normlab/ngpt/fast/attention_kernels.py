@@ -10,19 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from normlab.fast import simd
-from normlab.fast.simd import (
-    LANES,
-    ROOMY,
-    Array,
-    Vec,
-    fma,
-    inline,
-    item,
-    kernel,
-    load,
-    splat,
-    store,
-)
+from normlab.fast.compiling import inline, kernel
+from normlab.fast.matrices import padded
+from normlab.fast.simd import LANES, ROOMY, Array, Vec, fma, item, load, splat, store
 from normlab.fast.simd import vector_rows as rows
 from normlab.ngpt.fast.dense_kernels import Matrix
 
@@ -56,7 +46,7 @@ def scratch(head_dim: int, length: int, context: int) -> Scratch:
     features, tiles = -(-head_dim // 8) * 8, length // LANES
     sizes = [tiles * features] * 5 + [length * features // 8]
     sizes += [tiles, LANES, LANES, features, features]
-    arrays = [simd.padded(1, n * LANES)[0, : n * LANES].reshape(n, LANES) for n in sizes]
+    arrays = [padded(1, n * LANES)[0, : n * LANES].reshape(n, LANES) for n in sizes]
     places = np.arange(length, dtype=np.float32).reshape(tiles, LANES)
     return Scratch._make([*arrays, places, places - places % context])
 

@@ -7,7 +7,9 @@ has CHUNK tokens, so that what one product writes is still in cache for the next
 from typing import NamedTuple
 
 from normlab.fast import simd
-from normlab.fast.simd import LANES, Array, inline, kernel, load, matmul, store
+from normlab.fast.compiling import inline, kernel
+from normlab.fast.matrices import matmul, padded, transpose
+from normlab.fast.simd import LANES, Array, load, store
 
 CHUNK = 64
 
@@ -22,7 +24,7 @@ class Matrix(NamedTuple):
 
 
 def chunks(count: int, features: int) -> Array:
-    return simd.padded(count * features, CHUNK).reshape(count, features, CHUNK)
+    return padded(count * features, CHUNK).reshape(count, features, CHUNK)
 
 
 @kernel
@@ -34,7 +36,7 @@ def product(matrix: Array, x: Array, out: Array, add: bool) -> None:
 @inline
 def _add_to_grad(grad: Array, x: Array, h: Array, room: Array) -> None:
     """grad += x @ h.T, for one chunk. `room` is at least (CHUNK, width)."""
-    simd.transpose(h, room)
+    transpose(h, room)
     matmul(x, room, grad, True)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normlab.fast import simd
+from normlab.fast.matrices import padded
 from normlab.fast.simd import Array
 from normlab.ngpt.fast import attention_kernels, dense_kernels, pointwise_kernels
 from normlab.ngpt.fast.dense_kernels import CHUNK, Matrix, chunks
@@ -49,7 +49,7 @@ class Workspace:
         self.cos, self.sin = angles.cos().float().numpy(), angles.sin().float().numpy()
         self.minus_sin = -self.sin
         self.attention = attention_kernels.scratch(head_dim, count * CHUNK, context)
-        self.hidden, self.room = chunks(2, hidden), simd.padded(CHUNK, max(width, CHUNK))
+        self.hidden, self.room = chunks(2, hidden), padded(CHUNK, max(width, CHUNK))
         self.d_h, self.d_x, self.d_y = (chunks(count, width) for _ in range(3))
         self.d_mixed, self.d_qkv = chunks(count, self.inner), chunks(count, 3 * self.inner)
 
@@ -82,7 +82,7 @@ class _Attention:
         _check_shapes(matrices, (3 * inner, width), (inner, width), (1, inner))
         (self.read, self.write, self.scales), self.space = matrices, space
         self.qkv, self.mixed = chunks(count, 3 * inner), chunks(count, inner)
-        self.log_sums = simd.padded(space.heads, count * CHUNK)
+        self.log_sums = padded(space.heads, count * CHUNK)
         self.qk_norm = _Norm(space.norms.qk, count, space.head_dim, 2 * space.heads)
 
     def forward(self, x: Array, y: Array) -> None:
@@ -160,9 +160,9 @@ class _Update:
 
 def _in_chunks(tokens: Tensor, space: Workspace, padding: int) -> pointwise_kernels.Tokens:
     """Padding lies outside every window, so no real token attends to it."""
-    padded = np.full((space.count, CHUNK), padding)
-    padded.flat[: tokens.numel()] = tokens.numpy()
-    return padded
+    filled = np.full((space.count, CHUNK), padding)
+    filled.flat[: tokens.numel()] = tokens.numpy()
+    return filled
 
 
 class Passes:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normlab.fast import simd
-from normlab.fast.simd import LANES, Array, Vec, fma, inline, item, kernel, load, splat, store
+from normlab.fast.compiling import inline, kernel
+from normlab.fast.simd import LANES, Array, Vec, fma, item, load, splat, store
 from normlab.ngpt.fast.dense_kernels import CHUNK, Matrix
 
 Tokens = NDArray[np.int64]  # (chunk, token)
