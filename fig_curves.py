@@ -48,11 +48,8 @@ _PANELS = {
     ],
 }
 _IN_WORDS = {"test_acc": "test accuracy", "step_share": "step share"}
-_FROM_ZERO = (
-    "norm_total",
-    "lr",
-    "step_share",
-)  # or else a clamped norm's rounding would fill the panel
+# Their axes start at zero, or else a clamped norm's rounding would fill the panel.
+_FROM_ZERO = ("norm_total", "lr", "step_share")
 
 
 @dataclass(frozen=True)

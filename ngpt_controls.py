@@ -96,6 +96,12 @@ def _on_other_texts(shakespeare: Path | None) -> dict[str, study.Study]:
     }
 
 
+def _has_usual_text(base: Changes) -> bool:
+    if base.keys() & {"text", "dataset", "val_frac", "keep_boilerplate"}:
+        return False
+    return NGPTSettings().text_sha256 == datasets.NOVEL[False].sha256
+
+
 @dataclass(frozen=True)
 class Flags(study.Flags):
     """Run the control studies on nGPT, and report on them. Other flags go to ngpt_train.py."""
@@ -130,16 +136,15 @@ def main(argv: Argv = None) -> int:
     chosen = list(flags.studies)
     if "archs" in chosen:
         chosen.insert(0, "gpt_lr")
-    studies, others = dict(_STUDIES), _on_other_texts(flags.shakespeare)
-    names_a_text = base.keys() & {"text", "dataset", "val_frac", "keep_boilerplate"}
-    if not names_a_text and NGPTSettings().text_sha256 == datasets.NOVEL[False].sha256:
-        studies |= others
+    studies = dict(_STUDIES)
+    if _has_usual_text(base):
+        studies |= _on_other_texts(flags.shakespeare)
     else:
-        message = (
+        require(
+            "text" not in chosen and "yardstick" not in chosen,
             "`text` and `yardstick` choose their own texts, so leave out the text's flags and "
+            "any NORMLAB_CORPUS but the novel; give tiny shakespeare as --shakespeare",
         )
-        message += "any NORMLAB_CORPUS but the novel; give tiny shakespeare as --shakespeare"
-        require(others.keys().isdisjoint(chosen), message)
     require(
         "yardstick" not in chosen or flags.shakespeare or flags.report_only,
         f"`yardstick` needs --shakespeare with the file {datasets.SHAKESPEARE_SOURCE}",

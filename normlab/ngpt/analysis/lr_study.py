@@ -22,25 +22,20 @@ def study(question: str) -> Study:
     return Study(question, _needs, _report)
 
 
-def _run(arch: str, size: Size, lr: float) -> Changes:
-    return {"width": size[0], "depth": size[1], "arch": arch, "lr": lr}
-
-
-def _search(arch: str, size: Size, so_far: Runs) -> list[Changes]:
-    def best_of(tried: list[float]) -> float:
-        return rates.best(so_far.of(_run(arch, size, lr) for lr in tried))
-
-    return [_run(arch, size, lr) for lr in rates.bracketed(rates.FIVE, best_of)]
+def _run(arch: str, size: Size) -> Changes:
+    return {"width": size[0], "depth": size[1], "arch": arch}
 
 
 def _needs(so_far: Runs) -> list[Changes]:
-    runs = []
+    runs: list[Changes] = []
     for arch in _ARCHS:
-        searches = [_search(arch, size, so_far) for size in _SEARCHED]
-        runs += [run for search in searches for run in search]
-        lr = rates.predicted(*(rates.best(so_far.of(search)) for search in searches))
-        if not math.isnan(lr):
-            runs.append(_run(arch, _LARGE, lr))
+        best_rates = []
+        for size in _SEARCHED:
+            tried, best = reports.rate_search(_run(arch, size), rates.FIVE, so_far)
+            runs += tried
+            best_rates.append(best)
+        if not math.isnan(lr := rates.predicted(*best_rates)):
+            runs.append({**_run(arch, _LARGE), "lr": lr})
     return runs
 
 

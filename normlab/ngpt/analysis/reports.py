@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.lines import Line2D
 
 from normlab import plot
-from normlab.ngpt.analysis import estimates, figures, verdicts
+from normlab.ngpt.analysis import estimates, figures, rates, verdicts
 from normlab.ngpt.settings import Arch
 from normlab.runs.settings import MACHINE_FLAGS, spell
 from normlab.study import Changes, Report, Runs, Study
@@ -32,6 +32,21 @@ def study(
     """`runs` may depend on those so far. `report` gets a row for each, with its verdict."""
     needs = runs if callable(runs) else lambda _: runs
     return Study(question, needs, lambda so_far: report(judged(needs(so_far), so_far)))
+
+
+def rate_search(
+    run: Changes, start: Sequence[float], so_far: Runs, loss: str = "converged_loss"
+) -> tuple[list[Changes], float]:
+    """`run` at each rate that the search has come to, and the best rate: NaN until it ends."""
+
+    def at(tried: list[float]) -> list[Changes]:
+        return [{**run, "lr": lr} for lr in tried]
+
+    def best_of(tried: list[float]) -> float:
+        return rates.best(so_far.of(at(tried)), loss)
+
+    tried = rates.bracketed(start, best_of)
+    return at(tried), best_of(tried)
 
 
 def judged(wanted: Sequence[Changes], so_far: Runs) -> pd.DataFrame:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from normlab import plot
 from normlab.ngpt import datasets
-from normlab.ngpt.analysis import figures, rates, reports
+from normlab.ngpt.analysis import figures, reports
 from normlab.study import Changes, Report, Runs, Study
 from normlab.tables import Row, cell
 
@@ -69,17 +69,11 @@ def yardstick(question: str, shakespeare: Path | None) -> Study:
 
     def tuned(arch: str, so_far: Runs) -> list[Changes]:
         """Seed 0 at each rate, and then the other seeds at the best."""
-
-        def at(tried: list[float]) -> list[Changes]:
-            return [shared | {"arch": arch, "lr": lr} for lr in tried]
-
-        def best_of(tried: list[float]) -> float:
-            return rates.best(so_far.of(at(tried)), "heldout_loss")
-
-        tried = rates.bracketed(_FIRST_RATES[arch], best_of)
-        if math.isnan(lr := best_of(tried)):
-            return at(tried)
-        return [*at(tried), *(shared | {"arch": arch, "lr": lr, "seed": n} for n in _SEEDS)]
+        run = shared | {"arch": arch}
+        tried, lr = reports.rate_search(run, _FIRST_RATES[arch], so_far, "heldout_loss")
+        if math.isnan(lr):
+            return tried
+        return [*tried, *(run | {"lr": lr, "seed": seed} for seed in _SEEDS)]
 
     def needs(so_far: Runs) -> list[Changes]:
         untuned = [shared | {"seed": seed} for seed in _SEEDS]
