@@ -95,10 +95,10 @@ def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
         ax.plot([], [], marker, color=colour, markersize=4, label=plot.wrapped(name, 24))
     top = 1.08 * max([3, *pairs["ratio"]])
     ax.fill_between(
-        [left, knee.EARLY], knee.SLOWED, top, color=GREY, alpha=0.12, linewidth=0, zorder=0
+        [left, knee.EARLY], knee.EARLY_RATIO, top, color=GREY, alpha=0.12, linewidth=0, zorder=0
     )
     ax.fill_between(
-        [knee.LATE, right], 0, knee.UNHARMED, color=GREY, alpha=0.12, linewidth=0, zorder=0
+        [knee.LATE, right], 0, knee.LATE_RATIO, color=GREY, alpha=0.12, linewidth=0, zorder=0
     )
     ticks = [tick for tick in ax.get_xticks() if left <= tick <= latest]
     ax.set_xticks([*ticks, never], [*(f"{tick:g}" for tick in ticks), "never"])
@@ -106,7 +106,7 @@ def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
         xlim=(left, right),
         ylim=(0, top),
         title="all variants",
-        ylabel=f"slow-down, T / T({baseline:g})",
+        ylabel=f"ratio, T / T({baseline:g})",
     )
     ax.set_xlabel(f"crossing / T({baseline:g})")
     if len(pairs):

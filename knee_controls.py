@@ -85,8 +85,7 @@ _LONG = {"clamp": "total", "steps": 8_000, "stop_after": "never", "log_every": 1
 # Finer rows than the study `modulus` logs, which also keep these runs out of its pairs.
 _SMALL = {"p": 59, "log_every": 25, "stop_after": 0}
 _SHORT = _SMALL | {"steps": 8_000}
-# The ladders were placed after a few single runs. The budget was doubled, and StableMax given
-# N = 72, when 4,000 steps had left it and the transformer undecided.
+# The norms and the budget of 8,000 steps are post hoc: they were chosen after trial runs.
 _ELSEWHERE = [
     SetUp("MLP, AdamW", _SMALL, (50, 58, 72)),
     SetUp("MLP, atan2", _SMALL, (50, 58, 72), studied={"optimizer": "atan2"}),

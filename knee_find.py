@@ -34,7 +34,7 @@ from normlab.runs.settings import Unchosen
 from normlab.study import Report, Runs, Study
 from normlab.tables import Row, cell
 
-_CAP = 2  # a run stops at this many times its partner's T, which is enough to call it slowed
+_CAP = 2  # a run stops at this many times its baseline's T, which is enough to call it slowed
 _REACH = 2  # the search gives up at this many times the expected knee
 
 
@@ -145,7 +145,7 @@ class _Finder:
         clamped, free = self.set_up.runs(self._runs(so_far))
         pairs = self.set_up.pairs(self._runs(so_far))
         page: list[str | list[Row]] = [self._name(), self.predicted(so_far), self.measured(so_far)]
-        # A pilot has no partner, and would pass for an undecided norm.
+        # A pilot has no baseline, and would pass for an undecided norm.
         runs = pd.concat([clamped[clamped["N"].isin(pairs["N"])], free])
         if pairs.empty:
             tables = ("width_knees.csv", "width_knees_to_quote.csv", "width_dose_response.csv")

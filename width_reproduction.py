@@ -70,8 +70,8 @@ def _knee_row(original: Any, runs: pd.DataFrame, our_variant: pd.Series) -> Row:
     apart = abs(grid.index(found.norm) - grid.index(original.knee)) if found.norm in grid else None
     return {
         "variant": original.variant,
-        "original knee": original.knee,
-        "our knee": cell(found.norm),
+        "original grid knee": original.knee,
+        "our grid knee": cell(found.norm),
         "grid steps apart": cell(apart),
         "original last below": original.last_below,
         "our last below": cell(found.last_below),

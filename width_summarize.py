@@ -127,7 +127,7 @@ def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
     if pairs.empty:
         run = next(done.itertuples())
         if (runs["seed"] == run.seed).sum() > 1:
-            return [f"the partner of {run.tag} diverged, so try another seed"]
+            return [f"the baseline of {run.tag} diverged, so try another seed"]
         return [
             f"queue {queue_line(run, flags.baseline_eps if run.eps == flags.eps else flags.eps)}"
         ]
@@ -176,8 +176,8 @@ def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flag
         "## Timing",
         f"The crossing is the eps {eps} run's first logged step with `grad_rms` < "
         f"{flags.eps / 10:g}. The original study's timing rule expects a ratio of at least "
-        f"{knee.SLOWED:g} when it comes by {knee.EARLY} x T({baseline}), and of at most "
-        f"{knee.UNHARMED} when it comes after {knee.LATE} x, or never. It holds for "
+        f"{knee.EARLY_RATIO:g} when it comes by {knee.EARLY} x T({baseline}), and of at most "
+        f"{knee.LATE_RATIO} when it comes after {knee.LATE} x, or never. It holds for "
         f"{(timing['rule'] == 'holds').sum()} of the {timing['rule'].notna().sum()} pairs "
         "that can be scored.",
         tables.render(map(sweep_tables.timing_row, timing.itertuples())),

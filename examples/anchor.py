@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import ngpt_train
-from normlab import NGPT, NGPTSettings, command, parse_flags, read_runs
+from normlab import NGPT, NGPTSettings, command, parse_flags, read_runs, require
 
 SHOWN = ["alignment", "alignment_elsewhere", "val_loss", "val_loss_removed"]
 SHOWN += ["loss_after_concept", "loss_after_concept_removed"]
@@ -70,10 +70,9 @@ def train(settings: Settings) -> int:
 @command
 def main(argv: list[str] | None = None) -> int:
     anchored = parse_flags(Settings, argv)
-    if not 0 <= anchored.at_depth <= anchored.depth:
-        sys.exit(f"error: --at_depth must be from 0 to --depth, which is {anchored.depth}")
-    if not set(anchored.concept) & set(anchored.characters):
-        sys.exit("error: the text has none of the characters of --concept")
+    require(0 <= anchored.at_depth <= anchored.depth, "--at_depth must be from 0 to --depth")
+    is_in_text = set(anchored.concept) & set(anchored.characters)
+    require(is_in_text, "the text has none of the characters of --concept")
     plain = replace(anchored, weight=0.0, force=False)
     if status := train(anchored) or train(plain):  # 75, if another process has one of them
         return status

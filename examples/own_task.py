@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 import clamp_gen
-from normlab import ClampSettings, command, parse_flags
+from normlab import ClampSettings, command, parse_flags, require
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +25,7 @@ class Settings(ClampSettings):
 @command
 def main(argv: list[str] | None = None) -> int:
     settings = parse_flags(Settings, argv)
-    if settings.power < 0:
-        sys.exit("error: --power must be 0 or more")
+    require(settings.power >= 0, "--power must be 0 or more")
     # Python's own integers, since a tensor's would overflow.
     powers = torch.tensor([pow(a, settings.power, settings.p) for a in range(settings.p)])
     return clamp_gen.train(settings, task=lambda a, b: powers[a] + b)

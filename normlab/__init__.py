@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from normlab.adam import step_share, watch_eps
     from normlab.clamp.model import MLP
     from normlab.clamp.settings import ClampSettings
-    from normlab.cli import command, parse_flags
+    from normlab.cli import command, parse_flags, require
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
     from normlab.reader import read_logs, read_runs
@@ -27,6 +27,7 @@ __all__ = [
     "parse_flags",
     "read_logs",
     "read_runs",
+    "require",
     "step_share",
     "watch_eps",
 ]
@@ -37,6 +38,7 @@ _MODULES = {
     "ClampSettings": "clamp.settings",
     "command": "cli",
     "parse_flags": "cli",
+    "require": "cli",
     "step_share": "adam",
     "watch_eps": "adam",
     "NGPT": "ngpt.model",

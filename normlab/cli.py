@@ -38,6 +38,7 @@ class UserError(Exception):
 
 
 def require(condition: object, message: str) -> None:
+    """Refuse bad input: a `command` prints the message, and exits 2."""
     if not condition:
         raise UserError(message)
 

@@ -1,5 +1,6 @@
 """The one way from folders of logs to data frames: a row per run, or a row per logged step."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import fields
@@ -13,12 +14,11 @@ from normlab.clamp.analysis import measures as clamp_measures
 from normlab.clamp.settings import ClampSettings
 from normlab.cli import UserError, require
 from normlab.ngpt.analysis import verdicts
-from normlab.ngpt.settings import NGPTSettings
-from normlab.runs.files import Record
+from normlab.ngpt.settings import TEXT_FLAGS, NGPTSettings
 from normlab.runs.logs import Log, scan
 
 _KINDS = {kind.experiment: kind for kind in (ClampSettings, NGPTSettings)}
-_NOT_RECORDED = {"log_dir", "force", "text", "encoding"}
+_NOT_RECORDED = {"log_dir", "force", *TEXT_FLAGS}
 _LEADING = ["tag", "folder", "experiment", "script", "status", "log", "config"]
 _OUTCOMES = {"T": np.nan, "censored": False, "converged_loss": np.nan, "last_step": np.nan}
 
@@ -61,15 +61,11 @@ def settings_of(log: Log) -> dict[str, Any]:
     """Every setting, and the recipe. An older clamp log has them only in its name."""
     if not log.record:
         return clamp_measures.settings_in_tag(log.path.stem)
-    return _recorded_settings(log.record)
-
-
-def _recorded_settings(record: Record) -> dict[str, Any]:
-    """A record that is older than a flag lacks it, and means its default."""
-    kind = _KINDS.get(record["experiment"])
+    # A record that is older than a flag lacks it, and means its default.
+    kind = _KINDS.get(log.record["experiment"])
     flags = fields(kind) if kind else ()
     defaults = {flag.name: flag.default for flag in flags if flag.name not in _NOT_RECORDED}
-    return defaults | record["config"] | {"recipe": record["recipe"]}
+    return defaults | log.record["config"] | {"recipe": log.record["recipe"]}
 
 
 def _row(log: Log, script_defaults: dict[str, Any]) -> dict[str, Any]:
@@ -109,7 +105,9 @@ def read_logs(*folders: str | Path) -> pd.DataFrame:
     require(logs, "; ".join(["no readable logs", *unreadable.values()]))
     frames = []
     for log in logs:
-        config = _recorded_settings(log.record) if log.record else {}
+        config = {}
+        with contextlib.suppress(UserError):  # a renamed log with no record still has rows
+            config = settings_of(log)
         about = {"tag": log.path.stem, "folder": str(log.path.parent), "status": log.state} | config
         # A logged value wins over a setting of the same name, such as a scheduled lr.
         more = {

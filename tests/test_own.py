@@ -177,6 +177,19 @@ def test_an_example_is_short_has_help_and_uses_public_names(name, most_lines, ca
     assert "--seed" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("own_task.py", "--power -1"),
+        ("anchor.py", f"{TINY_NGPT} --at_depth 9"),
+        ("anchor.py", f"{TINY_NGPT} --concept Z"),
+    ],
+)
+def test_bad_input_to_an_example_does_not_pass_for_a_diverged_run(name, flags, capsys):
+    assert example(name)(flags.split()) == 2
+    assert flags.split()[-2] in capsys.readouterr().err
+
+
 def test_the_own_task_groks_on_the_fast_engine():
     flags = "--p 41 --train_frac 0.8 --lr 0.003 --clamp total --norm 45"
     assert example("own_task.py")(f"{flags} --power 3 --steps 3000".split()) == 0

@@ -62,6 +62,7 @@ def test_the_public_names_keep_their_arguments():
         "read_runs": "folders",
         "parse_flags": "kind argv",
         "command": "main",
+        "require": "condition message",
         "step_share": "optimizer",
         "watch_eps": "optimizer every",
     }

@@ -31,7 +31,7 @@ _LIMITS = {
     "steps_per_epoch": (1, 10**7),
     "seed": (0, 2**32 - 1),
 }
-_TEXT_FLAGS = ("text", "dataset", "encoding")  # the hash of the text stands for these
+TEXT_FLAGS = ("text", "dataset", "encoding")  # the hash of the text stands for these
 _MOST_PARAMETERS = 2 * 10**9
 _MOST_ACTIVATIONS = 5 * 10**10
 
@@ -190,11 +190,11 @@ class NGPTSettings:
             if self.text_sha256 == corpus.NOVEL_SHA256[False]
             else f"_text{self.text_sha256[:12]}"
         )
-        return make_tag(prefix, self, leave_out=["width", "depth", "seed", *_TEXT_FLAGS]) + text
+        return make_tag(prefix, self, leave_out=["width", "depth", "seed", *TEXT_FLAGS]) + text
 
     def config(self) -> dict[str, Any]:
         """The settings as the record holds them."""
-        flags = {name: v for name, v in stored_flags(self).items() if name not in _TEXT_FLAGS}
+        flags = {name: v for name, v in stored_flags(self).items() if name not in TEXT_FLAGS}
         return flags | {"text_sha256": self.text_sha256}
 
     def extends(self, record: dict[str, Any]) -> bool:

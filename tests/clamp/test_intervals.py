@@ -168,7 +168,7 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
         assert knee - 3 < row.seed2_low < knee < row.seed2_high <= row.seed2_low + 3
         assert row.knee_low < knee < row.knee_high
     slowed = pd.concat(map(pd.read_csv, Path("logs/knee_controls/temp").glob("total*wd0.csv")))
-    assert slowed["step"].max() == 3000  # three times its partner's T
+    assert slowed["step"].max() == 3000  # three times its baseline's T
     protocol = Path("results/knee_controls/protocol/table.md").read_text()
     assert (protocol.count("yes |"), protocol.count("no |")) == (1, 8)  # T is 1000 throughout
 

@@ -201,6 +201,9 @@ def test_older_logs_without_records_are_pooled():
     ):
         assert words in markdown
     assert fig_width_knee.main([]) == fig_curves.main([str(baseline)]) == 0
+    Path("logs/renamed.csv").write_text("step,test_acc\n0,0\n")
+    eps = read_logs("logs").groupby("tag")["eps"].first()
+    assert eps[baseline.stem] == 1e-16 and eps.isna().tolist() == [True, False, False]
 
 
 def test_read_logs_gives_rows_with_their_settings(sweep):

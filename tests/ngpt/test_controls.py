@@ -11,7 +11,7 @@ from conftest import SQUARES
 from scipy import stats
 
 import ngpt_controls
-from normlab import worker
+from normlab import read_runs, worker
 from normlab.cli import parse_each_flag
 from normlab.ngpt import corpus, datasets
 from normlab.ngpt.analysis import estimates, reports, verdicts
@@ -96,6 +96,10 @@ def test_the_studies_on_other_texts_report_without_them(monkeypatch, capsys):
     gpt = pd.read_csv("results/ngpt_controls.csv").query("arch == 'gpt'")
     assert gpt.groupby("lr")["seed"].count().to_dict() == {0.001: 1, 0.003: 3, 0.01: 1}
     assert "-0.545" in Path("results/ngpt_controls/yardstick/table.md").read_text()  # 1.335 - 1.88
+    # A default filled in for these would claim that the runs were on the novel.
+    runs = read_runs("logs/ngpt_controls/yardstick")
+    assert {"text", "dataset", "encoding"}.isdisjoint(runs.columns)
+    assert (runs["text_sha256"] == known.sha256).all()
 
 
 def test_a_new_study_may_vary_any_setting(monkeypatch):

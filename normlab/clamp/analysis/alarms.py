@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from normlab.clamp.analysis import claims, intervals, knee
+from normlab.clamp.analysis.sweep_tables import time_cell
 from normlab.runs.logs import Log
 from normlab.tables import Row, cell
 
@@ -67,7 +68,8 @@ def late_section(runs: pd.DataFrame) -> list[str | list[Row]]:
     rows = []
     for (norm, eps), own in runs[runs["status"] == "finished"].groupby(["norm", "eps"]):
         row = spike_row(f"N = {norm:g}, eps {eps:g}", own["log"])
-        row["T"] = ", ".join(cell(step, ".0f") for step in own["T"])
+        steps = own["T"].mask(own["censored"], own["last_step"])
+        row["T"] = ", ".join(map(time_cell, steps, own["censored"]))
         row["warned at"] = ", ".join(cell(alarm_step(log.rows), ".0f") for log in own["log"])
         late = [run.log.rows[run.log.rows["step"] >= run.T] for run in own.itertuples()]
         row["least test_acc after T"] = cell(pd.concat(late)["test_acc"].min(), ".2f")
@@ -102,7 +104,7 @@ def _alarm_rows(pairs: pd.DataFrame) -> list[Row]:
         f"ratio {knee.KNEE_RATIO} or more": pairs[pairs["is_slowed"]],
         f"ratio between 1.1 and {knee.KNEE_RATIO}": pairs[~pairs["is_slowed"] & ~harmless],
         "ratio up to 1.1": pairs[harmless],
-        "their partners at eps 1e-16": pairs.assign(log=pairs["log_base"], T=pairs["T_base"]),
+        "their baselines at eps 1e-16": pairs.assign(log=pairs["log_base"], T=pairs["T_base"]),
     }
     rows: list[Row] = []
     for name, runs in groups.items():

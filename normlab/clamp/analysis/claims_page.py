@@ -31,9 +31,9 @@ runs have no weight decay, so each other wd repeats ref's knee beside a new W_c.
 ## The timing rule, and the least gradient
 
 Near is within {near} norm units of the condition's knee; conditions with no knee stand apart.
-The rule expects a ratio of at least {knee.SLOWED:g} or at most {knee.UNHARMED}, so it breaks on
-any ratio between; `right side` asks only for the right side of {knee.KNEE_RATIO}. The last two
-columns give the chance that a slowed run has an earlier crossing / T, or a smaller least
+The rule expects a ratio of at least {knee.EARLY_RATIO:g} or at most {knee.LATE_RATIO}, so it
+breaks on any ratio between; `right side` asks only for the right side of {knee.KNEE_RATIO}. The
+last two columns give the chance that a slowed run has an earlier crossing / T, or a smaller least
 `grad_rms` / eps, than one that is not slowed: 0.5 is no use, and 1 tells them apart.
 
 {timing}

@@ -40,9 +40,8 @@ class Condition:
     highest: float = math.inf  # the largest norm to try
     seeds: int = 3
     width: float = 3  # of a seed's bracket, in norm units
-    cap: float = (
-        3  # a bracket needs only a bound, so a run stops at this many times its partner's T
-    )
+    # A bracket needs only a bound, so a run stops at this many times its baseline's T.
+    cap: float = 3
     guess: float = math.nan  # where the search starts, if not at W_c
     make: Callable[..., ClampSettings] = ClampSettings
 

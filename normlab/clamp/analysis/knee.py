@@ -21,7 +21,7 @@ class Knee:
 
 
 def pair_runs(runs: pd.DataFrame, eps: float, baseline_eps: float) -> pd.DataFrame:
-    """Each run at `eps` that has a partner at `baseline_eps`, whose columns end in `_base`."""
+    """Each run at `eps` that has a baseline at `baseline_eps`, whose columns end in `_base`."""
     studied, baseline = (runs[at_eps(runs, value)] for value in (eps, baseline_eps))
     return studied.merge(baseline, on=["variant", "N", "seed"], suffixes=("", "_base"))
 
@@ -98,7 +98,7 @@ def seed_means(runs: pd.DataFrame) -> dict[str, float]:
 
 
 def timing(runs: pd.DataFrame, eps: float, baseline_eps: float) -> pd.DataFrame:
-    """Per pair of runs: the slow-down, when the gradient crossed, and the timing rule's score."""
+    """Per pair of runs: the ratio, when the gradient crossed, and the timing rule's score."""
     pairs = pair_runs(runs, eps, baseline_eps)
     bounds = [ratio_of(pairs.iloc[[n]]) for n in range(len(pairs))]
     pairs = pairs.assign(
@@ -111,7 +111,7 @@ def timing(runs: pd.DataFrame, eps: float, baseline_eps: float) -> pd.DataFrame:
 
 
 EARLY, LATE = 1.05, 1.1  # of crossing / baseline T
-SLOWED, UNHARMED = 2.0, 1.4  # of the ratio
+EARLY_RATIO, LATE_RATIO = 2.0, 1.4  # the least and the most that the timing rule expects
 
 
 def _score(pair: Any) -> str | None:
@@ -119,9 +119,9 @@ def _score(pair: Any) -> str | None:
     # A run that was cut short without crossing may yet cross early.
     never = pd.isna(pair.step_grad_cross) and not pair.censored
     if pair.lateness <= EARLY:
-        threshold, slow_expected = SLOWED, True
+        threshold, slow_expected = EARLY_RATIO, True
     elif pair.logged and (never or (pair.lateness > LATE and not pair.censored_base)):
-        threshold, slow_expected = np.nextafter(UNHARMED, np.inf), False
+        threshold, slow_expected = np.nextafter(LATE_RATIO, np.inf), False
     else:
         return None
     slow = known_at_least(pair.ratio, pair.bound, threshold)

@@ -24,6 +24,7 @@ _AFTERTHOUGHTS = {
     "first_pilot": "the law, from the first pilot alone",
     "rough": "the guess from p and temp that places that pilot",
     "hindsight": "the median of these knees, as a constant",
+    "plain_wc": "W_c(0.5) itself",
 }
 
 
@@ -82,7 +83,8 @@ def _report(conditions: Sequence[Condition], long_runs: Sequence[Changes], so_fa
     measured = pd.DataFrame(_measured(condition, runs) for condition in conditions)
     table = predictions.merge(measured, on="condition")
     table["hindsight"] = table["knee_mean"].median()
-    for name in [*_PREDICTORS, "first_pilot", "rough", "hindsight"]:
+    table["plain_wc"] = table["wc"] / _KNEE_OVER_WC
+    for name in [*_PREDICTORS, *_AFTERTHOUGHTS]:
         table[f"{name}_error"] = table[name].astype(float) / table["knee_mean"] - 1
     is_complete = not any(one.pilots(runs) or one.next_runs(runs) for one in conditions)
     pairs = pd.concat([condition.pairs(runs) for condition in conditions], ignore_index=True)

@@ -82,7 +82,7 @@ def _knee_row(summary: Any) -> Row:
 def _knee_figure(
     summaries: pd.DataFrame, conditions: Sequence[Condition], runs: pd.DataFrame
 ) -> Figure:
-    """Each pair's slow-down, and each condition's knee beside its W_c."""
+    """Each pair's ratio, and each condition's knee beside its W_c."""
     figure, (left, right) = plot.panels(2, size=(4.2, 3.4))
     left.axhline(knee.KNEE_RATIO, color=plot.GREY, linestyle=":")
     # Conditions that differ only in their free runs share one knee, which is drawn once.
@@ -99,7 +99,7 @@ def _knee_figure(
             some = own[own["bound"] == bound]
             left.plot(some["N"], some["ratio"], marker, color=colour, markersize=3.5)
     left.plot([], [], "^", color=plot.GREY, markersize=4, label="a lower bound")
-    left.set(xlabel="clamped weight norm, N", ylabel="slow-down, T / T(eps 1e-16), by seed")
+    left.set(xlabel="clamped weight norm, N", ylabel="ratio, T / T(eps 1e-16), by seed")
 
     for places in sharing.values():
         summary = summaries.iloc[places[0]]
@@ -141,7 +141,7 @@ def _arm_row(name: str, runs: pd.DataFrame) -> Row:
     """From one arm's runs, a row per seed."""
     times = [time_cell(run.T, run.censored == 1) for run in runs.itertuples()]
     row: Row = {"arm": name, "T by seed": ", ".join(times), "median T": _median_cell(runs)}
-    median, low, high = runs.iloc[0][["published", "published_low", "published_high"]]
+    median, low, high = runs.iloc[0][_PUBLISHED]
     if pd.notna(median):
         known = row["median T"] != "-"
         inside = low <= runs["T"].median() <= high and ">" not in str(row["median T"])

@@ -178,7 +178,7 @@ def _norm_row(row: Any) -> Row:
 
 
 def _figure(by_norm: pd.DataFrame) -> Figure:
-    """For each set-up that climbs a ladder: the slow-down, and the step share, against the norm."""
+    """For each set-up that climbs a ladder: the ratio, and the step share, against the norm."""
     figure, (left, right) = plot.panels(2, size=(3.8, 3.3))
     ladders = [own for _, own in by_norm.groupby("set_up", sort=False) if len(own) > 1]
     styles = zip(itertools.cycle(plot.PALETTE), itertools.cycle(plot.MARKERS))
@@ -189,7 +189,7 @@ def _figure(by_norm: pd.DataFrame) -> Figure:
         for row in own[own["bound"] == "lower"].itertuples():
             left.annotate("≥", (row.N, row.ratio), (5, 0), textcoords="offset points", va="center")
     left.axhline(knee.KNEE_RATIO, color=plot.GREY, linestyle=":", label="the knee's ratio")
-    left.set(ylabel=f"slow-down, T / T(eps {BASELINE_EPS:g})", ylim=(0, None))
+    left.set(ylabel=f"ratio, T / T(eps {BASELINE_EPS:g})", ylim=(0, None))
     right.set(ylabel="mean step share before T", ylim=(0, 1.05))
     left.sharex(right)
     for ax in (left, right):

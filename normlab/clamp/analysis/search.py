@@ -33,7 +33,7 @@ class Search:
     seeds: int = 5
     width: float = 1  # of a finished bracket, in norm units
     highest: float = math.inf
-    cap: float | None = None  # a run at `eps` waits for its partner, and gets this many times its T
+    cap: float | None = None  # a run at `eps` waits for its baseline, and gets this times its T
     prediction: float = math.nan  # of the knee
 
     def next_runs(self, clamped: pd.DataFrame, free: pd.DataFrame) -> list[Changes]:
