@@ -39,9 +39,16 @@ demo: install
 	./width_worker.sh demo/queue.txt --log_dir demo/logs
 	$(BIN)/python width_summarize.py --log_dir demo/logs --out_dir demo
 	$(BIN)/python fig_width_knee.py --out_dir demo
+	$(BIN)/python fig_curves.py demo/logs/total88_lr0.001_T1_seed0_wd0.csv \
+		demo/logs/total88_lr0.001_T1_seed0_wd0_eps1e-16.csv \
+		--labels 'eps 1e-8, the default' 'eps 1e-16' --columns test_acc step_share --out_dir demo
 	$(BIN)/python ngpt_train.py --width 32 --depth 2 --context 64 --epochs 60 --log_dir demo/ngpt
 	$(BIN)/python ngpt_sample.py demo/ngpt/ngpt_w32_d2_seed0_context64_epochs60.weights.pt \
 		--prompt 'It is a truth' --temperature 0.7 --length 200
+	@printf '%s\n' '' 'That sample is from a very small model, trained for a few seconds. For grokking, open' \
+		'  demo/fig_curves.png      two runs held at a norm of 88, which differ only in eps;' \
+		'  demo/fig_width_knee.png  the time to grok at norms 82 and 88, with either eps.' \
+		'One seed at two norms only brackets the knee. docs/clamp.md defines the terms of the tables.'
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup

@@ -2,7 +2,7 @@
 
     python clamp_gen.py --clamp total --norm 88 --eps 1e-16
 
-Writes logs/TAG.csv and its record, logs/TAG.json. Stop it at any time; the same command goes on.
+Writes logs/TAG.csv and its record, logs/TAG.json. Stop it at any time; the same command resumes.
 """
 
 import normlab.startup

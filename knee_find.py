@@ -3,7 +3,7 @@
     python knee_find.py --p 59 --train_frac 0.7
     python knee_find.py --trainer examples/own_task.py --power 3 --predict_only
 
-Any flag of the trainer is passed on to every run. Stop it at any time; the same command goes on.
+Any flag of the trainer is passed on to every run. Stop it at any time; the same command resumes.
 It writes knee.md, width_knees_to_quote.csv and fig_width_knee.
 """
 

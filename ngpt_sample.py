@@ -29,7 +29,7 @@ class Flags:
 
     weights: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="WEIGHTS")]
     """A run's TAG.weights.pt."""
-    prompt: str = "\n"
+    prompt: Annotated[str, tyro.conf.arg(help_behavior_hint="(default: a new line)")] = "\n"
     """The text to continue. Of a long one, the model sees the last context's worth."""
     length: int = 400
     """Characters to add."""

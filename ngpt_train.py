@@ -3,7 +3,7 @@
     python ngpt_train.py --width 32 --depth 4 --log_dir mine
 
 Writes mine/TAG.csv, its record TAG.json, and the final TAG.weights.pt. Stop it at any time;
-the same command goes on.
+the same command resumes it.
 """
 
 import normlab.startup
@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from normlab.cli import Argv, command, parse_flags, require
-from normlab.ngpt.corpus import NOVEL_SHA256
+from normlab.ngpt.corpus import NOVEL_SHA256, folder_notes
 from normlab.ngpt.data import Data
 from normlab.ngpt.diagnostics import gains, mean_loss, overfitting_note, turning_angles
 from normlab.ngpt.fast import checked_engine
@@ -59,10 +59,17 @@ def _learning_rate(settings: NGPTSettings, step: int) -> float:
     return low + (settings.lr - low) * share
 
 
-def _train(settings: NGPTSettings, run: Run, own: _Own) -> None:
-    data = Data(settings.read_text(), settings.context, settings.val_frac)
+def _describe_text(settings: NGPTSettings) -> None:
     if settings.text_sha256 not in NOVEL_SHA256.values():
         print(f"training on {settings.text_name}, which is not the default text")
+    if settings.text and settings.text.is_dir():
+        how = settings.encoding, settings.keep_boilerplate, settings.val_frac
+        print(*folder_notes(settings.text, *how), sep="\n")
+
+
+def _train(settings: NGPTSettings, run: Run, own: _Own) -> None:
+    data = Data(settings.read_text(), settings.context, settings.val_frac)
+    _describe_text(settings)
     validation = data.validation_windows()
     torch.manual_seed(settings.seed)
     model = own.model() if own.model else build_model(data.vocabulary, settings.config())

@@ -1,12 +1,14 @@
 """Is Adam's eps slowing your run? This file needs only torch, so you can copy it anywhere.
 
-    watch_eps(optimizer)  # before your training loop
+    watch_eps(optimizer)  # once, before your training loop
 
 Adam's step is lr m / (sqrt(v) + eps). Once gradients sink toward eps, the step sinks with them.
 """
 
+import inspect
 import math
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 LOW_SHARE = 0.5
 LOW_CHECKS = 3  # in a row, so that a brief dip is no alarm
+_WATCHED = weakref.WeakKeyDictionary[torch.optim.Optimizer, RemovableHandle]()
 
 
 @torch.no_grad()
@@ -41,11 +44,15 @@ def step_share(optimizer: torch.optim.Optimizer) -> float:
 def watch_eps(optimizer: torch.optim.Optimizer, every: int = 100) -> RemovableHandle:
     """Warn once if `step_share` is low three times in a row, looking at it every so many steps.
 
-    No update changes. Call `remove` on the result to stop watching.
+    No update changes. Call `remove` on the result to stop watching. Until then, a second call for
+    the same optimiser adds nothing.
     """
     _check_is_adam(optimizer)
     if every < 1:
         raise ValueError(f"`every` must be at least 1, not {every}")
+    earlier = _WATCHED.get(optimizer)
+    if earlier and earlier.id in (earlier.hooks_dict_ref() or ()):
+        return earlier
     steps = low_checks = 0
 
     def after_step(*_: object) -> None:
@@ -57,13 +64,18 @@ def watch_eps(optimizer: torch.optim.Optimizer, every: int = 100) -> RemovableHa
         low_checks = low_checks + 1 if share < LOW_SHARE else 0
         if low_checks == LOW_CHECKS:
             eps = max(group["eps"] for group in optimizer.param_groups)
-            warnings.warn(
+            # Unlike `warn`, this does not hide a repeat of an earlier run's message.
+            caller = inspect.stack(context=0)[2]
+            warnings.warn_explicit(
                 f"Adam's eps of {eps:g} is shrinking its steps: after {steps} of them, the step "
                 f"share is {share:.2g}. If you are still waiting for progress, try a smaller eps.",
-                stacklevel=3,
+                UserWarning,
+                caller.filename,
+                caller.lineno,
             )
 
-    return optimizer.register_step_post_hook(after_step)
+    _WATCHED[optimizer] = optimizer.register_step_post_hook(after_step)
+    return _WATCHED[optimizer]
 
 
 def is_adam(optimizer: torch.optim.Optimizer) -> bool:

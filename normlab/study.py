@@ -79,13 +79,15 @@ class Runner:
         known = names and set(names) <= set(self.studies)
         require(known, f"--studies takes one or more of {', '.join(self.studies)}")
         studies = {name: self.studies[name] for name in names}
-        runs, status, tried = self._read(), 0, None
+        runs, status, tried, rounds = self._read(), 0, None, 0
         if self.flags.dry_run:
             for planned in self._plan(studies, runs, ended_too=self.lists_ended_runs):
                 print(worker.queue_line(planned))
             return 0
         # The same runs twice over are runs that fail.
         while not self.flags.report_only and (due := self._plan(studies, runs)) not in ([], tried):
+            rounds += 1
+            print(f"round {rounds} of training; a search takes several", file=sys.stderr)
             longest_first = sorted(due, key=lambda planned: -planned.settings.work)
             status = max(status, worker.train(longest_first, self.flags.jobs, self.flags.gpus))
             if status > 1:  # a failed run is shown as such; an interrupt just stops
@@ -157,7 +159,8 @@ class Runner:
             tables.provenance(self.script, report.runs["folder"].dropna()) + note,
         ]
         page += [part if isinstance(part, str) else tables.render(part) for part in report.page]
-        tables.write_page(out_dir / f"{report.page_name}.md", page)
+        page_path = out_dir / f"{report.page_name}.md"
+        tables.write_page(page_path, page)
         for stem, table in report.csv.items():
             tables.write_csv(out_dir / f"{stem}.csv", table)
 
@@ -167,6 +170,7 @@ class Runner:
             if isinstance(part, list):
                 print(tables.render(part, self.flags.table_format), end="\n\n", flush=True)
         with contextlib.redirect_stdout(sys.stderr):
+            print(f"wrote {page_path}")
             for stem, figure in report.figures.items():
                 plot.save(figure, out_dir, stem, self.flags.format)
 

@@ -124,7 +124,10 @@ def _survey(queue: Path, flags: Flags) -> int:
     pending = [job for job, state in states if state in ("new", "unfinished")]
     count = Counter(state for _, state in states)
     done = count["finished"] + count["diverged"]
-    summary = progress(done, count["running"], len(pending), seconds, len(_slots(flags)))
+    unknown = sum(job.settings is None for job in pending)
+    summary = progress(done, count["running"], len(pending) - unknown, seconds, len(_slots(flags)))
+    if unknown:
+        summary += f"; {unknown} known only to their scripts"
     options = _sbatch_options(flags)
     gpu = slurm.asks_for_gpu(options) if flags.slurm else bool(flags.gpus)
     if flags.status:

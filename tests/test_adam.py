@@ -89,6 +89,25 @@ def test_the_alarm_warns_once_and_changes_no_update(gradients, warns_at):
         assert caught[0].filename == __file__
 
 
+def test_each_optimiser_is_warned_of_once_however_often_it_is_watched():
+    def stall(optimizer):
+        for _ in range(9):
+            handle = watch_eps(optimizer, every=1)
+            optimizer.step()
+        return handle
+
+    weight = nn.Parameter(torch.zeros(2))
+    weight.grad = torch.full((2,), 1e-9)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")  # Python's own, which shows each message once
+        stall(torch.optim.Adam([weight]))
+        handle = stall(second := torch.optim.Adam([weight]))
+        assert len(caught) == 2
+        handle.remove()
+        stall(second)
+    assert len(caught) == 3
+
+
 def test_a_log_replays_the_alarm_at_the_step_where_it_warns(monkeypatch):
     make = clamp_gen._make_optimizer
 
@@ -124,4 +143,4 @@ def test_the_file_can_be_copied():
     names = {
         (getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports
     }
-    assert names == {"math", "warnings", "typing", "torch"}
+    assert names == {"inspect", "math", "warnings", "weakref", "typing", "torch"}

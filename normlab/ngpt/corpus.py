@@ -17,6 +17,7 @@ NOVEL_SHA256 = {
 }
 
 _MOST_BYTES = 200_000_000
+_BETWEEN_FILES = "\n\n"
 
 
 def sha256(text: str) -> str:
@@ -30,10 +31,44 @@ def training_length(characters: int, val_frac: float) -> int:
 
 def read_corpus(path: Path, encoding: str, keep_boilerplate: bool) -> str:
     """A file, or a folder's *.txt, with LF line ends, composed accents and one final newline."""
+    return _BETWEEN_FILES.join(_texts(path, encoding, keep_boilerplate).values()) + "\n"
+
+
+def folder_notes(folder: Path, encoding: str, keep_boilerplate: bool, val_frac: float) -> list[str]:
+    """What a run does not train on, which is easy to miss when files are joined."""
+    texts = _texts(folder, encoding, keep_boilerplate)
+    cut = training_length(len(read_corpus(folder, encoding, keep_boilerplate)), val_frac)
+    start, held_out = 0, []
+    for file, text in texts.items():
+        if start >= cut:
+            held_out.append(file)
+        start += len(text) + len(_BETWEEN_FILES)
+    notes = [f"its {len(texts)} texts are joined, and the last {100 * val_frac:g}% is held out"]
+    if held_out:
+        notes.append(f"held out whole, and so never trained on: {_some_names(held_out)}")
+    if unread := [entry for entry in _visible(folder) if not _is_text(entry)]:
+        notes.append(f"not read, since they are not *.txt files: {_some_names(unread)}")
+    return notes
+
+
+def _some_names(paths: list[Path]) -> str:
+    names = ", ".join(path.name for path in paths[:5])
+    return f"{names} and {len(paths) - 5} more" if len(paths) > 5 else names
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
+
+
+def _is_text(entry: Path) -> bool:
+    return entry.suffix.lower() == ".txt" and not entry.is_dir()
+
+
+def _texts(path: Path, encoding: str, keep_boilerplate: bool) -> dict[Path, str]:
+    """Of each file that holds any."""
     files = [path]
     if path.is_dir():
-        visible = (file for file in sorted(path.iterdir()) if not file.name.startswith("."))
-        files = [file for file in visible if file.suffix.lower() == ".txt" and not file.is_dir()]
+        files = list(filter(_is_text, _visible(path)))
         require(files, f"the folder {path} has no *.txt files")
     for file in files:
         require(file.is_file(), f"there is no text file {file}")
@@ -47,7 +82,7 @@ def read_corpus(path: Path, encoding: str, keep_boilerplate: bool) -> str:
 @functools.lru_cache(maxsize=4)  # a queue names the same text on every line
 def _read(
     path: Path, files: tuple[Path, ...], encoding: str, keep_boilerplate: bool, _version: object
-) -> str:
+) -> dict[Path, str]:
     texts = [_decode(file, encoding) for file in files]
     require(any(texts), f"{path} is empty")
     if keep_boilerplate:
@@ -55,7 +90,7 @@ def _read(
         require(found, f"--keep_boilerplate: {path} has no Gutenberg boilerplate")
     else:
         texts = list(map(without_boilerplate, texts, files))
-    return "\n\n".join(filter(None, texts)) + "\n"
+    return {file: text for file, text in zip(files, texts, strict=True) if text}
 
 
 def _decode(path: Path, encoding: str) -> str:

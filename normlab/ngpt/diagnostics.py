@@ -28,7 +28,7 @@ def overfitting_note(rows: pd.DataFrame) -> str:
         return ""
     return (
         f"; it overfitted from epoch {best.epoch:.0f}, where val_loss was {best.val_loss:.4f} "
-        "(try more text or fewer --epochs)"
+        "(try more text or fewer --epochs, unless the text's held-out end is unlike the rest)"
     )
 
 

@@ -278,7 +278,7 @@ def _check_device(name: str) -> None:
 
 
 def _commit() -> str | None:
-    """Of the checkout that this code runs from, with `-dirty` if Python files were edited since."""
+    """Of the checkout that this code runs from, with `-dirty` if its Python files differ."""
     root = Path(__file__).parents[2]
     git = ["git", "--no-optional-locks", "-C", str(root)]
     if not (root / ".git").exists() or not shutil.which("git"):

@@ -239,7 +239,7 @@ def test_figures_say_what_the_logs_hold(sweep):
     running = made_up_log(None, last=500, status="running", norm=9, eps=1e-12)
     assert fig_width_knee.main(["--format", "svg"]) == 0
     assert fig_curves.main([str(sweep), str(running), "--format", "svg"]) == 0
-    assert "knee 88" in Path("results/fig_width_knee.svg").read_text()
+    assert "grid knee 88" in Path("results/fig_width_knee.svg").read_text()
     assert "never" in Path("results/fig_width_timing.svg").read_text()
     curves = Path("results/fig_curves.svg").read_text()
     assert all(words in curves for words in ("eps 1e-08", "eps 1e-12", "(unfinished)"))

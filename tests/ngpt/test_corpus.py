@@ -189,6 +189,20 @@ def test_a_folder_is_its_texts_in_name_order():
     assert NGPTSettings(text="texts", context=8).read_text() == f"{OWN}\n{STORY}"
 
 
+@pytest.mark.parametrize(
+    ("val_frac", "unseen"), [(0.2, None), (0.3, None), (0.31, "c.txt"), (0.7, "b.txt, c.txt")]
+)
+def test_a_folder_says_what_is_never_trained_on(val_frac, unseen):
+    Path("texts/old").mkdir(parents=True)
+    # Joined, they are 100 characters, and they start at 0, 30 and 69.
+    for name, length in {"a.txt": 28, "b.txt": 37, "c.txt": 30, "d.md": 9, ".DS_Store": 9}.items():
+        Path("texts", name).write_text("x" * length)
+    first, *middle, last = corpus.folder_notes(Path("texts"), "utf-8", False, val_frac)
+    assert "3 texts" in first and f"{round(100 * val_frac)}%" in first
+    assert [note.rpartition(": ")[2] for note in middle] == ([unseen] if unseen else [])
+    assert last.endswith(": d.md, old")
+
+
 def test_the_held_out_share_is_exact():
     for length in range(1, 500):
         assert corpus.training_length(length, 0.2) == length * 4 // 5

@@ -77,6 +77,13 @@ def test_gpus_are_dealt_out(monkeypatch):
     assert drain("job.py --device cuda:1", "--gpus", "0")[1] == [[["--device", "cuda:1"], "4,6"]]
 
 
+def test_status_does_not_count_a_users_finished_runs_as_left(capsys):
+    drain("job.py one\njob.py two")
+    assert worker.main(["queue", "--status"]) == 0
+    summary = "2 runs: 0 done, 0 running, 0 left; 2 known only to their scripts\n"
+    assert capsys.readouterr().out.endswith(summary)
+
+
 def test_status_and_dry_run_change_nothing(capsys):
     made_up_log(1000, seed=0)
     made_up_log(None, last=500, seed=1)  # censored, and the queue asks for more

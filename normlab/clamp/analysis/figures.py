@@ -31,18 +31,23 @@ def knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: f
             arm = own[knee.at_eps(own, value)]
             draw_seeds(ax, arm["N"], arm["T"], arm["censored"] == 1, colour)
         label_variant(ax, variant, "steps to grok, T", runs["T"])
-    _legend_panel(
-        axes[-1],
+    keys: list[Line2D | Patch] = [
         Line2D([], [], color=BLUE, label=f"eps {eps:g}, mean over seeds"),
         Line2D([], [], color=ORANGE, label=f"eps {baseline:g}, mean over seeds"),
         key("o", "one seed"),
-        key("^", "censored: T is larger"),
+    ]
+    if (runs["censored"] == 1).any():
+        keys.append(key("^", "censored: T is larger"))
+    keys += [
         Patch(color=AQUA, alpha=0.25, linewidth=0, label="free run: $W_c$(0.99) to $W_c$(0.5)"),
         Line2D([], [], color=YELLOW, linestyle="--", label="free run: norm at initialisation"),
         Line2D([], [], color="black", linestyle=":", label=f"knee: {knee.KNEE_RATIO}× slower"),
-        Line2D([], [], color="black", marker="|", label="95% interval of the knee"),
-        Line2D([], [], color=_DARK_AQUA, marker="|", label="95% interval of $W_c$(0.5)"),
-    )
+    ]
+    for name, colour, words in (("knee", "black", "the knee"), ("wc_50", _DARK_AQUA, "$W_c$(0.5)")):
+        if knees[f"{name}_low"].notna().any():
+            keys.append(Line2D([], [], color=colour, marker="|", label=f"95% interval of {words}"))
+    axes[-1].axis("off")
+    axes[-1].legend(handles=keys, loc="center")
     return figure
 
 
@@ -69,7 +74,7 @@ def label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> 
     if pd.notna(variant.knee_mean):
         found = f"knee {interval_cell(variant, 'knee')}"
     elif pd.notna(variant.knee):
-        found = f"knee {variant.knee:g}" + ("?" if variant.provisional else "")
+        found = f"grid knee {variant.knee:g}" + ("?" if variant.provisional else "")
     gap = " " if len(variant.variant) <= 8 else "\n"
     sizes = f"(d_hid {variant.d_hid}, d_emb {variant.d_emb})"
     title = f"{plot.wrapped(variant.variant, 32)}{gap}{sizes}\n{found}"
@@ -84,8 +89,3 @@ def key(marker: str, label: str, **style: Any) -> Line2D:
     return Line2D(
         [], [], color=GREY, marker=marker, markersize=5, linestyle="", label=label, **style
     )
-
-
-def _legend_panel(ax: Axes, *handles: Line2D | Patch) -> None:
-    ax.axis("off")
-    ax.legend(handles=handles, loc="center")
