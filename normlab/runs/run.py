@@ -87,9 +87,10 @@ class Run:
         self._step, self._lines_then, self._memo_then = step, len(self._log.lines), dict(self._memo)
         self._keep_witnesses()
         last = step == self.budget
-        if self.stop_signal or last or time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
+        if last or time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
             self._save_checkpoint()
-        if self.stop_signal:
+        if self.stop_signal:  # read once, since a signal can arrive between any two lines
+            self._save_checkpoint()
             self._write_record({})
             print(f"{self.settings.tag}: stopped at step {step}; the same command goes on")
             raise _Stopped

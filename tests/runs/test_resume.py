@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,30 @@ def test_signals_lose_nothing(engine, capsys):
     assert train(f"--engine {engine}") == 0
     assert capsys.readouterr().out.count("going on") == 4
     assert LOG.read_bytes() == unbroken(f"--engine {engine}")
+
+
+@pytest.mark.parametrize("lines_before", range(7))
+def test_a_signal_between_any_two_lines_leaves_a_checkpoint(lines_before):
+    lines_seen = []
+
+    def trace(frame, event, _):
+        if frame.f_code is not run_module.Run.reached.__code__ or frame.f_locals["step"] != 5:
+            return None
+        if event == "line":
+            if len(lines_seen) == lines_before:
+                signal.raise_signal(signal.SIGTERM)
+            lines_seen.append(frame.f_lineno)
+        return trace
+
+    tracer_before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        assert train() == 128 + signal.SIGTERM
+    finally:
+        sys.settrace(tracer_before)
+    saved_step = torch.load(CHECKPOINT, weights_only=True)["step"]
+    assert saved_step == json.loads(RECORD.read_text())["last_step"]
+    assert saved_step in (5, 6)
 
 
 def test_a_crash_goes_on_from_the_timed_checkpoint(monkeypatch, capsys):
