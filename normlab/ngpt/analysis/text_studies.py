@@ -14,7 +14,7 @@ from normlab.tables import Row, cell
 _SIZES = ((64, 4), (128, 4), (128, 12))
 _AUSTEN = {"dataset": "austen", "val_frac": datasets.AUSTEN_VAL_FRAC}
 
-# The CPU recipe in the README of karpathy/nanoGPT, and the loss that it gives there.
+# The CPU example in the README of karpathy/nanoGPT, and the loss that it gives there.
 _NANOGPT_SHAPE = dict(width=128, depth=4, heads=4, head_dim=32, context=64, batch_size=12)
 _NANOGPT_DATA = dict(dataset="shakespeare", val_frac=0.1, steps_per_epoch=20)
 _NANOGPT_LR, _NANOGPT_LOSS = 0.001, 1.88
@@ -100,7 +100,7 @@ def _yardstick_report(runs: pd.DataFrame) -> Report:
     ax.set(xlabel="peak learning rate", ylabel="held-out loss (nats per character)")
     figure.legend(loc="outside lower center", ncols=3)
     caption = (
-        "Tiny shakespeare at the shape and length of nanoGPT's CPU recipe, whose README gives "
+        "Tiny shakespeare at the shape and length of nanoGPT's CPU example, whose README gives "
         f"{_NANOGPT_LOSS} at a rate of {_NANOGPT_LR}. The loss is over the whole last tenth of the "
         "text. Seed 0 chose each arch's best rate."
     )
