@@ -50,7 +50,10 @@ def test_signals_lose_nothing(engine, capsys):
     assert LOG.read_bytes() == unbroken(f"--engine {engine}")
 
 
-@pytest.mark.parametrize("lines_before", range(7))
+LINES_OF_A_STEP = 7  # that `Run.reached` executes when it saves nothing
+
+
+@pytest.mark.parametrize("lines_before", range(LINES_OF_A_STEP))
 def test_a_signal_between_any_two_lines_leaves_a_checkpoint(lines_before):
     lines_seen = []
 
@@ -72,6 +75,7 @@ def test_a_signal_between_any_two_lines_leaves_a_checkpoint(lines_before):
     saved_step = torch.load(CHECKPOINT, weights_only=True)["step"]
     assert saved_step == json.loads(RECORD.read_text())["last_step"]
     assert saved_step in (5, 6)
+    assert saved_step == 5 or len(lines_seen) == LINES_OF_A_STEP
 
 
 def test_a_crash_goes_on_from_the_timed_checkpoint(monkeypatch, capsys):
