@@ -153,7 +153,7 @@ class Runner:
     def _write(self, name: str, question: str, report: Report, due: int) -> None:
         out_dir = self.out_dir / name
         make_folder(out_dir, "--out_dir")
-        note = f" Incomplete: {due} runs are due next." if due else ""
+        note = f" Incomplete: {due} {'run is' if due == 1 else 'runs are'} due next." if due else ""
         page = [
             f"# {question}",
             tables.provenance(self.script, report.runs["folder"].dropna()) + note,

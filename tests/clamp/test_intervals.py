@@ -174,7 +174,7 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
 
     next(Path("logs/knee_controls/protocol").glob("*.csv")).unlink()
     assert knee_controls.main([*studies, "--report_only"]) == 0
-    assert "Incomplete: 1 runs" in Path("results/knee_controls/protocol/table.md").read_text()
+    assert "Incomplete: 1 run is" in Path("results/knee_controls/protocol/table.md").read_text()
     assert knee_controls.main(["--studies", "tmep"]) == 2
 
 

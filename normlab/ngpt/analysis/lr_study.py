@@ -66,8 +66,8 @@ def _report(so_far: Runs) -> Report:
     caption = (
         f"Sensitivity is the mean loss over the five rates from {rates.FIVE[0]} to "
         f"{rates.FIVE[-1]}, less the best loss. A loss counts for at most ln {vocabulary_size}, as "
-        "a diverged run does. At 128 x 12 one rate was run: that of 128 x 4, moved by as many "
-        "steps of the search as lie between those of 32 x 4 and 32 x 12."
+        "a diverged run does. At 128 x 12 the study tries one rate: that of 128 x 4, moved by as "
+        "many steps of the search as lie between those of 32 x 4 and 32 x 12."
     )
     page = [caption, shown, *reports.run_table(runs, gap="over_best")]
     return Report(runs, page, {"figure": _figure(runs)}, {"best": best})
