@@ -27,7 +27,7 @@ class Flags:
     """Those of every script that runs studies."""
 
     dry_run: bool = False
-    """Only print the queue lines of the runs that can start now. nGPT's include ended ones."""
+    """Only print the queue lines that are known so far. For nGPT, finished runs are listed too."""
     report_only: bool = False
     """Train nothing, and report on the logs that there are."""
     jobs: int | None = None
