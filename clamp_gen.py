@@ -5,7 +5,7 @@
 Writes logs/TAG.csv and its record, logs/TAG.json. Stop it at any time; the same command resumes.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import functools
 import math
@@ -20,7 +20,6 @@ from tqdm import tqdm
 
 from normlab.clamp import diagnostics
 from normlab.clamp.atan2 import AdamAtan2
-from normlab.clamp.fast import checked_engine
 from normlab.clamp.model import (
     ExtraLoss,
     PlainEngine,
@@ -32,9 +31,10 @@ from normlab.clamp.model import (
 )
 from normlab.clamp.settings import ClampSettings
 from normlab.clamp.weights import build_model, save_weights
-from normlab.cli import Argv, command, parse_flags, require
+from normlab.kernels.clamp import checked_engine
 from normlab.runs.own import adopt, checked_parts, joined, refuse_ignored, scoring
 from normlab.runs.run import Run, execute
+from normlab.support.cli import Argv, command, parse_flags, require
 
 # Spelled out, so that a copy of this file refuses flags that are added after it was made.
 _LATER_FLAGS = ("model", "optimizer", "loss", "save_every", "op div")

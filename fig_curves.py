@@ -6,7 +6,7 @@ Draws fig_curves: accuracy, loss, weight norm and gradient against step, with Ad
 or for nGPT runs, losses, learning rate and gradient. --columns chooses any other logged values.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import contextlib
 import sys
@@ -19,11 +19,11 @@ import tyro
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from normlab import plot
-from normlab.clamp.analysis.measures import complete_columns
-from normlab.cli import Argv, UserError, command, parse_flags, require, suggestion
-from normlab.reader import settings_of
+from normlab.clamp.outcomes import complete_columns
+from normlab.reports import plot
+from normlab.reports.reader import settings_of
 from normlab.runs.logs import Log, load
+from normlab.support.cli import Argv, UserError, command, parse_flags, require, suggestion
 
 
 class _Panel(NamedTuple):

@@ -8,7 +8,7 @@ Writes fig_sweep.png, and fig_sweep.csv with a row for each run drawn. Only seed
 any other setting that varies makes panels.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import sys
 from dataclasses import dataclass, field
@@ -17,11 +17,12 @@ from pathlib import Path
 import pandas as pd
 from tyro.conf import UseAppendAction
 
-from normlab import plot, sweep_figure, tables
-from normlab.cli import Argv, command, parse_flags, require, suggestion
-from normlab.reader import run_table
+from normlab.reports import plot, sweep_figure
+from normlab.reports.reader import run_table
+from normlab.reports.sweep_figure import Axes
 from normlab.runs.settings import MACHINE_FLAGS, spell
-from normlab.sweep_figure import Axes
+from normlab.support import tables
+from normlab.support.cli import Argv, command, parse_flags, require, suggestion
 
 _USUAL_OUTCOME = {"clamp": "T", "ngpt": "converged_loss"}
 _SPELLED_OUT = {"learning_rate": "lr", "weight_decay": "wd", "N": "norm"}

@@ -5,7 +5,7 @@
 Reads the tables that width_summarize.py wrote, and draws fig_width_knee and fig_width_timing.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import itertools
 import sys
@@ -19,13 +19,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from normlab import plot
-from normlab.clamp.analysis import knee
-from normlab.clamp.analysis.figures import draw_seeds, key, knee_figure, label_variant
-from normlab.clamp.analysis.intervals import SCALES, Interval
-from normlab.clamp.analysis.sweep import read_result
-from normlab.cli import Argv, command, parse_flags, require
-from normlab.plot import BLUE, GREY, ORANGE
+from normlab.knee import knee
+from normlab.knee.figures import draw_seeds, key, knee_figure, label_variant
+from normlab.knee.intervals import SCALES, Interval
+from normlab.knee.sweep import read_result
+from normlab.reports import plot
+from normlab.reports.plot import BLUE, GREY, ORANGE
+from normlab.support.cli import Argv, command, parse_flags, require
 
 _RUN_COLUMNS = ["N", "eps", "seed", "T", "censored", "min_grad_rms", "step_grad_cross"]
 _KNEE_COLUMNS = ["d_hid", "d_emb", "init_norm", "wc_50", "wc_99", "knee", "provisional"]

@@ -6,7 +6,7 @@ Trains what the studies still need, in rounds, since each norm to try depends on
 study writes its logs to logs/knee_controls/STUDY, and its table and figure to the like in results.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import itertools
 import sys
@@ -14,14 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from normlab import study, tables
-from normlab.clamp.analysis import claims_page, law_study, scope_study
-from normlab.clamp.analysis.conditions import Condition, sweep_of
-from normlab.clamp.analysis.reports import Arm, knees, times
-from normlab.clamp.analysis.scope_study import SetUp
-from normlab.clamp.analysis.variants import NAMED_VARIANTS
 from normlab.clamp.settings import ClampSettings
-from normlab.cli import Argv, command, parse_flags
+from normlab.knee.conditions import Condition, sweep_of
+from normlab.knee.variants import NAMED_VARIANTS
+from normlab.studies.clamp import original_claims, predicting_the_knee, where_the_knee_exists
+from normlab.studies.clamp.what_moves_the_knee import Arm, knees, times
+from normlab.studies.clamp.where_the_knee_exists import SetUp
+from normlab.studies.runner import Runner, Runs, StudyFlags
+from normlab.support import tables
+from normlab.support.cli import Argv, command, parse_flags
 
 _FOLDER = "knee_controls"
 _STALLED = {"clamp": "total", "norm": 100}
@@ -120,7 +121,7 @@ _STUDIES = {
         "Do we get the grokking times of arXiv 2606.18465 and 2606.13753, under their protocols?",
         _PUBLISHED,
     ),
-    "law": law_study.study(
+    "law": predicting_the_knee.study(
         "Do two short runs predict the knee of a set-up that we have not seen?",
         _UNSEEN,
         also=[_STALLED | {"steps": 16_000}, _STALLED | {"eps": 1e-16}],  # with their step share
@@ -129,12 +130,14 @@ _STUDIES = {
             for norm, eps, seed in itertools.product((48, 60), (1e-8, 1e-16), range(3))
         ],
     ),
-    "scope": scope_study.study("Is the knee a fact about Adam, or about one MLP?", _ELSEWHERE),
+    "scope": where_the_knee_exists.study(
+        "Is the knee a fact about Adam, or about one MLP?", _ELSEWHERE
+    ),
 }
 
 
 @dataclass(frozen=True)
-class Flags(study.Flags):
+class Flags(StudyFlags):
     """Run the control studies on the knee, and report on them."""
 
     studies: tuple[str, ...] = tuple(_STUDIES)
@@ -143,7 +146,7 @@ class Flags(study.Flags):
     """The width sweep's logs, which the studies reuse. Their own go in folders under it."""
 
 
-def _score_claims(so_far: study.Runs, path: Path) -> None:
+def _score_claims(so_far: Runs, path: Path) -> None:
     def without_ref(conditions: list[Condition]) -> list[Condition]:
         return [condition for condition in conditions if not condition.is_ref]
 
@@ -157,7 +160,7 @@ def _score_claims(so_far: study.Runs, path: Path) -> None:
         "exact_grad": without_ref(_EXACT_GRAD),
         "other wd": without_ref(_WD),
     }
-    tables.write_page(path, [claims_page.markdown(sweep_of(so_far), groups)])
+    tables.write_page(path, [original_claims.markdown(sweep_of(so_far), groups)])
     print(f"wrote {path}", file=sys.stderr)
 
 
@@ -165,7 +168,7 @@ def _score_claims(so_far: study.Runs, path: Path) -> None:
 def main(argv: Argv = None) -> int:
     flags = parse_flags(Flags, argv)
     out_dir = flags.out_dir / _FOLDER
-    runner = study.Runner(
+    runner = Runner(
         script="knee_controls.py",
         studies=_STUDIES,
         flags=flags,

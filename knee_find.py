@@ -7,7 +7,7 @@ Any flag of the trainer is passed on to every run. Stop it at any time; the same
 It writes knee.md, width_knees_to_quote.csv and fig_width_knee.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import contextlib
 import dataclasses
@@ -22,24 +22,31 @@ from typing import Any
 
 import pandas as pd
 
-from normlab import study
-from normlab.clamp.analysis import figures, intervals, law, summary, sweep_tables
-from normlab.clamp.analysis.conditions import BASELINE_EPS, Condition, sweep_of
-from normlab.clamp.analysis.search import FREE_STEPS, Changes
-from normlab.clamp.analysis.sweep import DOSE_COLUMNS, finished
 from normlab.clamp.settings import ClampSettings
-from normlab.cli import Argv, UserError, command, flag_names, parse_flags, parse_own_flags, require
+from normlab.knee import figures, intervals, law, summary, sweep_tables
+from normlab.knee.conditions import BASELINE_EPS, Condition, sweep_of
+from normlab.knee.search import FREE_STEPS, Changes
+from normlab.knee.sweep import DOSE_COLUMNS, finished
 from normlab.runs import probe
 from normlab.runs.settings import Unchosen
-from normlab.study import Report, Runs, Study
-from normlab.tables import Row, cell
+from normlab.studies.runner import Report, Runner, Runs, Study, StudyFlags
+from normlab.support.cli import (
+    Argv,
+    UserError,
+    command,
+    flag_names,
+    parse_flags,
+    parse_own_flags,
+    require,
+)
+from normlab.support.tables import Row, cell
 
 _CAP = 2  # a run stops at this many times its baseline's T, which is enough to call it slowed
 _REACH = 2  # the search gives up at this many times the expected knee
 
 
 @dataclass(frozen=True)
-class Flags(study.Flags):
+class Flags(StudyFlags):
     """Predict a set-up's knee, and then measure it. Other flags go to the trainer."""
 
     seeds: int = 5
@@ -229,7 +236,7 @@ def main(argv: Argv = None) -> int:
     )
 
     def run(stage: Study, answer: Callable[[Runs], str]) -> int:
-        runner = study.Runner(
+        runner = Runner(
             script="knee_find.py",
             studies={"": stage},  # with no name, it gets no folders of its own
             flags=flags,

@@ -7,7 +7,7 @@ logs/ngpt_controls/STUDY, and its tables and figures in the like in results. Any
 ngpt_train.py that no study sets, such as --text or --epochs, is passed on to every run.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import itertools
 import math
@@ -18,13 +18,23 @@ from typing import get_args
 
 import pandas as pd
 
-from normlab import study, tables
-from normlab.cli import Argv, command, parse_each_flag, parse_own_flags, require
-from normlab.ngpt import datasets
-from normlab.ngpt.analysis import lr_study, rates, reports, text_studies
-from normlab.ngpt.analysis.verdicts import MEASURES
 from normlab.ngpt.settings import Arch, NGPTSettings
-from normlab.study import Changes, Runs
+from normlab.ngpt.text import datasets
+from normlab.studies.ngpt import (
+    beside_nanogpt,
+    best_rate,
+    beyond_the_grid,
+    depth_or_seeds,
+    forgiving_the_rate,
+    learned_alpha,
+    more_text,
+    reports,
+    rival_archs,
+)
+from normlab.studies.ngpt.well_behaved import MEASURES
+from normlab.studies.runner import Changes, Runner, Runs, Study, StudyFlags
+from normlab.support import tables
+from normlab.support.cli import Argv, command, parse_each_flag, parse_own_flags, require
 
 _FOLDER = "ngpt_controls"
 
@@ -43,7 +53,7 @@ def _rivals(so_far: Runs) -> list[Changes]:
     small = [_run(32, 4, arch=arch) for arch in others]
     wide = [_run(128, 4, arch=arch) for arch in ("simple", "raw_residual")]
     large = [_run(128, 12, arch=arch) for arch in others if arch != "learned_alpha"]
-    if not math.isnan(lr := rates.best(so_far.of(_SEARCH))):
+    if not math.isnan(lr := best_rate.best(so_far.of(_SEARCH))):
         small.append(_run(32, 4, arch="gpt", lr=lr))
         large.append(_run(128, 12, arch="gpt", lr=lr))
     # The rate that suits gpt at 32 x 4 can be far too high there, so try the others' as well.
@@ -60,16 +70,16 @@ def _larger_sizes(so_far: Runs) -> list[Changes]:
 
 _STUDIES = {
     "gpt_lr": reports.study(
-        "Which learning rate is fair to gpt?", reports.gpt_lr, [_run(32, 4), *_SEARCH]
+        "Which learning rate is fair to gpt?", rival_archs.gpt_lr, [_run(32, 4), *_SEARCH]
     ),
     "archs": reports.study(
         "What does the simplification cost, and do the verdicts single out the raw residual?",
-        reports.archs,
+        rival_archs.archs,
         _rivals,
     ),
     "alpha": reports.study(
         "Where does a learned alpha settle?",
-        reports.alpha,
+        learned_alpha.report,
         [
             _run(32, depth, **changes)
             for depth in (4, 8, 12)
@@ -78,21 +88,23 @@ _STUDIES = {
     ),
     "seeds": reports.study(
         "Do depths differ by more than seeds do?",
-        reports.seeds,
+        depth_or_seeds.report,
         [*_GRID, *(_run(32, d, seed=s) for d in (4, 12) for s in (1, 2)), _run(128, 4, seed=1)],
     ),
     "scale": reports.study(
-        "Does alpha = 1 / L hold beyond the grid?", reports.scale, _larger_sizes
+        "Does alpha = 1 / L hold beyond the grid?", beyond_the_grid.report, _larger_sizes
     ),
-    "lr": lr_study.study("Is nGPT forgiving of the learning rate, and does its best transfer?"),
+    "lr": forgiving_the_rate.study(
+        "Is nGPT forgiving of the learning rate, and does its best transfer?"
+    ),
 }
 
 
-def _on_other_texts(shakespeare: Path | None) -> dict[str, study.Study]:
+def _on_other_texts(shakespeare: Path | None) -> dict[str, Study]:
     """Not every machine can get their texts, so they run only when named."""
     return {
-        "text": text_studies.more_text("Is the limit of the loss the model's, or the novel's?"),
-        "yardstick": text_studies.yardstick("How do we compare with nanoGPT?", shakespeare),
+        "text": more_text.study("Is the limit of the loss the model's, or the novel's?"),
+        "yardstick": beside_nanogpt.study("How do we compare with nanoGPT?", shakespeare),
     }
 
 
@@ -103,7 +115,7 @@ def _has_usual_text(base: Changes) -> bool:
 
 
 @dataclass(frozen=True)
-class Flags(study.Flags):
+class Flags(StudyFlags):
     """Run the control studies on nGPT, and report on them. Other flags go to ngpt_train.py."""
 
     studies: tuple[str, ...] = tuple(_STUDIES)
@@ -114,9 +126,7 @@ class Flags(study.Flags):
     """The grid's logs, which the studies reuse, are in ngpt under it. Their own go beside that."""
 
 
-def _write_all_runs(
-    so_far: Runs, studies: dict[str, study.Study], chosen: list[str], path: Path
-) -> None:
+def _write_all_runs(so_far: Runs, studies: dict[str, Study], chosen: list[str], path: Path) -> None:
     """It serves every study, so it keeps the runs of those that were not asked for."""
     parts = []
     for name, one in studies.items():
@@ -149,7 +159,7 @@ def main(argv: Argv = None) -> int:
         "yardstick" not in chosen or flags.shakespeare or flags.report_only,
         f"`yardstick` needs --shakespeare with the file {datasets.SHAKESPEARE_SOURCE}",
     )
-    runner = study.Runner(
+    runner = Runner(
         script="ngpt_controls.py",
         studies=studies,
         flags=flags,

@@ -6,19 +6,19 @@ Trains what is missing of the grid, then writes ngpt_grid.csv, ngpt_tables.md, f
 fig_ngpt_curves. Any flag of ngpt_train.py, such as --text or --epochs, is passed on to every cell.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import itertools
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-from normlab import study, tables
-from normlab.cli import Argv, command, parse_each_flag, parse_own_flags, require
-from normlab.ngpt.analysis import figures, verdicts
 from normlab.ngpt.settings import NGPTSettings
-from normlab.study import Changes, Report, Runs
-from normlab.tables import Row, cell
+from normlab.studies.ngpt import figures, well_behaved
+from normlab.studies.runner import Changes, Report, Runner, Runs, Study, StudyFlags
+from normlab.support import tables
+from normlab.support.cli import Argv, command, parse_each_flag, parse_own_flags, require
+from normlab.support.tables import Row, cell
 
 # The original study's converged losses, on a Gutenberg file with its boilerplate.
 _ORIGINAL = {(32, 4): 1.55, (128, 12): 1.34}
@@ -26,7 +26,7 @@ _MOST_RUNS = 10_000
 
 
 @dataclass(frozen=True)
-class Flags(study.Flags):
+class Flags(StudyFlags):
     """Run the width x depth grid and judge it. Other flags go to ngpt_train.py."""
 
     widths: tuple[int, ...] = (32, 64, 128)
@@ -64,7 +64,7 @@ def _beside_the_original(so_far: Runs) -> list[str]:
     runs = so_far.of({"width": w, "depth": d, "keep_boilerplate": True} for w, d in _ORIGINAL)
     rows = [
         _run_row(run) | {"original study": _ORIGINAL[run.width, run.depth]}
-        for run in verdicts.with_verdicts(runs).itertuples()
+        for run in well_behaved.with_verdicts(runs).itertuples()
     ]
     return [
         "## With Project Gutenberg's boilerplate",
@@ -75,20 +75,20 @@ def _beside_the_original(so_far: Runs) -> list[str]:
 
 
 def _report(cells: list[Changes], so_far: Runs) -> Report:
-    base, runs = so_far.settings({}), verdicts.with_verdicts(so_far.of(cells))
+    base, runs = so_far.settings({}), well_behaved.with_verdicts(so_far.of(cells))
     names = ["arch", "heads", "head_dim", "context", "batch_size", "lr"]
     names += ["epochs", "steps_per_epoch"]
     shared = ", ".join(f"{name} {getattr(base, name)}" for name in names)
     judged = [
         f"- **{check}: {result}.** Evidence: {evidence}."
-        for check, result, evidence in verdicts.judge(runs)
+        for check, result, evidence in well_behaved.judge(runs)
     ]
     so_far.notes += [line.replace("**", "").removeprefix("- ") for line in judged]
     page: list[str | list[Row]] = [
         f"The runs have {shared}, on the text with SHA-256 "
         f"{base.text_sha256[:12]}. Losses are in nats per character. Converged loss is the mean "
-        f"`val_loss` of the last {verdicts.CONVERGED_EPOCHS} epochs, and held-out loss is over the "
-        "whole held-out text at the end.",
+        f"`val_loss` of the last {well_behaved.CONVERGED_EPOCHS} epochs, and held-out loss is "
+        "over the whole held-out text at the end.",
         [_run_row(run) for run in runs.itertuples()],
         "## Verdicts",
         "\n".join(judged),
@@ -98,7 +98,7 @@ def _report(cells: list[Changes], so_far: Runs) -> Report:
         "fig_ngpt_depth": figures.depth_figure(runs),
         "fig_ngpt_curves": figures.curves_figure(runs, base.warmup_steps),
     }
-    table = runs[["width", "depth", "seed", *verdicts.MEASURES, "tag"]]
+    table = runs[["width", "depth", "seed", *well_behaved.MEASURES, "tag"]]
     return Report(runs, page, drawn, {"ngpt_grid": table}, page_name="ngpt_tables")
 
 
@@ -115,8 +115,8 @@ def main(argv: Argv = None) -> int:
         {"width": width, "depth": depth, "seed": seed}
         for width, depth, seed in itertools.product(*axes)
     ]
-    grid = study.Study("The nGPT grid", lambda _: cells, lambda so_far: _report(cells, so_far))
-    runner = study.Runner(
+    grid = Study("The nGPT grid", lambda _: cells, lambda so_far: _report(cells, so_far))
+    runner = Runner(
         script="ngpt_grid.py",
         studies={"": grid},  # with no name, it gets no folders of its own
         flags=flags,

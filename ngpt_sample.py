@@ -3,7 +3,7 @@
 python ngpt_sample.py logs/ngpt/TAG.weights.pt --prompt "It is a truth" --temperature 0.8
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import io
 import math
@@ -18,8 +18,8 @@ import torch
 import tyro
 from torch import Tensor
 
-from normlab.cli import Argv, command, parse_flags, require
 from normlab.ngpt.model import NGPT
+from normlab.support.cli import Argv, command, parse_flags, require
 from normlab.weights import load_weights
 
 

@@ -6,7 +6,7 @@ Writes mine/TAG.csv, its record TAG.json, and the final TAG.weights.pt. Stop it 
 the same command resumes it.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import functools
 import math
@@ -20,13 +20,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from normlab.cli import Argv, command, parse_flags, require
-from normlab.ngpt.corpus import NOVEL_SHA256, folder_notes
+from normlab.kernels.ngpt import checked_engine
 from normlab.ngpt.data import Data
 from normlab.ngpt.diagnostics import gains, mean_loss, overfitting_note, turning_angles
-from normlab.ngpt.fast import checked_engine
 from normlab.ngpt.model import NGPT, ExtraLoss, PlainEngine
 from normlab.ngpt.settings import NGPTSettings
+from normlab.ngpt.text.corpus import NOVEL_SHA256, folder_notes
 from normlab.ngpt.weights import build_model, save_weights
 from normlab.runs.files import WEIGHTS, read_log, run_file
 from normlab.runs.own import (
@@ -38,6 +37,7 @@ from normlab.runs.own import (
     scoring,
 )
 from normlab.runs.run import Run, execute
+from normlab.support.cli import Argv, command, parse_flags, require
 
 
 class _Own(NamedTuple):

@@ -5,7 +5,7 @@
 Reads the tables that width_summarize.py wrote, prints the knees, and writes width_reproduction.md.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import re
 import sys
@@ -15,13 +15,14 @@ from typing import Any
 
 import pandas as pd
 
-from normlab import clamp, tables
-from normlab.clamp.analysis import knee
-from normlab.clamp.analysis.sweep import read_result
-from normlab.clamp.analysis.sweep_tables import time_cell
-from normlab.cli import Argv, command, parse_flags
-from normlab.disk import read_text
-from normlab.tables import Row, cell
+from normlab.knee import knee
+from normlab.knee.sweep import read_result
+from normlab.knee.sweep_tables import time_cell
+from normlab.studies import clamp
+from normlab.support import tables
+from normlab.support.cli import Argv, command, parse_flags
+from normlab.support.disk import read_text
+from normlab.support.tables import Row, cell
 
 _ORIGINAL = Path(clamp.__file__).parent / "original"
 _EPS, _BASELINE_EPS = 1e-8, 1e-16

@@ -6,7 +6,7 @@ Prints the knees, and writes width_knees_to_quote.csv, width_knees.csv, width_do
 width_tables.md. With --suggest it prints the queue lines that would narrow each knee most.
 """
 
-import normlab.startup
+import normlab.support.startup
 
 import math
 import shlex
@@ -17,16 +17,16 @@ from typing import Any
 
 import pandas as pd
 
-from normlab import tables
-from normlab.clamp.analysis import intervals, knee, summary, sweep_tables
-from normlab.clamp.analysis.search import Changes, Search, complete
-from normlab.clamp.analysis.sweep import DOSE_COLUMNS, by_variant, finished
-from normlab.clamp.analysis.variants import WITHIN_A_VARIANT, differences
 from normlab.clamp.settings import ClampSettings
-from normlab.cli import Argv, command, parse_flags, require
-from normlab.disk import make_folder
-from normlab.reader import run_table
+from normlab.knee import intervals, knee, summary, sweep_tables
+from normlab.knee.search import Changes, Search, complete
+from normlab.knee.sweep import DOSE_COLUMNS, by_variant, finished
+from normlab.knee.variants import WITHIN_A_VARIANT, differences
+from normlab.reports.reader import run_table
 from normlab.runs.settings import as_words, spell
+from normlab.support import tables
+from normlab.support.cli import Argv, command, parse_flags, require
+from normlab.support.disk import make_folder
 
 _LAST_COLUMNS = "The last two columns give the value below the knee, then at it."
 

@@ -8,4 +8,4 @@ if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("se
     echo "error: the dependencies are missing; run 'make install' in $root" >&2
     exit 2
 fi
-PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" exec "$python" -P -m normlab.worker "$@"
+PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" exec "$python" -P -m normlab.sweeps.worker "$@"

@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 
 import clamp_gen
 import ngpt_train
-from normlab import ClampSettings, NGPTSettings, step_share, tables, watch_eps
+from normlab import ClampSettings, NGPTSettings, step_share, watch_eps
 from normlab.ngpt.settings import Arch
+from normlab.support import tables
 
 Watch = Callable[[Optimizer], Optimizer]
 

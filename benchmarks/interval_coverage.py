@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from normlab import tables
-from normlab.clamp.analysis import intervals
+from normlab.knee import intervals
+from normlab.support import tables
 
 DESIGNS: dict[str, tuple[Any, ...]] = {
     "seeds": (3, 5, 8),

@@ -16,10 +16,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from normlab import tables
-from normlab.disk import read_text
-from normlab.runs.queue import parse_queue
-from normlab.worker import _ROOT, _TRAINERS
+from normlab.support import tables
+from normlab.support.disk import read_text
+from normlab.sweeps.queue import parse_queue
+from normlab.sweeps.worker import _ROOT, _TRAINERS
 
 _LOGS = 150
 

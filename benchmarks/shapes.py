@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import torch_steps
 from benchmarks.steps import FAST, TEXTBOOK, TWO_THREADS, Shape
-from normlab import tables
+from normlab.support import tables
 
 _SECONDS, _LEAST_TURNS = 6, 4  # for each shape
 _SHAPES = [

@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from normlab import tables
-from normlab.runs.scheduler import job_environment
+from normlab.support import tables
+from normlab.sweeps.scheduler import job_environment
 
 FAST, TWO_THREADS, JAX = "fast", "fast, two threads", "jax.jit"
 TEXTBOOK, COMPILED = "textbook PyTorch", "torch.compile"

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import clamp_gen
-from normlab.cli import Argv, command, parse_flags
+from normlab.support.cli import Argv, command, parse_flags
 
 # Loaded by every Python process. It notes each opening of a log for writing, which is evidence
 # that does not rest on the locks under test. It also checkpoints often, for kills to land there.

@@ -14,11 +14,11 @@ from torch.nn import functional as F
 
 import clamp_gen
 from benchmarks.steps import COMPILED, FAST, TEXTBOOK, TWO_THREADS
-from normlab.clamp import fast as clamp_fast
 from normlab.clamp.diagnostics import measure
 from normlab.clamp.model import MLP, clamp_norm, make_task
 from normlab.clamp.settings import ClampSettings
-from normlab.ngpt import fast as ngpt_fast
+from normlab.kernels import clamp as clamp_fast
+from normlab.kernels import ngpt as ngpt_fast
 from normlab.ngpt.model import NGPT, PlainEngine
 from normlab.runs.files import run_file
 

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from normlab.adam import step_share, watch_eps
     from normlab.clamp.model import MLP
     from normlab.clamp.settings import ClampSettings
-    from normlab.cli import command, parse_flags, require
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
-    from normlab.reader import read_logs, read_runs
+    from normlab.reports.reader import read_logs, read_runs
+    from normlab.support.cli import command, parse_flags, require
     from normlab.weights import load_weights
 
 __all__ = [
@@ -36,16 +36,16 @@ __all__ = [
 _MODULES = {
     "MLP": "clamp.model",
     "ClampSettings": "clamp.settings",
-    "command": "cli",
-    "parse_flags": "cli",
-    "require": "cli",
+    "command": "support.cli",
+    "parse_flags": "support.cli",
+    "require": "support.cli",
     "step_share": "adam",
     "watch_eps": "adam",
     "NGPT": "ngpt.model",
     "NGPTSettings": "ngpt.settings",
     "load_weights": "weights",
-    "read_logs": "reader",
-    "read_runs": "reader",
+    "read_logs": "reports.reader",
+    "read_runs": "reports.reader",
 }
 
 

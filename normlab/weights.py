@@ -8,12 +8,12 @@ from torch import nn
 
 from normlab.clamp.settings import ClampSettings
 from normlab.clamp.weights import rebuild_model
-from normlab.cli import UserError, require
 from normlab.ngpt.data import Vocabulary
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.weights import build_model
 from normlab.runs import tensors
 from normlab.runs.files import FORMAT
+from normlab.support.cli import UserError, require
 
 
 def load_weights(path: str | Path, *, model: nn.Module | None = None) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from torch import nn
 
 import clamp_gen
 from normlab import adam, read_logs, step_share, watch_eps
-from normlab.clamp.analysis import alarms
+from normlab.studies.clamp import one_run_alarms
 
 
 def last_step(kind, options, dtype, eps_scale):
@@ -119,8 +119,11 @@ def test_a_log_replays_the_alarm_at_the_step_where_it_warns(monkeypatch):
     with pytest.warns(UserWarning) as caught:
         clamp_gen.main(f"{TINY} --clamp total --norm 40 --eps 10 --steps 400".split())
     rows = read_logs()
-    assert f"after {alarms.alarm_step(rows):.0f} of them" in str(caught[0].message)
-    assert (alarms.LOW_SHARE, alarms.LOW_CHECKS) == (adam.LOW_SHARE, adam.LOW_CHECKS)
+    assert f"after {one_run_alarms.alarm_step(rows):.0f} of them" in str(caught[0].message)
+    assert (one_run_alarms.LOW_SHARE, one_run_alarms.LOW_CHECKS) == (
+        adam.LOW_SHARE,
+        adam.LOW_CHECKS,
+    )
     assert math.isnan(rows["step_share"][0]) and list(rows).index("step_share") == 16
 
 
@@ -134,7 +137,10 @@ def test_a_log_replays_the_alarm_at_the_step_where_it_warns(monkeypatch):
     ],
 )
 def test_spikes_by_hand(losses, accuracy, expected):
-    assert alarms.spikes(pd.DataFrame({"train_loss": losses, "train_acc": accuracy})) == expected
+    assert (
+        one_run_alarms.spikes(pd.DataFrame({"train_loss": losses, "train_acc": accuracy}))
+        == expected
+    )
 
 
 def test_the_file_can_be_copied():

@@ -16,8 +16,8 @@ from conftest import ROOT, TINY, TINY_NGPT, edit_record, edited_main, stop_at
 import clamp_gen
 import ngpt_train
 import normlab
-from normlab import worker
-from normlab.cli import UserError
+from normlab.support.cli import UserError
+from normlab.sweeps import worker
 
 FILES = ROOT / "tests/format_1"
 SCRIPTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]

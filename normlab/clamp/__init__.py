@@ -1,3 +1,1 @@
-"""The norm-clamp experiment: task, model, engines and knee statistics."""
-
-__all__: list[str] = []  # private; see normlab/__init__.py
+"""The norm-clamp experiment: its flags, task, models and measurements."""

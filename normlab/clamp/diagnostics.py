@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normlab.clamp.fast import FastEngine
 from normlab.clamp.model import PlainEngine, Split, log_probabilities, mean_loss, weight_norm
+from normlab.kernels.clamp import FastEngine
 from normlab.runs.own import logged_step_share
 
 _SATURATED = 0.9999

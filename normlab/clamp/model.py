@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normlab.clamp.settings import ClampSettings
-from normlab.cli import require
 from normlab.runs.own import checked_loss
+from normlab.support.cli import require
 
 # From the model, and the training pairs with their labels and logits, to a term of the loss.
 ExtraLoss = Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from normlab.cli import require
 from normlab.runs.settings import (
     check_choices,
     check_ranges,
@@ -14,6 +13,7 @@ from normlab.runs.settings import (
     spell,
     stored_flags,
 )
+from normlab.support.cli import require
 
 _LIMITS = {
     "p": (2, 2_000),

@@ -1,3 +1,1 @@
-"""The nGPT experiment: corpus, model, engines and verdicts."""
-
-__all__: list[str] = []  # private; see normlab/__init__.py
+"""The nGPT experiment: its flags, model, data and measurements."""

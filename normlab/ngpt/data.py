@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normlab.cli import require
-from normlab.ngpt.corpus import training_length
+from normlab.ngpt.text.corpus import training_length
+from normlab.support.cli import require
 
 _VALIDATION_WINDOWS = 64
 

@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from normlab.ngpt.fast import FastEngine
+from normlab.kernels.ngpt import FastEngine
 from normlab.ngpt.model import NGPT, Gain, PlainEngine, norm
 
 _OVERFITTED = 0.05  # nats above the least val_loss

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from normlab.cli import require
-from normlab.ngpt import corpus, datasets
+from normlab.ngpt.text import corpus, datasets
 from normlab.runs.settings import (
     check_choices,
     check_ranges,
@@ -15,6 +14,7 @@ from normlab.runs.settings import (
     settle_machine_flags,
     stored_flags,
 )
+from normlab.support.cli import require
 
 Arch = Literal["simple", "output_gain", "learned_alpha", "full", "raw_residual", "gpt"]
 

@@ -1,3 +1,1 @@
-"""Logs, records, checkpoints, the queue and the worker. Knows no experiment."""
-
-__all__: list[str] = []  # private; see normlab/__init__.py
+"""A run's settings, lock, log, record and checkpoint. Knows no experiment."""

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import pandas as pd
 from filelock import FileLock
 
-from normlab.cli import UserError, require
-from normlab.disk import lock, read_text
 from normlab.runs.settings import MACHINE_FLAGS, Settings
-from normlab.tables import csv_lines, parse_csv
+from normlab.support.cli import UserError, require
+from normlab.support.disk import lock, read_text
+from normlab.support.tables import csv_lines, parse_csv
 
 FORMAT = 1
 WEIGHTS = ".weights.pt"  # the suffix of a run's final weights, if it keeps them

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from normlab.cli import UserError, require
 from normlab.runs.files import Record, State, read_log, read_record, state_of
+from normlab.support.cli import UserError, require
 
 
 @dataclass(frozen=True, eq=False)

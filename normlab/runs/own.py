@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from normlab.adam import is_adam, step_share
-from normlab.cli import UserError, command_file, require, suggestion
 from normlab.runs.settings import Settings, Unchosen, calling_file
+from normlab.support.cli import UserError, command_file, require, suggestion
 
 
 def adopt(settings: Settings, **needing_autograd: object) -> None:

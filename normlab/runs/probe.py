@@ -7,8 +7,8 @@ from contextvars import Context, ContextVar
 from pathlib import Path
 from unittest.mock import patch
 
-from normlab.cli import UserError, require
 from normlab.runs.settings import Settings
+from normlab.support.cli import UserError, require
 
 _is_asking = ContextVar("is_asking", default=False)
 

@@ -18,13 +18,13 @@ import torch
 from filelock import Timeout
 from threadpoolctl import threadpool_limits
 
-from normlab.cli import UserError, is_out_of_memory, require
-from normlab.disk import make_folder, write_atomically
 from normlab.runs import files, probe, rehearsal, state, tensors
 from normlab.runs.files import Record, run_file
 from normlab.runs.settings import Settings, calling_file, stored_defaults
 from normlab.runs.writer import LogWriter
-from normlab.terminal import on_stop_signal
+from normlab.support.cli import UserError, is_out_of_memory, require
+from normlab.support.disk import make_folder, write_atomically
+from normlab.support.terminal import on_stop_signal
 
 CHECKPOINT_SECONDS = 30.0
 # Steps. Not all of them, since a witness costs a copy of the state.

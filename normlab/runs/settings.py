@@ -10,7 +10,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, get_args
 
-from normlab.cli import require
+from normlab.support.cli import require
 
 # How and where a run is computed and kept. They are in no tag.
 MACHINE_FLAGS = frozenset({"engine", "device", "threads", "log_dir", "force", "save_every"})

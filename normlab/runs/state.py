@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from normlab.cli import UserError, is_out_of_memory
+from normlab.support.cli import UserError, is_out_of_memory
 
 Parts = Mapping[str, Any]  # by name; each has a `state_dict`
 State = dict[str, Any]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from normlab.disk import write_atomically
 from normlab.runs.files import FORMAT
+from normlab.support.disk import write_atomically
 
 
 def save(path: Path, content: dict[str, Any]) -> None:

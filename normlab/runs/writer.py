@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from normlab.cli import UserError, require
-from normlab.disk import write_atomically
+from normlab.support.cli import UserError, require
+from normlab.support.disk import write_atomically
 
 
 class LogWriter:

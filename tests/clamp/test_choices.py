@@ -14,11 +14,11 @@ from torch.nn import functional as F
 import clamp_gen
 import ngpt_sample
 from normlab import MLP, ClampSettings, load_weights
-from normlab.clamp.analysis import scope_study
 from normlab.clamp.atan2 import AdamAtan2
 from normlab.clamp.diagnostics import fourier_gini
 from normlab.clamp.model import make_task, mean_loss
 from normlab.clamp.transformer import Transformer
+from normlab.studies.clamp import where_the_knee_exists
 
 CHOICES = ["--model transformer", "--optimizer atan2", "--loss mse", "--loss stablemax"]
 CHOICES += ["--op div", "--save_every 20"]
@@ -157,4 +157,4 @@ def test_refusals(flags, cause, capsys):
 def test_a_set_ups_verdict(rows, verdict):
     table = pd.DataFrame(rows, columns=["ratio", "bound"])
     table = table.assign(N=10 * (table.index + 1), censored_base=table["bound"] == "undetermined")
-    assert scope_study.verdict(table) == verdict
+    assert where_the_knee_exists.verdict(table) == verdict

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from normlab.ngpt import archs, diagnostics, fast
+from normlab.kernels import ngpt
+from normlab.ngpt import archs, diagnostics
 from normlab.ngpt.model import Gain, PlainEngine
 from normlab.ngpt.settings import Arch
 
@@ -130,7 +131,7 @@ def test_the_fast_engine_matches_each_arch(arch, seed):
     if seed == 3 and arch != "gpt":  # scores past what e^score can hold
         model.layers[0].attention.s_qk.stored.data *= 4 if arch == "full" else 30
     windows = torch.randint(5, (2, [2, 34, 65, 102][seed]))
-    loss = fast.FastEngine(model).backward(windows)
+    loss = ngpt.FastEngine(model).backward(windows)
     got = {name: weight.grad for name, weight in model.named_parameters()}
     assert float(PlainEngine(model.double()).backward(windows)) == pytest.approx(float(loss), 1e-5)
     for name, weight in model.named_parameters():

@@ -12,10 +12,10 @@ import pooch
 import pytest
 import torch
 
-from normlab.cli import UserError
-from normlab.ngpt import corpus, datasets
 from normlab.ngpt.data import Data
 from normlab.ngpt.settings import NGPTSettings
+from normlab.ngpt.text import corpus, datasets
+from normlab.support.cli import UserError
 
 STORY = "A CAFÉ\n\n" + "Zoë read; the end of it was near.\n" * 20
 EBOOK = (

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from normlab.cli import UserError
-from normlab.ngpt import archs, diagnostics, fast
-from normlab.ngpt.fast.passes import best_packing
+from normlab.kernels import ngpt
+from normlab.kernels.ngpt.passes import best_packing
+from normlab.ngpt import archs, diagnostics
 from normlab.ngpt.model import MLP, NGPT, PlainEngine
 from normlab.ngpt.settings import Arch
+from normlab.support.cli import UserError
 
 
 def small_model(seed=0, **shape):
@@ -104,7 +105,7 @@ def test_the_fast_engine_matches_the_plain_one(seed):
     if s_qk:
         gain = model.layers[0].attention.s_qk
         gain.stored.data.fill_(s_qk / gain.factor)
-    engine = fast.FastEngine(model, threads=1 + seed % 4)
+    engine = ngpt.FastEngine(model, threads=1 + seed % 4)
     loss = engine.backward(windows)
     got = {name: weight.grad for name, weight in model.named_parameters()}
     with torch.no_grad():
@@ -125,7 +126,7 @@ def test_windows_that_go_through_together_never_see_each_other(seed):
     torch.manual_seed(seed)
     shape = {"width": 12, "depth": 2, "heads": 2, "head_dim": rng.choice([6, 8, 12])}
     model = archs.build(arch, 0.05, vocab_size=11, context=9, **shape)
-    engine, plain = fast.FastEngine(model, 1 + seed // 6), PlainEngine(model)
+    engine, plain = ngpt.FastEngine(model, 1 + seed // 6), PlainEngine(model)
     for _ in range(4):  # one engine meets several shapes, as in validation
         context = rng.choice([rng.randint(1, 20), rng.randint(20, 130)])
         windows = torch.randint(11, (rng.randint(2, 900 // context), context + 1))
@@ -155,10 +156,10 @@ def test_training_can_follow_inference_mode():
 
 def test_an_edited_model_stops_the_fast_engine(monkeypatch):
     windows = torch.arange(10)[None]
-    assert isinstance(fast.checked_engine(small_model(), windows), fast.FastEngine)
+    assert isinstance(ngpt.checked_engine(small_model(), windows), ngpt.FastEngine)
     monkeypatch.setattr(MLP, "forward", lambda self, h: self.write(self.read(h).relu()))
     with pytest.raises(UserError, match="--engine plain"):
-        fast.checked_engine(small_model(), windows)
+        ngpt.checked_engine(small_model(), windows)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -168,7 +169,7 @@ def test_an_unedited_model_is_never_refused(seed):
         torch.manual_seed(seed)
         shape = {"width": width, "depth": rng.choice([1, 2]), "heads": 1, "head_dim": 2}
         model = archs.build(arch, 0.05, vocab_size=11, context=2, **shape)
-        assert fast.checked_engine(model, torch.randint(11, (1, 3))).model is model
+        assert ngpt.checked_engine(model, torch.randint(11, (1, 3))).model is model
 
 
 def test_a_matrix_of_another_shape_never_reaches_the_kernels():
@@ -176,4 +177,4 @@ def test_a_matrix_of_another_shape_never_reaches_the_kernels():
     mlp = model.layers[-1].mlp
     mlp.read = torch.nn.Linear(mlp.read.in_features, 3 * mlp.read.out_features, bias=False)
     with pytest.raises(UserError, match="another shape.*--engine plain"):
-        fast.checked_engine(model, torch.arange(10)[None])
+        ngpt.checked_engine(model, torch.arange(10)[None])

@@ -14,9 +14,9 @@ from torch.nn import functional as F
 import clamp_gen
 import ngpt_train
 from normlab.clamp.model import MLP
-from normlab.cli import UserError
 from normlab.ngpt import model as ngpt_model
 from normlab.runs.writer import LogWriter
+from normlab.support.cli import UserError
 
 CLAMP = f"{TINY} --clamp total --norm 9 --steps 120"
 NGPT = f"{TINY_NGPT} --epochs 12 --log_dir logs"

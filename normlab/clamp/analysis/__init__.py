@@ -1,1 +1,0 @@
-"""From clamp runs to knees, tables and figures. Free of torch."""

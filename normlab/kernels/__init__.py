@@ -1,0 +1,1 @@
+"""The fast engines, the vector kernels under them, and their check against autograd."""

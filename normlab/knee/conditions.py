@@ -1,0 +1,116 @@
+"""A condition of a control study: which runs are its own, what it still needs, and its knee."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from normlab.clamp.outcomes import config_of
+from normlab.clamp.settings import ClampSettings
+from normlab.knee import intervals, knee, law
+from normlab.knee.search import FREE_STEPS, Changes, Search, complete
+from normlab.knee.sweep import by_variant, finished
+from normlab.knee.variants import variant_name
+from normlab.studies.runner import Runs
+
+BASELINE_EPS = 1e-16
+
+
+@functools.lru_cache(maxsize=2)
+def sweep_of(so_far: Runs, script: str = ClampSettings.script) -> pd.DataFrame:
+    """One trainer's runs by variant, which is what a condition's methods take."""
+    ours = so_far.table[so_far.table["script"] == script]
+    runs, notes = by_variant(ours, eps=None)
+    so_far.notes += notes
+    return runs
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The ref model with some other settings."""
+
+    name: str
+    changes: Changes = field(default_factory=dict)
+    eps: float = 1e-8
+    free_wd: float = 1  # clamped runs have none, so this moves only W_c
+    highest: float = math.inf  # the largest norm to try
+    seeds: int = 3
+    width: float = 3  # of a seed's bracket, in norm units
+    # A bracket needs only a bound, so a run stops at this many times its baseline's T.
+    cap: float = 3
+    guess: float = math.nan  # where the search starts, if not at W_c
+    make: Callable[..., ClampSettings] = ClampSettings
+
+    def __post_init__(self) -> None:
+        if own := {"norm", "seed"} & self.changes.keys():
+            raise ValueError(f"the search chooses {own}, so the condition `{self.name}` cannot")
+        if "eps" in self.changes:
+            object.__setattr__(self, "eps", self.changes["eps"])
+
+    @property
+    def settings(self) -> ClampSettings:
+        """Of its clamped runs, but for their norm and seed."""
+        clamped: Changes = {"clamp": "total", "norm": 1, "eps": self.eps, **self.changes}
+        return self.make(**clamped)
+
+    @property
+    def variant(self) -> str:
+        return variant_name(config_of(self.settings), self.settings.script)
+
+    @property
+    def is_ref(self) -> bool:
+        ref = Condition("ref")
+        return (self.variant, self.eps, self.free_wd) == (ref.variant, ref.eps, ref.free_wd)
+
+    def runs(self, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Its own: the clamped, and the free."""
+        own = runs[(runs["variant"] == self.variant) & (runs["seed"] < self.seeds)]
+        free = own["clamp"] == "none"
+        return (
+            own[~free & own["eps"].isin([self.eps, BASELINE_EPS]) & (own["N"] <= self.highest)],
+            own[free & (own["eps"] == self.eps) & (own["wd"] == self.free_wd)],
+        )
+
+    def next_runs(self, runs: pd.DataFrame) -> list[Changes]:
+        search = Search(
+            self.eps, BASELINE_EPS, self.seeds, self.width, self.highest, self.cap, self.guess
+        )
+        clamped = {"clamp": "total"} | self.changes
+        return [complete(run, clamped, self.free_wd) for run in search.next_runs(*self.runs(runs))]
+
+    def prediction(self, runs: pd.DataFrame) -> law.Prediction:
+        clamped = self.runs(runs)[0]
+        baselines = clamped[(clamped["seed"] == 0) & (clamped["eps"] == BASELINE_EPS)]
+        return law.predict(baselines, self.settings)
+
+    def pilots(self, runs: pd.DataFrame) -> list[Changes]:
+        """What the predictions still need: the law's next pilot, and a free run for W_c."""
+        needed: list[Changes] = []
+        if norm := self.prediction(runs).next_norm:
+            needed.append({"norm": norm, "eps": BASELINE_EPS})
+        if not (self.runs(runs)[1].query("seed == 0")["status"] != "unfinished").any():
+            needed.append({"eps": self.eps, "steps": FREE_STEPS})
+        return [complete(run, {"clamp": "total"} | self.changes, self.free_wd) for run in needed]
+
+    def pairs(self, runs: pd.DataFrame) -> pd.DataFrame:
+        return knee.timing(finished(self.runs(runs)[0]), self.eps, BASELINE_EPS)
+
+    def summary(self, runs: pd.DataFrame) -> dict[str, Any]:
+        """Its intervals, and what the runs at the two ends of each seed's bracket looked like."""
+        pairs, free = self.pairs(runs), finished(self.runs(runs)[1], free=True)
+        by_seed = intervals.brackets(pairs)
+        row = {"condition": self.name, **intervals.estimates(by_seed, free)}
+        for seed, ends in by_seed.reindex(range(self.seeds)).iterrows():
+            row |= {f"seed{seed}_{end}": norm for end, norm in ends.items()}
+        for end in ("low", "high"):
+            there = pairs[pairs["N"] == pairs["seed"].map(by_seed[end])]
+            means = knee.seed_means(there)
+            row[f"{end}_min_grad_rms"] = means["min_grad_rms"]
+            row[f"{end}_logit_std"] = means["logit_std_at_min_grad"]
+            # A run that never crossed is later than any that did.
+            row[f"{end}_lateness"] = there["lateness"].astype(float).fillna(np.inf).median()
+        return row

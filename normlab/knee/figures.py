@@ -1,0 +1,91 @@
+"""The figure of T against the norm, with each variant's knee and W_c, and its parts."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from normlab.knee import knee
+from normlab.knee.sweep_tables import interval_cell
+from normlab.reports import plot
+from normlab.reports.plot import AQUA, BLUE, GREY, ORANGE, YELLOW
+
+_DARK_AQUA = "#1B8A8A"
+
+
+def knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: float) -> Figure:
+    figure, axes = plot.panels(len(knees) + 1)
+    for ax, variant in zip(axes, knees.itertuples(), strict=False):
+        own = runs[runs["variant"] == variant.variant]
+        wc_99, wc_50, init_norm = (_headline(variant, n) for n in ("wc_99", "wc_50", "init_norm"))
+        ax.axvspan(wc_99, wc_50, color=AQUA, alpha=0.25, linewidth=0)
+        ax.axvline(init_norm, color=YELLOW, linestyle="--")
+        for name, height, colour in (("knee", 0.1, "black"), ("wc_50", 0.04, _DARK_AQUA)):
+            ends = getattr(variant, f"{name}_low"), getattr(variant, f"{name}_high")
+            ax.plot(ends, [height] * 2, "|-", color=colour, transform=ax.get_xaxis_transform())
+        for value, colour in ((baseline, ORANGE), (eps, BLUE)):
+            arm = own[knee.at_eps(own, value)]
+            draw_seeds(ax, arm["N"], arm["T"], arm["censored"] == 1, colour)
+        label_variant(ax, variant, "steps to grok, T", runs["T"])
+    keys: list[Line2D | Patch] = [
+        Line2D([], [], color=BLUE, label=f"eps {eps:g}, mean over seeds"),
+        Line2D([], [], color=ORANGE, label=f"eps {baseline:g}, mean over seeds"),
+        key("o", "one seed"),
+    ]
+    if (runs["censored"] == 1).any():
+        keys.append(key("^", "censored: T is larger"))
+    keys += [
+        Patch(color=AQUA, alpha=0.25, linewidth=0, label="free run: $W_c$(0.99) to $W_c$(0.5)"),
+        Line2D([], [], color=YELLOW, linestyle="--", label="free run: norm at initialisation"),
+        Line2D([], [], color="black", linestyle=":", label=f"knee: {knee.KNEE_RATIO}× slower"),
+    ]
+    for name, colour, words in (("knee", "black", "the knee"), ("wc_50", _DARK_AQUA, "$W_c$(0.5)")):
+        if knees[f"{name}_low"].notna().any():
+            keys.append(Line2D([], [], color=colour, marker="|", label=f"95% interval of {words}"))
+    axes[-1].axis("off")
+    axes[-1].legend(handles=keys, loc="center")
+    return figure
+
+
+def draw_seeds(
+    ax: Axes, norms: pd.Series, steps: pd.Series, censored: pd.Series, colour: str
+) -> None:
+    # Where every run is censored, the line would show only the budget.
+    ax.plot(steps.groupby(norms).mean().mask(censored.groupby(norms).all()), color=colour)
+    ax.plot(norms[~censored], steps[~censored], "o", color=colour, markersize=3)
+    size = 10 if colour == ORANGE else 6  # both show where both arms use up one budget
+    ax.plot(norms[censored], steps[censored], "^", color=colour, markersize=size)
+
+
+def _headline(variant: Any, name: str) -> float:
+    """The mean over seeds, where they give an interval."""
+    mean = getattr(variant, f"{name}_mean")
+    return mean if pd.notna(mean) else getattr(variant, name)
+
+
+def label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> None:
+    """Every panel gets the same logarithmic axis of steps, and its own knee."""
+    ax.axvline(_headline(variant, "knee"), color="black", linestyle=":", linewidth=1.2)
+    found = "knee undecided" if variant.provisional else "no knee"
+    if pd.notna(variant.knee_mean):
+        found = f"knee {interval_cell(variant, 'knee')}"
+    elif pd.notna(variant.knee):
+        found = f"grid knee {variant.knee:g}" + ("?" if variant.provisional else "")
+    gap = " " if len(variant.variant) <= 8 else "\n"
+    sizes = f"(d_hid {variant.d_hid}, d_emb {variant.d_emb})"
+    title = f"{plot.wrapped(variant.variant, 32)}{gap}{sizes}\n{found}"
+    steps = list(all_steps[all_steps > 0]) or [1]
+    ax.set_ylim(min(steps) / 1.25, max(steps) * 1.25)
+    ax.set(yscale="log", title=title, xlabel="clamped weight norm, N", ylabel=ylabel)
+    ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+    ax.yaxis.set_major_formatter("{x:,.0f}")
+
+
+def key(marker: str, label: str, **style: Any) -> Line2D:
+    return Line2D(
+        [], [], color=GREY, marker=marker, markersize=5, linestyle="", label=label, **style
+    )

@@ -1,0 +1,83 @@
+"""Error bars on the knee: pure functions over tables of runs, or of pairs of runs."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
+
+from normlab.knee.knee import KNEE_RATIO
+
+LEAST_SEEDS = 3  # two that fall between the same norms would pass for no spread at all
+SCALES = ("wc_50", "wc_99", "init_norm")  # a free run's norms, which the knee might follow
+
+
+class Interval(NamedTuple):
+    mean: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+    def columns(self, name: str) -> dict[str, float]:
+        return {f"{name}_{end}": value for end, value in self._asdict().items()}
+
+
+def t_interval(lows: ArrayLike, highs: ArrayLike) -> Interval:
+    """95%, for the mean of values that are each known only to lie between a low and a high.
+
+    A value that lacks either leaves no interval: dropping it would drop the extremes.
+    """
+    ends = np.array([lows, highs], dtype=float)
+    count = ends.shape[1]
+    if count < LEAST_SEEDS or np.isnan(ends).any():
+        return Interval()
+    means = ends.mean(axis=1)
+    margins = stdtrit(count - 1, 0.975) * ends.std(axis=1, ddof=1) / math.sqrt(count)
+    return Interval(means.mean(), means[0] - margins[0], means[1] + margins[1])
+
+
+def sides(pairs: pd.DataFrame, threshold: float = KNEE_RATIO) -> tuple[pd.Series, pd.Series]:
+    """Which pairs' own ratios are known to be below the threshold, and which to reach it."""
+    ratio = pairs["T"] / pairs["T_base"].where(pairs["T_base"] > 0)
+    below = (ratio < threshold) & (pairs["censored"] == 0)
+    return below, (ratio >= threshold) & (pairs["censored_base"] == 0)
+
+
+def brackets(pairs: pd.DataFrame, threshold: float = KNEE_RATIO) -> pd.DataFrame:
+    """By seed: `high`, the smallest N known to reach the threshold, and `low`, the last below."""
+    below, above = sides(pairs, threshold)
+    norms, seeds = pairs["N"].astype(float), pairs["seed"]
+    high = norms.where(above).groupby(seeds).min()
+    low = norms.where(below & ~(norms > seeds.map(high))).groupby(seeds).max()
+    return pd.DataFrame({"low": low, "high": high})
+
+
+def knee_interval(by_seed: pd.DataFrame) -> Interval:
+    return t_interval(by_seed["low"], by_seed["high"])
+
+
+def why_none(by_seed: pd.DataFrame) -> str | None:
+    """Why these brackets give no interval."""
+    if len(by_seed) < LEAST_SEEDS:
+        return f"it needs {LEAST_SEEDS} seeds with both eps, and has {len(by_seed)}"
+    loose = ", ".join(str(seed) for seed in by_seed.index[by_seed.isna().any(axis=1)])
+    return f"the knee of seed {loose} is not bracketed" if loose else None
+
+
+def estimates(by_seed: pd.DataFrame, free: pd.DataFrame) -> dict[str, float]:
+    """The knee, each of `SCALES`, and the knee over each, which pairs a seed with its free run."""
+    knee, free = knee_interval(by_seed), free.set_index("seed")
+    row = {"seeds": len(by_seed), **knee.columns("knee"), "free_seeds": len(free)}
+    shared = by_seed.index.intersection(free.index if pd.notna(knee.mean) else [])
+    for scale in SCALES:
+        row |= t_interval(free[scale], free[scale]).columns(scale)
+        over = by_seed.loc[shared].div(free.loc[shared, scale], axis=0)
+        row |= knee_interval(over).columns(f"knee_over_{scale}")
+    return row
+
+
+def at_accuracy(runs: pd.DataFrame, percent: int) -> pd.DataFrame:
+    """The same runs, with T read at another test accuracy: 90, 95 or 99."""
+    steps = runs[f"step_test_{percent}"]
+    return runs.assign(T=steps.fillna(runs["last_step"]), censored=steps.isna().astype(int))

@@ -1,0 +1,146 @@
+"""Sort a table of clamp runs into variants, and add what the knee's statistics need.
+
+In the result, `N` is the norm (0 when free), and a censored run's `T` is its last step.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from normlab.clamp import outcomes
+from normlab.clamp.settings import ClampSettings
+from normlab.knee.variants import NAMED_VARIANTS, variant_name
+from normlab.runs.logs import Log
+from normlab.runs.settings import script_suffix, spell
+from normlab.support.cli import UserError, require
+from normlab.support.disk import read_text
+from normlab.support.tables import csv_lines, parse_csv
+
+DOSE_COLUMNS = [
+    *("variant", "d_hid", "d_emb", "N", "eps", "seed", "T", "censored", "min_grad_rms"),
+    *("logit_std_at_min_grad", "step_frac_sat", "step_grad_cross", "final_max_logit"),
+    *("final_test_acc", "last_step", "tag", "step_test_90", "step_test_95"),
+]
+FREE_COLUMNS = ["init_norm", "step_test_50", "wc_50", "step_test_99", "wc_99", "max_norm"]
+
+_Run = dict[str, Any]
+_NO_VALUES = dict.fromkeys(
+    [*DOSE_COLUMNS, *FREE_COLUMNS, "clamp", "wd", "status", "folder"], np.nan
+)
+
+
+def by_variant(table: pd.DataFrame, eps: float | None) -> tuple[pd.DataFrame, list[str]]:
+    """From `run_table`: the runs, and notes on all that is not a finished run with a record.
+
+    A free run at `eps` has a row in each variant that it matches. With no `eps`, that holds
+    for every free run, and each run's crossing is of its own eps.
+    """
+    is_clamp = table["experiment"] == ClampSettings.experiment
+    runs = table[is_clamp].to_dict("records")
+    notes = [note for run in runs for note in _doubts(run)]
+    if older := sum(not run["log"].record for run in runs):
+        notes.append(f"{older} logs have no record; their settings come from their file names")
+    for other in table[~is_clamp].itertuples():
+        notes.append(
+            f"left out: {other.tag}.csv is a log of another experiment, {other.experiment}"
+        )
+    for path, cause in table.attrs["left_out"].items():
+        notes.append(f"left out: {cause}")
+        with contextlib.suppress(UserError):
+            runs.append(_as_unfinished(path))
+
+    # A copy of the trainer that has its folders to itself keeps the usual names.
+    are_mixed = table["script"][is_clamp].nunique() > 1
+    runs = [_described(run, eps, are_mixed) for run in runs]
+    runs = _with_free_runs_placed(runs, eps, notes)
+    if not runs:
+        return pd.DataFrame(columns=list(_NO_VALUES)), notes
+    return _without_repeats(pd.DataFrame(runs), notes), notes
+
+
+def _doubts(run: _Run) -> list[str]:
+    tag, record = run["tag"], run["log"].record
+    if run["status"] != "finished":
+        return [f"{run['status']}, and left out: {tag}"]
+    if run["censored"] and not record:
+        return [f"possibly unfinished, and used as a lower bound: {tag}"]
+    if record and (recorded := record["outcome"].get("T")) and recorded != run["T"]:
+        logged = "no T" if run["censored"] else f"T = {run['T']:.0f}"
+        return [
+            f"{tag}: its log, which counts, gives {logged} and its record {recorded}; "
+            "was the log rounded or edited?"
+        ]
+    return []
+
+
+def _as_unfinished(path: Path) -> _Run:
+    """An unreadable log that is named as a run may hide a knee, just as an unfinished run may."""
+    config = outcomes.settings_in_tag(path.stem)
+    run = {"tag": path.stem, "folder": str(path.parent), "script": ClampSettings.script}
+    log = Log(path, pd.DataFrame(), None, "unfinished")
+    return config | run | {"status": log.state, "log": log, "config": config}
+
+
+def _described(run: _Run, eps: float | None, are_mixed: bool) -> _Run:
+    config, script = run["config"], run["script"]
+    named = (
+        script if are_mixed or run["tag"].endswith(script_suffix(script)) else ClampSettings.script
+    )
+    run = _NO_VALUES | run | config
+    run["variant"] = variant_name(config, named)
+    run["free_variant"] = variant_name(config | {"clamp": "none"}, named)
+    run["N"] = float(config["norm"] or 0)
+    recorded = run.get("nparam")  # by a run with a model of its own
+    run["nparam"] = int(recorded) if pd.notna(recorded) else outcomes.nparam(config)
+    run["has_record"] = run["log"].record is not None
+    if run["status"] != "finished":
+        return run | {"censored": np.nan}
+    run |= outcomes.landmarks(outcomes.complete_columns(run["log"].rows, config), eps or run["eps"])
+    if run["censored"]:
+        run["T"] = run["last_step"]
+    return run | {"censored": int(run["censored"])}
+
+
+def _with_free_runs_placed(runs: list[_Run], eps: float | None, notes: list[str]) -> list[_Run]:
+    placed = [run for run in runs if run["clamp"] != "none"]
+    free_variant_of = {run["variant"]: run["free_variant"] for run in placed}
+    for run in runs:
+        if run["clamp"] == "none" and eps in (None, run["eps"]):
+            names = [name for name, free in free_variant_of.items() if free == run["variant"]]
+            placed += [run | {"variant": name} for name in names or [run["variant"]]]
+        elif run["clamp"] == "none":
+            notes.append(f"left out: {run['tag']} is a free run at another eps than {spell(eps)}")
+    return placed
+
+
+def _without_repeats(runs: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """Keep the longest of each, and sort."""
+    runs = runs.assign(done=runs["status"] == "finished")
+    runs = runs.sort_values(["done", "last_step", "has_record"], ascending=False, kind="stable")
+    repeats = runs.duplicated(["variant", "clamp", "wd", "N", "eps", "seed"])
+    for tag in runs["tag"][repeats & runs["done"]].unique():
+        notes.append(f"left out: {tag} repeats a run at least as long")
+    order = {name: rank for rank, name in enumerate(NAMED_VARIANTS.values())}
+    runs["rank"] = runs["variant"].map(order).fillna(len(order))
+    keys = ["rank", "variant", "N", "eps", "seed", "wd"]
+    runs = runs[~repeats].sort_values(keys, ascending=[key != "eps" for key in keys])
+    return runs.drop(columns=["rank", "done"]).reset_index(drop=True)
+
+
+def finished(runs: pd.DataFrame, *, free: bool = False) -> pd.DataFrame:
+    return runs[(runs["status"] == "finished") & ((runs["clamp"] == "none") == free)]
+
+
+def read_result(path: Path, columns: Iterable[str]) -> pd.DataFrame:
+    """A table of variants or of runs: one that the summary wrote, or the original study's."""
+    require(path.exists(), f"{path} is missing; run width_summarize.py with the same --out_dir")
+    table = parse_csv(*csv_lines(read_text(path), "variant", path), path)
+    table = table.rename(columns={"n": "N", "t": "T"})
+    for name in columns:
+        numeric = name in table and (table.empty or pd.api.types.is_numeric_dtype(table[name]))
+        require(numeric, f"{path} needs numbers in a column `{name}`; run width_summarize.py again")
+    return table.assign(variant=table["variant"].astype(str).str.strip())

@@ -1,1 +1,0 @@
-"""From nGPT runs to verdicts, tables and figures. Free of torch."""

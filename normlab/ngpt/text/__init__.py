@@ -1,0 +1,1 @@
+"""Where a text comes from, and how it is cleaned. Free of torch."""

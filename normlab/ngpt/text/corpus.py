@@ -1,0 +1,105 @@
+"""Read a text, from a file or a folder, and split it. Free of torch."""
+
+import functools
+import hashlib
+import math
+import unicodedata
+from fractions import Fraction
+from pathlib import Path
+
+from normlab.ngpt.text.gutenberg import has_boilerplate, without_boilerplate
+from normlab.support.cli import UserError, require
+
+# Of the text that is trained on, by whether Project Gutenberg's boilerplate is kept.
+NOVEL_SHA256 = {
+    False: "dfc684d4f857fa938268f9ab9c5567b64bd0691251eca959644adeabe6287a4d",
+    True: "d6e1f938c7a7c8fe55f987ed45da473fb98d77fd1ee72accda2ad6902e8e1123",
+}
+
+_MOST_BYTES = 200_000_000
+_BETWEEN_FILES = "\n\n"
+
+
+def sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def training_length(characters: int, val_frac: float) -> int:
+    """The text's end is held out. In floats, a tenth of 30 characters could round up to 4."""
+    return characters - math.ceil(characters * Fraction(str(val_frac)))
+
+
+def read_corpus(path: Path, encoding: str, keep_boilerplate: bool) -> str:
+    """A file, or a folder's *.txt, with LF line ends, composed accents and one final newline."""
+    return _BETWEEN_FILES.join(_texts(path, encoding, keep_boilerplate).values()) + "\n"
+
+
+def folder_notes(folder: Path, encoding: str, keep_boilerplate: bool, val_frac: float) -> list[str]:
+    """What a run does not train on, which is easy to miss when files are joined."""
+    texts = _texts(folder, encoding, keep_boilerplate)
+    cut = training_length(len(read_corpus(folder, encoding, keep_boilerplate)), val_frac)
+    start, held_out = 0, []
+    for file, text in texts.items():
+        if start >= cut:
+            held_out.append(file)
+        start += len(text) + len(_BETWEEN_FILES)
+    notes = [f"its {len(texts)} texts are joined, and the last {100 * val_frac:g}% is held out"]
+    if held_out:
+        notes.append(f"held out whole, and so never trained on: {_some_names(held_out)}")
+    if unread := [entry for entry in _visible(folder) if not _is_text(entry)]:
+        notes.append(f"not read, since they are not *.txt files: {_some_names(unread)}")
+    return notes
+
+
+def _some_names(paths: list[Path]) -> str:
+    names = ", ".join(path.name for path in paths[:5])
+    return f"{names} and {len(paths) - 5} more" if len(paths) > 5 else names
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
+
+
+def _is_text(entry: Path) -> bool:
+    return entry.suffix.lower() == ".txt" and not entry.is_dir()
+
+
+def _texts(path: Path, encoding: str, keep_boilerplate: bool) -> dict[Path, str]:
+    """Of each file that holds any."""
+    files = [path]
+    if path.is_dir():
+        files = list(filter(_is_text, _visible(path)))
+        require(files, f"the folder {path} has no *.txt files")
+    for file in files:
+        require(file.is_file(), f"there is no text file {file}")
+    stats = [file.stat() for file in files]
+    size = sum(about.st_size for about in stats)
+    require(size <= _MOST_BYTES, f"{path} is past the limit of {_MOST_BYTES:,} bytes")
+    version = tuple((about.st_ino, about.st_mtime_ns, about.st_size) for about in stats)
+    return _read(path, tuple(files), encoding, keep_boilerplate, version)
+
+
+@functools.lru_cache(maxsize=4)  # a queue names the same text on every line
+def _read(
+    path: Path, files: tuple[Path, ...], encoding: str, keep_boilerplate: bool, _version: object
+) -> dict[Path, str]:
+    texts = [_decode(file, encoding) for file in files]
+    require(any(texts), f"{path} is empty")
+    if keep_boilerplate:
+        found = any(map(has_boilerplate, texts))
+        require(found, f"--keep_boilerplate: {path} has no Gutenberg boilerplate")
+    else:
+        texts = list(map(without_boilerplate, texts, files))
+    return {file: text for file, text in zip(files, texts, strict=True) if text}
+
+
+def _decode(path: Path, encoding: str) -> str:
+    advice = "save it as UTF-8, or name its --encoding"
+    try:
+        text = path.read_text(encoding=encoding)
+    except UnicodeError:
+        raise UserError(f"{path} is not {encoding} text; {advice}") from None
+    except LookupError:
+        raise UserError(f"--encoding {encoding} is not a known text encoding") from None
+    require("\0" not in text, f"{path} is binary, or not {encoding} text; {advice}")
+    return unicodedata.normalize("NFC", text.removeprefix("\ufeff")).strip()

@@ -1,0 +1,111 @@
+"""One style for every figure."""
+
+import io
+import re
+import textwrap
+from pathlib import Path
+from typing import Literal
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from normlab.support.disk import make_folder, write_atomically
+
+Format = Literal["png", "pdf", "svg"]
+
+# After Okabe and Ito's colour-blind-safe palette.
+BLUE, ORANGE, YELLOW, AQUA, GREY = "#0072B2", "#E66100", "#D9B800", "#40C4C4", "#555555"
+PALETTE = (BLUE, ORANGE, "#009E73", "#CC79A7", "#56B4E9", "#E69F00", "#000000")
+MARKERS = "osD^vPX"
+
+_STYLE = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#ebebeb",
+    "legend.frameon": False,
+    "lines.linewidth": 1.4,
+    "pdf.fonttype": 42,  # TrueType, which journals ask for
+    "svg.hashsalt": "normlab",  # the same figure gives the same file
+}
+_NO_DATE = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+def colours(count: int) -> list[str]:
+    """One for each of `count` lines, no two alike."""
+    if count <= len(PALETTE):
+        return list(PALETTE[:count])
+    return [to_hex(colormaps["turbo"](n / (count - 1))) for n in range(count)]
+
+
+def panels(
+    count: int, columns: int = 3, size: tuple[float, float] = (3.5, 2.8)
+) -> tuple[Figure, list[Axes]]:
+    matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, n + 1) for n in range(count)]
+
+
+def wants_log(values: pd.Series, *, is_outcome: bool) -> bool:
+    """Whether they span a factor of ten, or as settings keep doubling. None may be negative."""
+    positive = np.unique(values[(values > 0) & np.isfinite(values)])
+    if (values < 0).any() or len(positive) < 2:
+        return False
+    if is_outcome:  # such as an accuracy, if it ends near 1
+        return bool(positive[-1] >= 10 * positive[0] and not 0.5 < positive[-1] <= 1)
+    doubles = len(positive) > 2 and (positive[1:] >= 1.9 * positive[:-1]).all()
+    return bool(doubles or positive[-1] >= 10 * positive[0])
+
+
+def scale_axis(axis: Axis, values: pd.Series, *, is_outcome: bool) -> None:
+    """Logarithmic where the values call for it, with room for a 0."""
+    distinct = np.unique(values.dropna().astype(float))
+    set_scale = getattr(axis.axes, f"set_{axis.axis_name}scale")  # type: ignore[attr-defined]
+    is_log = wants_log(values, is_outcome=is_outcome)
+    if is_log and distinct[0] == 0:
+        set_scale("symlog", linthresh=distinct[1], linscale=0.5)
+    elif is_log:
+        set_scale("log")
+        if distinct[-1] < 300 * distinct[0]:
+            axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+            axis.set_major_formatter("{x:,g}")
+    if not is_outcome and len(distinct) <= 8:
+        places = axis.get_transform().transform(distinct)
+        longest = max(len(f"{value:g}") for value in distinct)
+        if (
+            np.diff(places) >= np.ptp(places) * (longest + 1) / 40
+        ).all():  # so that no two labels touch
+            axis.set_ticks(distinct, [f"{value:g}" for value in distinct])
+            axis.set_ticks([], minor=True)
+
+
+def literal(text: str) -> str:
+    """A user's text as a label: not maths, and not hidden by a leading underscore."""
+    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def wrapped(text: str, width: int) -> str:
+    """`literal`, in lines that break at spaces, and after underscores where they must."""
+    pieces = re.sub("_(?=.)", "_\0 ", text)
+    return literal(textwrap.fill(pieces, width).replace("\0 ", "").replace("\0", ""))
+
+
+def save(figure: Figure, out_dir: Path, name: str, file_format: Format) -> None:
+    make_folder(out_dir, "--out_dir")
+    path = out_dir / f"{name}.{file_format}"
+    image, metadata = io.BytesIO(), _NO_DATE[file_format]
+    figure.savefig(image, format=file_format, dpi=160, metadata=metadata, bbox_inches="tight")
+    write_atomically(path, image.getvalue())
+    print(f"wrote {path}")

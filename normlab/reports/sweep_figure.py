@@ -1,0 +1,205 @@
+"""Draw an outcome over a sweep's settings, from a table with a row per run."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib import colors
+from matplotlib.axes import Axes as Panel
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from normlab.reports import plot
+from normlab.runs.settings import spell
+
+_LABELS = {
+    "T": "steps to grok, T",
+    "converged_loss": "converged loss (nats per character)",
+    "heldout_loss": "held-out loss (nats per character)",
+    "final_val_loss": "final validation loss (nats per character)",
+    "norm": "clamped weight norm, N",
+    "lr": "learning rate",
+    "wd": "weight decay",
+    "depth": "depth (layers)",
+}
+
+
+class Axes(NamedTuple):
+    """Names of columns."""
+
+    x: str
+    y: str
+    by: str | None
+    panels: list[str]
+
+    @property
+    def settings(self) -> list[str]:
+        return [*self.panels, *filter(None, [self.by]), self.x]
+
+
+def value_text(value: Any) -> str:
+    if pd.isna(value):
+        return "none"
+    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    if is_number:
+        return spell(float(value))
+    return re.sub(r"^([0-9a-f]{12})[0-9a-f]{52}$", r"\1", str(value))  # a text's hash, as in tags
+
+
+def in_order(values: pd.Series) -> pd.Series:
+    """A key for sorting: numbers by size, and anything else as text."""
+    return values if _is_numeric(values) else values.map(value_text)
+
+
+def means(runs: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """Over seeds. A censored run makes the mean a bound, and a diverged one leaves none."""
+    table = runs.groupby(keys, dropna=False)[["value", "is_bound", "diverged"]].mean()
+    table["value"] = table["value"].where(table["diverged"] == 0)
+    return table.assign(is_bound=table["is_bound"] > 0)
+
+
+def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
+    runs = _with_values(runs, axes)
+    words = None if _is_numeric(runs[axes.x]) else _distinct(runs[axes.x])
+    runs["place"] = runs[axes.x].map(value_text).map(words.index) if words else runs[axes.x]
+    lines = _distinct(runs[axes.by]) if axes.by else [""]
+    runs["line"] = runs[axes.by].map(value_text) if axes.by else ""
+    colours = dict(zip(lines, plot.colours(len(lines)), strict=True))
+
+    figure, panels = _panels(runs, axes, (4.2, 3.2))
+    first = panels[0][0]
+    for panel, own in panels:
+        for line, some in own.groupby("line"):
+            if not words:  # which have nothing between them
+                panel.plot(means(some, ["place"])["value"], color=colours[line])
+            _draw_points(panel, some, colours[line], lines.index(line), len(lines))
+        panel.set_ylabel(_label(axes.y))
+        if panel is not first:
+            panel.sharex(first)
+            panel.sharey(first)
+    if words:
+        first.set_xticks(range(len(words)), [plot.wrapped(word, 10) for word in words])
+    else:
+        plot.scale_axis(first.xaxis, runs["place"], is_outcome=False)
+    plot.scale_axis(first.yaxis, runs["value"], is_outcome=True)
+    first.margins(0.08, 0.2 if runs["diverged"].any() else 0.08)
+    first.autoscale()
+
+    keys = [
+        _key("o", f"{axes.by} {line}", colours[line], linestyle="-") for line in lines if axes.by
+    ]
+    if runs["seed"].nunique() > 1:
+        keys += [_key("o", "mean over seeds", linestyle="-"), _key(".", "one seed", alpha=0.5)]
+    if runs["is_bound"].any():
+        keys.append(_key("^", "censored: T is larger", fillstyle="none"))
+    if runs["diverged"].any():
+        keys.append(_key("x", "diverged, so no mean"))
+    if keys:
+        figure.legend(handles=keys, loc="outside right center")
+        figure.set_figwidth(figure.get_figwidth() + 1.8)
+    return figure
+
+
+def _draw_points(panel: Panel, runs: pd.DataFrame, colour: str, rank: int, lines: int) -> None:
+    """Lines often share a budget, or all diverge, so their `rank` keeps such marks apart."""
+    mean = means(runs, ["place"])
+    for points, size, alpha in ((runs.set_index("place"), 3, 0.5), (mean, 5.5, 1)):
+        style: dict[str, Any] = {"color": colour, "markersize": size, "alpha": alpha}
+        panel.plot(points["value"][~points["is_bound"]], "o", markeredgewidth=0, **style)
+        style["markersize"] *= 2 - (rank + 1) / lines
+        panel.plot(points["value"][points["is_bound"]], "^", fillstyle="none", **style)
+    places, height = runs["place"][runs["diverged"]], 0.97 - 0.1 * rank / lines
+    panel.plot(
+        places, [height] * len(places), "x", color=colour, transform=panel.get_xaxis_transform()
+    )
+
+
+def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
+    runs = _with_values(runs, axes)
+    rows = _distinct(runs[axes.by])
+    runs["column"] = runs[axes.x].map(value_text)
+    runs["row"] = runs[axes.by].map(value_text).map(rows.index)
+    every = means(runs, [*axes.panels, "row", "column"])["value"].dropna()
+    scale = (
+        colors.LogNorm
+        if plot.wants_log(every, is_outcome=True) and every.min() > 0
+        else colors.Normalize
+    )
+    norm = scale(every.min(), every.max()) if len(every) else scale(0, 1)
+
+    # A search tries other values in each panel, so each has only its own columns.
+    widest = runs.groupby([*axes.panels, "experiment"], dropna=False)[axes.x].nunique().max()
+    size = max(3.2, 1 + 0.62 * widest), max(2.4, 1.1 + 0.35 * len(rows))
+    figure, panels = _panels(runs, axes, size)
+    for panel, own in panels:
+        columns = _distinct(own[axes.x])
+        own = own.assign(column=own["column"].map(columns.index))
+        grid = np.full((len(rows), len(columns)), np.nan)
+        for (row, column), value, is_bound, diverged in means(own, ["row", "column"]).itertuples():
+            grid[row, column] = value
+            words = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+            words = "diverged" if diverged else f">{words}" if is_bound else words
+            ink = "white" if not diverged and norm(value) < 0.55 else "black"
+            panel.text(column, row, words, ha="center", va="center", color=ink, fontsize=8)
+        image = panel.imshow(grid, norm=norm, origin="lower", aspect="auto", cmap="viridis")
+        panel.set_xticks(range(len(columns)), [plot.wrapped(word, 8) for word in columns])
+        panel.set_yticks(range(len(rows)), map(plot.literal, rows))
+        panel.set_ylabel(_label(axes.by or ""))
+        panel.grid(False)
+    label = f"{_label(axes.y)}\nmean over seeds" + (
+        "; > is a bound" if runs["is_bound"].any() else ""
+    )
+    bar = figure.colorbar(image, ax=[panel for panel, _ in panels], label=label)
+    if scale is colors.LogNorm:
+        bar.ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+        bar.ax.yaxis.set_major_formatter("{x:,g}")
+    figure.set_figwidth(figure.get_figwidth() + 1.2)
+    return figure
+
+
+def _with_values(runs: pd.DataFrame, axes: Axes) -> pd.DataFrame:
+    """A censored run's T is at least its last step."""
+    is_bound = runs["censored"] & (axes.y == "T")
+    values = runs[axes.y].astype(float).mask(is_bound, runs["last_step"])
+    diverged = (runs["status"] == "diverged") | ~np.isfinite(values)
+    return runs.assign(value=values.mask(diverged), is_bound=is_bound, diverged=diverged)
+
+
+def _panels(
+    runs: pd.DataFrame, axes: Axes, size: tuple[float, float]
+) -> tuple[Figure, list[tuple[Panel, pd.DataFrame]]]:
+    groups = [((), runs)]
+    if axes.panels:
+        ordered = runs.sort_values(axes.panels, key=in_order)
+        groups = list(ordered.groupby(axes.panels, dropna=False, sort=False))
+    implied = []  # a text's hash says nothing more, where the other settings tell the panels apart
+    others = [name for name in axes.panels if name != "text_sha256"]
+    if others and len(runs[others].drop_duplicates()) == len(groups):
+        implied = ["text_sha256"]
+    figure, panels = plot.panels(len(groups), max(1, min(3, int(14 / size[0]))), size)
+    for panel, (values, _) in zip(panels, groups, strict=True):
+        named = zip(axes.panels, map(value_text, values), strict=True)
+        title = ", ".join(f"{name} {value}" for name, value in named if name not in implied)
+        panel.set(title=plot.wrapped(title, 40), xlabel=_label(axes.x))
+    return figure, [(panel, own) for panel, (_, own) in zip(panels, groups, strict=True)]
+
+
+def _is_numeric(values: pd.Series) -> bool:
+    return values.dtype.kind in "iuf"
+
+
+def _distinct(values: pd.Series) -> list[str]:
+    return list(dict.fromkeys(values.sort_values(key=in_order).map(value_text)))
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name) or plot.literal(name)
+
+
+def _key(marker: str, label: str, colour: str = plot.GREY, **style: Any) -> Line2D:
+    style.setdefault("linestyle", "")
+    return Line2D(
+        [], [], marker=marker, color=colour, label=plot.wrapped(label, 24), markersize=5, **style
+    )

@@ -1,0 +1,1 @@
+"""The questions that we asked of nGPT."""

@@ -1,0 +1,226 @@
+"""The one runner behind every study: plan, train what is missing, and report."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from normlab.reports import plot
+from normlab.reports.reader import run_table
+from normlab.runs.files import check_origin
+from normlab.runs.settings import Planned, Settings
+from normlab.support import tables
+from normlab.support.cli import UserError, require
+from normlab.support.disk import make_folder
+from normlab.sweeps import worker
+
+Changes = Mapping[str, Any]  # a run's settings by name, where they are not the command line's
+
+_SHARED = "the runs that studies share"
+
+
+@dataclass(frozen=True)
+class StudyFlags:
+    """Those of every script that runs studies."""
+
+    dry_run: bool = False
+    """Only print the queue lines that are known so far. For nGPT, finished runs are listed too."""
+    report_only: bool = False
+    """Train nothing, and report on the logs that there are."""
+    jobs: int | None = None
+    """Runs at a time. Unless given: one per core, or per entry of --gpus."""
+    gpus: str | None = None
+    """A GPU for each run at a time, such as 0,1."""
+    out_dir: Path = Path("results")
+    """The tables and figures go in it, or in folders under it."""
+    format: plot.Format = "png"
+    """The figures' file format."""
+    table_format: str = "simple"
+    """Of the printed tables: one of tabulate's, such as github or latex_booktabs."""
+
+    def __post_init__(self) -> None:
+        tables.check_format(self.table_format)
+
+
+class Report(NamedTuple):
+    runs: pd.DataFrame  # those that it rests on
+    page: Sequence[str | list[tables.Row]]  # paragraphs, and tables, which are also printed
+    figures: Mapping[str, Figure] = {}  # each by its file's name
+    csv: Mapping[str, pd.DataFrame] = {}
+    page_name: str = "table"
+
+
+class Study(NamedTuple):
+    question: str
+    needs: Callable[["Runs"], Sequence[Changes]]  # given those so far; ended ones are skipped
+    report: Callable[["Runs"], Report]
+    is_apart: bool = False  # whether it sees only its own folder, which no other study sees
+
+
+@dataclass(frozen=True)
+class Runner:
+    script: str  # its name, for the pages
+    studies: Mapping[str, Study]
+    flags: StudyFlags
+    kind: Callable[..., Settings]
+    log_dir: Path  # each study has a folder of its name in both of these
+    out_dir: Path
+    base: Changes = field(default_factory=dict)  # the settings that every run starts from
+    reused: Sequence[Path] = ()  # other folders, whose runs count too
+    homes: Mapping[Path, Sequence[Changes]] = field(default_factory=dict)  # of runs that have one
+    trainer: Path | None = None  # a user's script, in place of the settings' own
+    lists_ended_runs: bool = False  # in a dry run
+
+    def run(self, names: Sequence[str], then: Callable[["Runs"], None] | None = None) -> int:
+        """Return an exit status. `then` writes what concerns several studies."""
+        known = names and set(names) <= set(self.studies)
+        require(known, f"--studies takes one or more of {', '.join(self.studies)}")
+        studies = {name: self.studies[name] for name in names}
+        runs, status, tried, rounds = self._read(), 0, None, 0
+        if self.flags.dry_run:
+            for planned in self._plan(studies, runs, ended_too=self.lists_ended_runs):
+                print(worker.queue_line(planned))
+            return 0
+        # The same runs twice over are runs that fail.
+        while not self.flags.report_only and (due := self._plan(studies, runs)) not in ([], tried):
+            rounds += 1
+            print(f"round {rounds} of training; a search takes several", file=sys.stderr)
+            longest_first = sorted(due, key=lambda planned: -planned.settings.work)
+            status = max(status, worker.train(longest_first, self.flags.jobs, self.flags.gpus))
+            if status > 1:  # a failed run is shown as such; an interrupt just stops
+                return status
+            runs, tried = self._read(), due
+
+        reports = {name: study.report(runs[name]) for name, study in studies.items()}
+        require(
+            any(report.runs["folder"].notna().any() for report in reports.values()),
+            f"no logs of these studies in {self.log_dir}; train them, or name another --log_dir",
+        )
+        for name, study in studies.items():
+            self._write(name, study.question, reports[name], len(self._plan({name: study}, runs)))
+        if then:
+            then(runs[_SHARED])
+        for note in dict.fromkeys(note for own in runs.values() for note in own.notes):
+            print(note, file=sys.stderr)
+        return status
+
+    def _read(self) -> dict[str, "Runs"]:
+        """What each study sees."""
+
+        def read(*folders: Path) -> Runs:
+            return Runs(self, run_table(folder for folder in folders if any(folder.glob("*.csv"))))
+
+        sharing = [name for name, study in self.studies.items() if not study.is_apart]
+        shared = read(*self.homes, *self.reused, *(self.log_dir / name for name in sharing))
+        apart = {name: read(self.log_dir / name) for name in self.studies if name not in sharing}
+        return dict.fromkeys([_SHARED, *sharing], shared) | apart
+
+    def _plan(
+        self, studies: Mapping[str, Study], seen: Mapping[str, "Runs"], *, ended_too: bool = False
+    ) -> list[Planned]:
+        """A run that several studies need goes to the first one's folder, unless it has one."""
+        shared = seen[_SHARED]
+        homes = {shared.settings(run).tag: home for home, own in self.homes.items() for run in own}
+        plan: dict[tuple[str, Runs], Planned] = {}
+        for name, study in studies.items():
+            runs = seen[name]
+            needed = study.needs(runs)
+            for flag in self.base:
+                is_overruled = needed and all(flag in changes for changes in needed)
+                require(not is_overruled, f"the study {name} sets --{flag} itself")
+            for changes in needed:
+                settings = runs.settings(changes)
+                tag, found = settings.tag, runs.find(settings)
+                ended = _has_ended(found, settings)
+                earlier = plan.get((tag, runs))
+                if (ended and not ended_too) or (
+                    earlier and earlier.settings.steps >= settings.steps
+                ):
+                    continue
+                folder = homes.get(tag, self.log_dir / name)
+                # A folder that is only reused is never written to.
+                if found["folder"] and (ended or Path(found["folder"]) not in self.reused):
+                    folder = Path(found["folder"])
+                flags = {**changes, **self.base, **changes, "log_dir": folder}
+                plan[tag, runs] = Planned(
+                    str(self.trainer or settings.script), self.kind(**flags), flags
+                )
+        return list(plan.values())
+
+    def _write(self, name: str, question: str, report: Report, due: int) -> None:
+        out_dir = self.out_dir / name
+        make_folder(out_dir, "--out_dir")
+        note = f" Incomplete: {due} {'run is' if due == 1 else 'runs are'} due next." if due else ""
+        page = [
+            f"# {question}",
+            tables.provenance(self.script, report.runs["folder"].dropna()) + note,
+        ]
+        page += [part if isinstance(part, str) else tables.render(part) for part in report.page]
+        page_path = out_dir / f"{report.page_name}.md"
+        tables.write_page(page_path, page)
+        for stem, table in report.csv.items():
+            tables.write_csv(out_dir / f"{stem}.csv", table)
+
+        # Only tables go to stdout, so that it can be piped into a paper.
+        print(f"\n{question}{note}", file=sys.stderr, flush=True)
+        for part in report.page:
+            if isinstance(part, list):
+                print(tables.render(part, self.flags.table_format), end="\n\n", flush=True)
+        with contextlib.redirect_stdout(sys.stderr):
+            print(f"wrote {page_path}")
+            for stem, figure in report.figures.items():
+                plot.save(figure, out_dir, stem, self.flags.format)
+
+
+class Runs:
+    """Those so far. `table` has a row for each, as `read_runs` gives it, and its `log`."""
+
+    def __init__(self, runner: Runner, table: pd.DataFrame) -> None:
+        self.table, self.has_gpu = table, bool(runner.flags.gpus)
+        self.notes = [f"left out: {cause}" for cause in table.attrs["left_out"].values()]
+        self._runner = runner
+        # Of runs with one tag, the last counts.
+        ranked = table.assign(ended=table["status"] != "unfinished")
+        ranked = ranked.sort_values(["ended", "last_step"], kind="stable")
+        self._by_tag = {run["tag"]: run for run in ranked.to_dict("records")}
+        self._script = runner.trainer.name if runner.trainer else None
+        if not self._script and table["script"].nunique() == 1:
+            self._script = table["script"].iloc[0]  # a copy that has these folders to itself
+        self._unreadable = {path.stem: path for path in table.attrs["left_out"]}
+
+    def settings(self, changes: Changes) -> Any:
+        return self._runner.kind(**{**self._runner.base, **changes})
+
+    def find(self, settings: Settings) -> dict[str, Any]:
+        """The run's row. Its status may also be `missing` or `unreadable`."""
+        absent = settings.config() | {"tag": settings.tag, "config": settings.config()}
+        absent |= {"folder": None, "log": None, "status": "missing"}
+        if not (run := self._by_tag.get(settings.tag)):
+            if path := self._unreadable.get(settings.tag):
+                return absent | {"status": "unreadable", "folder": str(path.parent)}
+            return absent
+        try:
+            if run["log"].record:
+                script = self._script or settings.script
+                check_origin(run["log"].record, settings, script, run["log"].path)
+        except UserError as error:
+            self.notes.append(f"left out: {error}")
+            return absent | {"status": "unreadable", "folder": run["folder"]}
+        return run | settings.config()
+
+    def of(self, wanted: Iterable[Changes]) -> pd.DataFrame:
+        """A row for each of these, whether or not it has been run."""
+        rows = {one.tag: self.find(one) for one in map(self.settings, wanted)}
+        table = pd.DataFrame(list(rows.values()))
+        return table.reindex(columns=table.columns.union(self.table.columns, sort=False))
+
+
+def _has_ended(run: Mapping[str, Any], settings: Settings) -> bool:
+    if run["status"] == "finished":
+        return not settings.extends({"outcome": run, "last_step": run["last_step"]})
+    return run["status"] == "diverged"

@@ -1,0 +1,1 @@
+"""Flags and errors, signals, files and tables. Knows nothing of training."""

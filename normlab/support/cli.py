@@ -1,0 +1,216 @@
+"""Flags from dataclasses, and one way to tell users of their mistakes."""
+
+import atexit
+import contextlib
+import contextvars
+import copy
+import dataclasses
+import difflib
+import enum
+import functools
+import io
+import itertools
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+
+import docstring_parser
+import tyro
+
+from normlab.support import terminal
+
+Argv = Sequence[str] | None
+Flags = TypeVar("Flags")
+
+# Of the `main` that is running.
+command_file = contextvars.ContextVar[str | None]("command_file", default=None)
+
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "no value"}
+_TYPE_NAMES |= {str: "one word, or text in quotes", Path: "one path"}
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the flag, file or line, and the mend."""
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse bad input: a `command` prints the message, and exits 2."""
+    if not condition:
+        raise UserError(message)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocators, and a thread with no room for its stack, say so only in words."""
+    words = "out of memory|allocate memory|not enough memory|bad_alloc|start new thread"
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
+
+
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """For the end of a message about an unknown name."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" (did you mean {prefix}{nearest[0]}?)" if nearest else ""
+
+
+def parse_flags(kind: type[Flags], argv: Argv = None) -> Flags:
+    """An instance of this dataclass, from these words or else from the command line."""
+    return _call_tyro(kind, argv)
+
+
+def parse_own_flags(kind: type[Flags], argv: Argv) -> tuple[Flags, list[str]]:
+    """Also returns the words that are not this dataclass's, to be passed on."""
+    return _call_tyro(kind, argv, return_unknown_args=True)
+
+
+def parse_each_flag(kind: Any, argv: Sequence[str]) -> dict[str, Any]:
+    """The values given, by name. tyro is slow, so it sees each distinct flag once."""
+    return dict(_parse_one_flag(kind, words) for words in _by_flag(argv))
+
+
+def flag_names(argv: Sequence[str]) -> set[str]:
+    return {_name(word) for word in argv} - {""}
+
+
+def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
+    """tyro's own errors are boxes of many lines, so a mistake is found again, flag by flag."""
+    argv = sys.argv[1:] if argv is None else [str(word) for word in argv]
+    if hasattr(kind, "help_groups") and {"-h", "--help"} & set(argv):
+        _try_tyro(_in_groups(kind), ["--help"])  # which exits
+    if (parsed := _try_tyro(kind, argv, **options)) is not None:
+        return parsed
+    passes_on = options.get("return_unknown_args")
+    for words in _by_flag(argv):
+        if _name(words[0]) in _fields(kind) or not (passes_on or _has_positional(kind)):
+            _parse_one_flag(kind, words)
+        elif words[0].startswith("-") and not passes_on:
+            raise _unknown(kind, words[0])
+    raise UserError("an argument is missing, or out of place; see --help")
+
+
+def _try_tyro(kind: Any, argv: Sequence[str], **options: Any) -> Any:
+    """None where tyro would exit with an error."""
+    config = (tyro.conf.FlagCreatePairsOff,)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            return tyro.cli(kind, args=argv, use_underscores=True, config=config, **options)
+    except SystemExit as stop:
+        if not stop.code:  # after --help
+            raise
+    return None
+
+
+@functools.cache
+def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
+    name = _name(words[0])
+    if name not in _fields(kind):
+        raise _unknown(kind, words[0])
+    annotation, field = _fields(kind)[name]
+    value = " ".join([*words[0].split("=", 1)[1:], *words[1:]])
+    for number in (int, float):  # a queue may hold thousands of seeds or norms
+        if annotation in (number, number | None) and re.fullmatch(r"\d\S*", value):
+            with contextlib.suppress(ValueError):
+                return name, number(value)
+    alone = dataclasses.make_dataclass("Flag", [(name, annotation, copy.copy(field))])
+    if (parsed := _try_tyro(alone, words, add_help=False)) is not None:
+        return name, getattr(parsed, name)
+    require(value, f"--{name} needs a value; one that starts with -- takes the form --{name}=VALUE")
+    message = f"--{name} takes {_in_words(annotation)}, not `{value}`"
+    if re.search(r"\d,\d", value):
+        message += " (no comma in a number: write 0.5, and a list with spaces or a queue's {})"
+    raise UserError(message)
+
+
+def _by_flag(argv: Sequence[str]) -> list[tuple[str, ...]]:
+    """Each flag with its values."""
+    starts = [n for n, word in enumerate(argv) if n == 0 or word.startswith("--")]
+    return [tuple(argv[start:end]) for start, end in itertools.pairwise([*starts, len(argv)])]
+
+
+def _name(word: str) -> str:
+    return word.partition("=")[0][2:].replace("-", "_") if word.startswith("--") else ""
+
+
+@functools.cache
+def _fields(kind: Any) -> dict[Any, tuple[Any, Any]]:
+    """Each one's annotation, and itself."""
+    hints = get_type_hints(kind, include_extras=True)
+    return {field.name: (hints[field.name], field) for field in dataclasses.fields(kind)}
+
+
+def _in_groups(kind: Any) -> Any:
+    """For --help: tyro draws a box for each nested dataclass. Each group names its first field."""
+    about = {}
+    for ancestor in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
+        with contextlib.suppress(TypeError, OSError):  # a class that has no source file
+            for one in docstring_parser.parse_from_object(ancestor).params:
+                about[one.arg_name] = one.description
+    base = next(one for one in kind.__mro__ if "help_groups" in vars(one))
+    groups: dict[str, list[Any]] = {}
+    title = ""
+    for name, (annotation, field) in _fields(kind).items():
+        title = base.help_groups.get(name, title) if name in _fields(base) else "your_own"
+        help_text = tyro.conf.arg(help=about.get(name), prefix_name=False)
+        described = Annotated[annotation, help_text]  # type: ignore[valid-type]
+        groups.setdefault(title, []).append((name, described, copy.copy(field)))
+    nested = [
+        (title, dataclasses.make_dataclass(title, own, namespace={"__doc__": " "}))
+        for title, own in groups.items()
+    ]
+    return dataclasses.make_dataclass("Help", nested, namespace={"__doc__": kind.__doc__})
+
+
+def _has_positional(kind: Any) -> bool:
+    marks = (get_args(annotation) for annotation, _ in _fields(kind).values())
+    return any(tyro.conf.Positional in one for one in marks)
+
+
+def _unknown(kind: Any, word: str) -> UserError:
+    flag = word.partition("=")[0]
+    return UserError(f"{flag} is not a flag{suggestion(flag.lstrip('-'), _fields(kind), '--')}")
+
+
+def _in_words(annotation: Any) -> str:
+    if parts := get_args(annotation):  # of a union, a Literal or a tuple
+        return " or ".join(filter(None, map(_in_words, parts)))
+    if isinstance(annotation, str):
+        return annotation
+    if isinstance(annotation, enum.EnumMeta):
+        return " or ".join(annotation.__members__)
+    return _TYPE_NAMES.get(annotation, "")
+
+
+def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
+    """Make `main(argv)` return an exit status, and report mistakes without a traceback."""
+
+    @functools.wraps(main)
+    def guarded(argv: Argv = None) -> int:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # for letters that the locale lacks
+            sys.stdout.reconfigure(errors="backslashreplace")
+        if signal.getsignal(signal.SIGINT) is terminal.end_interrupted:  # the imports are over
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        words = None if argv is None else [str(word) for word in argv]
+        context = contextvars.copy_context()
+        context.run(command_file.set, main.__globals__.get("__file__"))
+        with terminal.outliving_the_terminal():
+            status = context.run(_status_of, main, words)
+        if status == terminal.INTERRUPTED and argv is None and os.isatty(0):
+            atexit.register(terminal.end_interrupted)
+        return status
+
+    return guarded
+
+
+def _status_of(main: Callable[[Argv], int | None], argv: Argv) -> int:
+    try:
+        return main(argv) or 0
+    except BrokenPipeError:  # piped into `head`; Python would complain again as it exits
+        terminal.discard_output(sys.stdout)
+        return 141
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return terminal.INTERRUPTED

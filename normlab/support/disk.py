@@ -1,0 +1,58 @@
+"""Files and folders, with errors that name the mend."""
+
+import errno
+import fcntl
+import os
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from normlab.support.cli import UserError, require
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def make_folder(path: Path, flag: str) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"cannot make the folder {path} ({error.strerror}); use another {flag}"
+        ) from None
+    require(os.access(path, os.W_OK | os.X_OK), f"{path} is read-only; use another {flag}")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader, or a kill, sees the old file or the new one. For one writer at a time."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:  # a failed write does not say where
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def lock(path: Path, mend: str) -> FileLock:
+    """One that the operating system drops when its process dies."""
+    # Without flock, filelock would fail obscurely, or use a lock file that outlives a kill.
+    with tempfile.TemporaryFile(dir=path.parent) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            require(
+                error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP),
+                f"the file system of {path.parent} has no file locks (flock); "
+                f"{mend} on one that has, such as a local disk",
+            )
+    return FileLock(path)

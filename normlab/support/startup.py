@@ -1,0 +1,28 @@
+"""A script's first import. It prepares for the slow ones that follow."""
+
+import importlib.util
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from normlab.support.terminal import end_interrupted
+
+
+def _importer_is_the_command() -> bool:
+    """As a script or as its installed command, rather than as a part of another program."""
+    files = [frame.filename for frame in traceback.extract_stack()]
+    importer = [name for name in files if name != __file__ and not name.startswith("<frozen")][-1]
+    command = Path(sys.argv[0]).stem
+    return command in (Path(importer).stem, f"width_{Path(importer).stem}")
+
+
+# Inside an import, a KeyboardInterrupt ends in a traceback, or is swallowed by the library.
+if _importer_is_the_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, end_interrupted)
+
+# A notebook hands its backend on to environments that lack it. Our figures need none.
+_kind, _, _module = os.environ.get("MPLBACKEND", "").partition("://")
+if _kind == "module" and not importlib.util.find_spec(_module.partition(".")[0]):
+    del os.environ["MPLBACKEND"]

@@ -1,0 +1,96 @@
+"""Tables in and out: CSV files as spreadsheets save them, and text tables for people."""
+
+import io
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from tabulate import tabulate, tabulate_formats
+
+from normlab.support.cli import UserError, require
+from normlab.support.disk import write_atomically
+
+Row = dict[str, object]  # of a text table, by heading
+
+
+def csv_lines(text: str, column: str, source: object) -> tuple[list[str], str]:
+    """The lines from the header that names `column` on, less blank ones, and their separator."""
+    lines = [line for line in text.splitlines() if line.strip(' ,;\t"`')]
+    for start, line in enumerate(lines):
+        for separator in ",;\t":
+            names = [name.strip().strip('" ').lower() for name in line.split(separator)]
+            if column in names and len(names) > 1:
+                return lines[start:], separator
+    raise UserError(f"{source} has no header row with a `{column}` column")
+
+
+def parse_csv(lines: list[str], separator: str, source: object) -> pd.DataFrame:
+    """With column names in lower case and with underscores."""
+    decimal_comma = '"0,' if separator == "," else ","  # between commas it has to be quoted
+    has_decimal_comma = any(decimal_comma in line for line in lines[1:])
+    has_decimal_comma &= not any(re.search(r"\d\.\d", line) for line in lines[1:])
+    try:
+        table = pd.read_csv(
+            io.StringIO("\n".join(lines)),
+            sep=separator,
+            decimal="," if has_decimal_comma else ".",
+            skipinitialspace=True,
+        )
+    except ValueError as error:
+        raise UserError(f"{source} cannot be read as a table ({str(error).strip()})") from None
+    # pandas would take the first cells of rows that are too long for an index, and shift the rest.
+    require(isinstance(table.index, pd.RangeIndex), f"{source} has more cells than column names")
+    table.columns = [name.strip().lower().replace(" ", "_") for name in table.columns]
+    require(table.columns.is_unique, f"{source} names a column twice")
+    return table
+
+
+def cell(value: Any, spec: str = ".10g") -> str:
+    return "-" if pd.isna(value) else format(value, spec)
+
+
+def check_format(table_format: str) -> None:
+    message = f"--table_format must be one of {', '.join(tabulate_formats)}"
+    require(table_format in tabulate_formats, message)
+
+
+def render(rows: Iterable[Mapping[str, object]], table_format: str = "pipe") -> str:
+    """The first column to the left and the others to the right, every cell as it is given."""
+    if not (rows := list(rows)):
+        return "None."
+    align = ["left"] + ["right"] * (len(rows[0]) - 1)
+    return tabulate(rows, "keys", tablefmt=table_format, disable_numparse=True, colalign=align)
+
+
+def write_csv(path: Path, table: pd.DataFrame, float_format: str = "%.10g") -> None:
+    """Text that a spreadsheet would run as a formula gets the apostrophe that marks it as text."""
+
+    def as_text(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    table = table.rename(columns=as_text)
+    for name in table.select_dtypes(exclude="number"):
+        table[name] = pd.Series(map(as_text, table[name]), table.index, dtype=object)
+    write_atomically(path, table.to_csv(index=False, float_format=float_format).encode())
+
+
+def write_page(path: Path, paragraphs: Iterable[str]) -> None:
+    write_atomically(path, ("\n\n".join(paragraphs) + "\n").encode(errors="replace"))
+
+
+def provenance(script: str, folders: Iterable[object]) -> str:
+    """The sentence that opens each page."""
+    names = ", ".join(_as_text(str(folder)) for folder in sorted(set(map(str, folders))))
+    return f"Written by `{script}` from the logs in {names or 'no folder'}."
+
+
+def bullets(notes: Iterable[str]) -> str:
+    return "\n".join(f"- {_as_text(note)}" for note in notes)
+
+
+def _as_text(words: str) -> str:
+    """So that Markdown shows a file's name as it is."""
+    return re.sub(r"[\\`*<\[|]|\b_|_\b", r"\\\g<0>", " ".join(words.split()))

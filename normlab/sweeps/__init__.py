@@ -1,0 +1,1 @@
+"""The queue, and the worker that trains it here or on a Slurm cluster."""

@@ -1,0 +1,247 @@
+"""Drain a queue on this machine: a process per run, and no state but the logs."""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from normlab.runs import files
+from normlab.support.cli import UserError
+from normlab.support.disk import make_folder, read_text
+from normlab.support.terminal import on_stop_signal
+from normlab.sweeps.queue import Job, Trainers, parse_queue
+from normlab.sweeps.warm import CAN_FORK, WarmProcess
+
+_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
+_GRACE_SECONDS = 5.0  # for runs to write their checkpoints
+
+
+def job_state(job: Job) -> tuple[str, files.Record]:
+    """A `files.State`, or `running`; raises `UserError` for a run that must not be touched."""
+    if job.settings is None:
+        return "new", {}
+    if files.is_running(job.settings):  # asked first, since its files may be on the move
+        return "running", {}
+    return files.inspect(job.settings, job.script.name)
+
+
+def job_environment() -> dict[str, str]:
+    """One thread each, and this copy of normlab for scripts that lie elsewhere."""
+    threads = (
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "VECLIB_MAXIMUM_THREADS",
+    )
+    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    ours = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+    return {**os.environ, **dict.fromkeys(threads, "1"), **ours}
+
+
+def progress(done: int, running: int, left: int, seconds: Sequence[float], slots: int) -> str:
+    """With the time remaining, if the runs to come take as long as the mean one so far."""
+    text = f"{done} done, {running} running, {left} left"
+    if seconds and (running or left):
+        remaining = statistics.fmean(seconds) * (left + running / 2) / min(slots, left + running)
+        text += f", about {tqdm.format_interval(remaining)} remaining"
+    return text
+
+
+@dataclass(frozen=True)
+class _Child:
+    job: Job
+    process: subprocess.Popen[bytes] | WarmProcess
+    began: float
+
+
+class Scheduler:
+    def __init__(
+        self, queue: Path, trainers: Trainers, log_dir: Path | None, gpus: Sequence[str | None]
+    ) -> None:
+        """`gpus` has an entry for each run at a time: its GPU, or None."""
+        self._queue, self._trainers, self._log_dir, self._gpus = queue, trainers, log_dir, gpus
+        self._text: str | None = None
+        self._problems: list[str] = []  # with the queue as it stands
+        self._pending: dict[Path, Job] = {}  # by console file; includes those that are running
+        self._settled: dict[Path, int] = {}  # the budget up to which a run needs nothing more
+        self._children: dict[int, _Child] = {}  # by slot
+        self._warm: dict[int, WarmProcess] = {}  # likewise
+        self._elsewhere = 0  # pending runs that other processes have
+        self._done, self._failed = 0, 0
+        self._seconds: list[float] = []
+        self._stop_signal = 0
+
+    def drain(self) -> int:
+        """Return an exit status once no run is left, here or in another process."""
+        self._read_queue()
+        self._bar = tqdm(bar_format="{bar:20} {desc}", disable=None, leave=False)
+        with on_stop_signal(lambda number: setattr(self, "_stop_signal", number)):
+            try:
+                self._work()
+            finally:
+                self._stop_children()
+                for warm in self._warm.values():
+                    warm.close()
+                self._bar.close()
+        if self._stop_signal:
+            print("stopped; the same command goes on from here")
+            return 128 + self._stop_signal
+        print(f"{self._done} done, {self._failed} failed, {len(self._problems)} queue errors")
+        return 1 if self._failed else 2 if self._problems else 0
+
+    def _work(self) -> None:
+        for job in list(self._pending.values()):
+            self._look_at(job)
+        if self._done:
+            self._say(f"skipped {self._done} runs that have ended")
+        else:
+            self._say("starting" if self._pending else f"nothing to run in {self._queue}")
+        while not self._stop_signal:
+            self._collect()
+            if len(self._children) < len(self._gpus):
+                self._read_queue_again()
+                self._start_runs()
+            if not self._pending and not self._children:
+                break
+            self._bar.n, self._bar.total = self._done, self._done + len(self._pending)
+            self._bar.set_description_str(self._progress())
+            time.sleep(_POLL_SECONDS if self._children else _IDLE_POLL_SECONDS)
+
+    def _read_queue(self) -> None:
+        before, self._text = self._text, None  # so a queue that comes back is parsed again
+        self._text = read_text(self._queue)
+        if self._text != before:
+            self._take(*parse_queue(self._text, self._queue, self._trainers, self._log_dir))
+
+    def _read_queue_again(self) -> None:
+        before = set(self._pending)
+        try:
+            self._read_queue()
+        except (UserError, OSError) as error:
+            self._take([], [f"cannot read the queue, so no more runs start: {error}"])
+        if dropped := len(before - set(self._pending)):
+            self._say(f"{dropped} runs are no longer in the queue; any that have started go on")
+
+    def _take(self, jobs: list[Job], problems: list[str]) -> None:
+        for problem in problems:
+            if problem not in self._problems:
+                tqdm.write(f"error: {problem}", file=sys.stderr)
+        self._problems = problems
+        self._pending = {
+            job.console: job for job in jobs if job.steps > self._settled.get(job.console, -1)
+        }
+
+    def _look_at(self, job: Job) -> str:
+        """Settle a run that needs no training, and return its state."""
+        try:
+            state, record = job_state(job)
+        except (UserError, OSError) as error:
+            self._settle(job, f"refused: {error}", failed=True)
+            return "refused"
+        if state in ("finished", "diverged"):
+            self._seconds.append(record["wall_seconds"])
+            self._settle(
+                job, f"{job.name}: skipped, since it diverged" if state == "diverged" else ""
+            )
+        return state
+
+    def _start_runs(self) -> None:
+        ours = {child.job.console for child in self._children.values()}
+        free = [slot for slot in range(len(self._gpus)) if slot not in self._children]
+        elsewhere = 0
+        for job in list(self._pending.values()):
+            if not free or self._stop_signal:
+                break
+            state = "ours" if job.console in ours else self._look_at(job)
+            elsewhere += state == "running"
+            if state in ("new", "unfinished"):
+                try:
+                    self._children[free[0]] = self._spawn(job, free[0])
+                    free.pop(0)
+                except (UserError, OSError) as error:
+                    self._settle(job, f"failed: {job.name}: {error}", failed=True)
+        changed, self._elsewhere = elsewhere != self._elsewhere, elsewhere
+        if changed and elsewhere and not self._children:
+            self._say(f"waiting for {elsewhere} runs that other processes are training")
+
+    def _spawn(self, job: Job, slot: int) -> _Child:
+        env, gpu = job_environment(), self._gpus[slot]
+        if gpu and not job.names_a_card:
+            env["CUDA_VISIBLE_DEVICES"] = gpu
+        make_folder(job.log_dir, "--log_dir")
+        command = job.command(gpu=bool(gpu))
+        with job.console.open("ab") as console:
+            # CUDA does not survive a fork, and a user's script may act before its imports.
+            if CAN_FORK and job.settings and job.settings.device == "cpu" and not gpu:
+                if slot not in self._warm or not self._warm[slot].is_alive:
+                    self._warm[slot] = WarmProcess(env)
+                self._warm[slot].start(command, job.console)
+                return _Child(job, self._warm[slot], time.monotonic())
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=console, stderr=console, env=env
+            )
+        return _Child(job, process, time.monotonic())
+
+    def _collect(self) -> None:
+        for slot, child in list(self._children.items()):
+            job, status = child.job, child.process.poll()
+            if status is None or self._stop_signal:
+                continue
+            del self._children[slot]
+            if status == 0:
+                self._seconds.append(time.monotonic() - child.began)
+                self._settle(job, _last_line(job.console) or f"finished {job.name}")
+            elif status != files.BUSY:
+                cause = f"killed by signal {-status}" if status < 0 else _last_line(job.console)
+                if status == -signal.SIGKILL:
+                    cause += ", perhaps for lack of memory"
+                cause = (
+                    cause.removeprefix(f"{job.name}: ")
+                    or f"exit status {status}; is the disk full?"
+                )
+                self._settle(job, f"failed: {job.name}: {cause} (see {job.console})", failed=True)
+            elif job.settings is None:  # its lock cannot be watched, unlike a trainer's
+                self._settle(job, f"{job.name}: left to the process that is training it")
+
+    def _settle(self, job: Job, message: str, *, failed: bool = False) -> None:
+        self._settled[job.console] = job.steps
+        if self._pending.get(job.console, job).steps <= job.steps:  # else its budget has grown
+            self._pending.pop(job.console, None)
+        self._failed += failed
+        self._done += not failed
+        if message:
+            self._say(message, failed=failed)
+
+    def _progress(self) -> str:
+        running = len(self._children) + self._elsewhere
+        left = max(0, len(self._pending) - running)
+        return progress(self._done, running, left, self._seconds, max(running, len(self._gpus)))
+
+    def _say(self, message: str, *, failed: bool = False) -> None:
+        stream = sys.stderr if failed else sys.stdout
+        tqdm.write(f"[{self._progress()}] {message}" if self._bar.disable else message, file=stream)
+        stream.flush()
+
+    def _stop_children(self) -> None:
+        processes = [child.process for child in self._children.values()]
+        for process in processes:
+            process.terminate()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for process in processes:
+            try:
+                process.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _last_line(console: Path) -> str:
+    text = console.read_text(encoding="utf-8", errors="replace") if console.exists() else ""
+    return text.strip().rpartition("\n")[2]

@@ -1,0 +1,121 @@
+"""Submit jobs as Slurm arrays, one per log folder. Run as a module, this is one task of an array.
+
+The commands travel in a JSON file, and the job script is a constant, so no queue text is code.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from normlab.support.cli import UserError, require
+from normlab.support.disk import lock, make_folder, write_atomically
+from normlab.sweeps.queue import Job
+from normlab.sweeps.scheduler import job_environment
+
+# With exec, the SIGTERM that Slurm sends at a cancel or a time limit reaches the trainer itself.
+_JOB_SCRIPT = b'#!/bin/sh\nexec "$@"\n'
+_GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task")
+
+
+def _requests(options: Sequence[str]) -> dict[str, str]:
+    """Of the options that matter here, what sbatch will take from these and from its variables."""
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    spellings = {"gpus": ["-G"], "clusters": ["-M"]}
+    for name in ("gres", "tres_per_task", "cpus_per_gpu", "clusters", *_GPU_COUNTS):
+        flags = [f"--{name.replace('_', '-')}", *spellings.get(name, [])]
+        parser.add_argument(*flags, default=os.environ.get(f"SBATCH_{name.upper()}", ""))
+    try:
+        return vars(parser.parse_known_args(options)[0])
+    except argparse.ArgumentError as error:
+        raise UserError(f"--sbatch: {error}") from None
+
+
+def asks_for_gpu(options: Sequence[str]) -> bool:
+    asked = _requests(options)
+    resources = f"{asked['gres']},{asked['tres_per_task']}".split(",")
+    gpus = [one for one in resources if re.match(r"(gres[/:])?gpu\b", one)]
+    gpus += [one for name in _GPU_COUNTS for one in asked[name].split(",") if one]
+    return any(re.split("[:=]", one)[-1] != "0" for one in gpus)  # each ends in its count, if any
+
+
+def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None) -> None:
+    asked, gpu = _requests(options), asks_for_gpu(options)
+    require(
+        not asked["clusters"],
+        "with --clusters or SBATCH_CLUSTERS, squeue would not see the array, and runs could be "
+        "submitted twice; log in to that cluster and submit there",
+    )
+    for program in ("sbatch", "squeue"):
+        require(shutil.which(program), f"--slurm needs {program}, which is not on the PATH")
+    for job in jobs:
+        if job.settings:
+            job.settings.fetch()  # compute nodes are often offline
+    for log_dir in dict.fromkeys(job.log_dir for job in jobs):
+        own = [job for job in jobs if job.log_dir == log_dir]
+        folder = log_dir / "slurm"
+        # Slurm reads % in this path as a pattern, and drops backslashes.
+        require("\\" not in str(folder), f"Slurm cannot write to {folder}; use a path without \\")
+        output = str(folder).replace("%", "%%") + "/%A_%a.out"
+        make_folder(folder, "--log_dir")
+        name = f"normlab-{_digest(os.fsencode(log_dir))}"
+        with lock(folder / "submit.lock", "use a --log_dir"):
+            if listed := _call(["squeue", "--all", "--noheader", f"--name={name}", "--format=%F"]):
+                array = listed.split()[0]
+                print(f"submitted nothing for {log_dir}: squeue still lists its array {array}")
+                continue
+            tasks = [
+                {"cwd": os.getcwd(), "command": job.command(gpu=gpu), "console": str(job.console)}
+                for job in own
+            ]
+            content = json.dumps(tasks, indent=1).encode()
+            task_file = folder / f"tasks_{_digest(content)}.json"
+            write_atomically(task_file, content)
+            write_atomically(folder / "task.sh", _JOB_SCRIPT)
+            threads = max(job.settings.threads if job.settings else 1 for job in own)
+            cpus = [f"--cpus-per-task={threads}"]
+            if asked["cpus_per_gpu"] or re.search(r"\bcpu[:=]", asked["tres_per_task"]):
+                cpus = []  # sbatch takes only one of them
+            # The user's options may override the first three, but not those that the tasks need.
+            answer = _call(
+                [
+                    *("sbatch", *cpus, f"--output={output}", "--export=ALL"),
+                    *options,
+                    *("--parsable", f"--job-name={name}"),
+                    f"--array=0-{len(own) - 1}" + (f"%{throttle}" if throttle else ""),
+                    *(str(folder / "task.sh"), sys.executable, "-Pm", __name__, str(task_file)),
+                ]
+            )
+            print(f"submitted {len(own)} runs for {log_dir} as array {answer.split(';')[0]}")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _call(command: list[str]) -> str:
+    # A user's SQUEUE_PARTITION or SQUEUE_STATES would hide the array.
+    env = {k: v for k, v in job_environment().items() if not k.startswith("SQUEUE_")}
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=env)
+    require(done.returncode == 0, f"{command[0]} refused:\n{(done.stderr or done.stdout).strip()}")
+    print(done.stderr, end="", file=sys.stderr)
+    return done.stdout.strip()
+
+
+def _become_task(task_file: Path) -> None:
+    task = json.loads(task_file.read_bytes())[int(os.environ["SLURM_ARRAY_TASK_ID"])]
+    os.chdir(task["cwd"])
+    with open(task["console"], "ab") as console:
+        os.dup2(console.fileno(), 1)
+        os.dup2(console.fileno(), 2)
+    os.execv(task["command"][0], task["command"])
+
+
+if __name__ == "__main__":
+    _become_task(Path(sys.argv[1]))

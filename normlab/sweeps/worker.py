@@ -1,0 +1,182 @@
+"""The program behind width_worker.sh, and the one module that knows every trainer."""
+
+import normlab.support.startup
+
+import contextlib
+import os
+import re
+import shlex
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from normlab.clamp.settings import ClampSettings
+from normlab.ngpt.settings import NGPTSettings
+from normlab.runs.settings import Planned, as_words
+from normlab.support.cli import Argv, UserError, command, parse_flags, require
+from normlab.support.disk import read_text
+from normlab.sweeps import slurm
+from normlab.sweeps.queue import Job, Trainers, parse_queue
+from normlab.sweeps.scheduler import Scheduler, job_state, progress
+
+_ROOT = Path(__file__).resolve().parents[2]
+_TRAINERS: Trainers = {_ROOT / kind.script: kind for kind in (ClampSettings, NGPTSettings)}
+_DEFAULT_QUEUE = Path("width_queue.txt")
+_MOST_JOBS = 4_096
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Train every run of a queue that has not finished, here or on a Slurm cluster."""
+
+    queue: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="QUEUE")] = _DEFAULT_QUEUE
+    """A text file with a trainer's flags on each line."""
+    jobs: int | None = None
+    """Runs at a time. Unless given: one per core, or per entry of --gpus; on Slurm, no throttle."""
+    log_dir: Path | None = None
+    """Put every run of the queue in this folder."""
+    status: bool = False
+    """Say how far the queue is, and train nothing."""
+    dry_run: bool = False
+    """Print the command of each run that would start, and train nothing."""
+    gpus: str | None = None
+    """A GPU for each run at a time: 0,0,1,1 keeps two runs on each of two GPUs."""
+    slurm: bool = False
+    """Submit the runs as a job array."""
+    partition: str | None = None
+    """With --slurm: the partition."""
+    time: str | None = None
+    """With --slurm: each run's time limit, such as 2:00:00."""
+    gres: str | None = None
+    """With --slurm: each run's resources. With a GPU, such as gpu:1, the runs train on it."""
+    sbatch: str | None = None
+    """With --slurm: more options for sbatch, such as --sbatch='--account=lab --mem=4G'."""
+
+    def __post_init__(self) -> None:
+        require(
+            self.jobs is None or 1 <= self.jobs <= _MOST_JOBS,
+            f"--jobs must be from 1 to {_MOST_JOBS}",
+        )
+        require(
+            self.gpus is None or re.fullmatch(r"\d+(, ?\d+)*", self.gpus),
+            "--gpus takes numbers, such as 0,0,1,1",
+        )
+        require(
+            not (self.slurm and self.gpus),
+            "--gpus is for this machine; with --slurm use --gres gpu:1",
+        )
+        for name in ("partition", "time", "gres", "sbatch"):
+            require(self.slurm or getattr(self, name) is None, f"--{name} needs --slurm")
+
+
+def _slots(flags: Flags) -> list[str | None]:
+    """The GPU, or None, of each run at a time."""
+    if not flags.gpus:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return [None] * (flags.jobs or cores or 1)
+    gpus = [gpu.strip() for gpu in flags.gpus.split(",")]
+    if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:  # count within those
+        visible = [gpu for gpu in allowed.split(",") if gpu]
+        message = f"--gpus {flags.gpus}: CUDA_VISIBLE_DEVICES allows {len(visible)}, counted from 0"
+        require(max(map(int, gpus)) < len(visible), message)
+        gpus = [visible[int(gpu)] for gpu in gpus]
+    return [gpus[slot % len(gpus)] for slot in range(flags.jobs or len(gpus))]
+
+
+def _sbatch_options(flags: Flags) -> list[str]:
+    named = {"partition": flags.partition, "time": flags.time, "gres": flags.gres}
+    try:
+        more = shlex.split(flags.sbatch or "")
+    except ValueError as error:
+        raise UserError(f"--sbatch: {error}") from None
+    return [f"--{name}={value}" for name, value in named.items() if value] + more
+
+
+def _as_queue_line(job: Job, gpu: bool) -> str:
+    _, script, *args = job.command(gpu=gpu)
+    if job.settings:
+        return f"{shlex.join([job.script.name, *args])}  # {job.name}"
+    return shlex.join([script, *args])
+
+
+def _survey(queue: Path, flags: Flags) -> int:
+    """Look at every run once, for --status, --dry_run and --slurm."""
+    jobs, problems = parse_queue(read_text(queue), queue, _TRAINERS, flags.log_dir)
+    states, seconds = [], []
+    for job in jobs:
+        try:
+            state, record = job_state(job)
+        except (UserError, OSError) as error:
+            state, record = "refused", {}
+            problems.append(str(error))
+        states.append((job, state))
+        if state == "finished":
+            seconds.append(record["wall_seconds"])
+    for problem in problems:
+        print(f"error: {problem}", file=sys.stderr)
+
+    pending = [job for job, state in states if state in ("new", "unfinished")]
+    count = Counter(state for _, state in states)
+    done = count["finished"] + count["diverged"]
+    unknown = sum(job.settings is None for job in pending)
+    summary = progress(done, count["running"], len(pending) - unknown, seconds, len(_slots(flags)))
+    if unknown:
+        summary += f"; {unknown} known only to their scripts"
+    options = _sbatch_options(flags)
+    gpu = slurm.asks_for_gpu(options) if flags.slurm else bool(flags.gpus)
+    if flags.status:
+        for job, state in states:
+            if state not in ("new", "finished") or not job.settings:
+                print(f"{state if job.settings else 'known only to its script'}: {job.name}")
+        print(f"{len(jobs)} runs: {summary}")
+    elif flags.dry_run:
+        for job in pending:
+            print(_as_queue_line(job, gpu))
+        print(f"{len(jobs)} runs: {summary}", file=sys.stderr)
+    elif pending:
+        slurm.submit(pending, options, throttle=flags.jobs)
+    else:
+        print(f"nothing to submit: {summary}")
+    return 2 if problems else 0
+
+
+@command
+def main(argv: Argv = None) -> int:
+    flags = parse_flags(Flags, argv)
+    queue = flags.queue
+    if queue == _DEFAULT_QUEUE and not queue.exists() and (_ROOT / queue).exists():
+        queue = _ROOT / queue
+        print(f"using {queue}", file=sys.stderr)
+    require(queue.is_file(), f"there is no queue file {queue}")
+    if flags.status or flags.dry_run or flags.slurm:
+        return _survey(queue, flags)
+    return Scheduler(queue, _TRAINERS, flags.log_dir, _slots(flags)).drain()
+
+
+def queue_line(run: Planned) -> str:
+    """A line that names no script goes to the first trainer."""
+    script = [] if run.script == ClampSettings.script else [run.script]
+    off = {field.name for field in fields(run.settings) if field.default is False}
+    flags = {name: value for name, value in run.flags.items() if value or name not in off}
+    return shlex.join([*script, *as_words(flags)])
+
+
+def train(runs: Sequence[Planned], jobs: int | None, gpus: str | None) -> int:
+    """For scripts that plan their own runs. All output goes to stderr."""
+    given = {"jobs": jobs, "gpus": gpus}
+    options = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        queue = Path(folder, "queue.txt")
+        queue.write_text("\n".join(map(queue_line, runs)), encoding="utf-8")
+        return main([str(queue), *options])
+
+
+if __name__ == "__main__":
+    sys.argv[0] = "width_worker.sh"  # for --help
+    sys.exit(main())

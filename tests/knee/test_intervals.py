@@ -1,0 +1,204 @@
+"""Error bars on the knee, the search that narrows them, and the scores of the claims."""
+
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import made_up_log
+from scipy import stats
+
+import fig_width_knee
+import knee_controls
+import width_summarize
+from benchmarks.interval_coverage import sweeps_with_an_interval
+from normlab.clamp.settings import ClampSettings
+from normlab.knee import intervals
+from normlab.knee.conditions import Condition
+from normlab.knee.search import Search, complete
+from normlab.studies.clamp import predictor_scores
+from normlab.support.cli import parse_each_flag
+from normlab.sweeps import worker
+
+NO_RUNS = pd.DataFrame(
+    columns=["variant", "N", "eps", "seed", "T", "censored", "status", "wc_50", "init_norm"]
+)
+
+
+def test_the_t_interval_is_scipys_from_each_end():
+    lows, highs = [80, 83, 84, 88], [82, 84, 90, 89]
+    low, high = (stats.ttest_1samp(ends, 0).confidence_interval() for ends in (lows, highs))
+    assert intervals.t_interval(lows, highs) == pytest.approx((85, low.low, high.high))
+    assert math.isnan(intervals.t_interval(lows[:2], highs[:2]).mean)
+    assert math.isnan(intervals.t_interval(lows, [*highs[:3], math.nan]).mean)
+
+
+def test_hand_worked_brackets():
+    rows = [  # seed, N, T, censored, and the same of the baseline
+        *[(0, 80, 149, 0, 100, 0), (0, 82, 150, 0, 100, 0), (0, 84, 100, 0, 100, 0)],
+        *[(1, 78, 100, 0, 100, 1), (1, 80, 140, 1, 100, 0), (1, 86, 150, 1, 100, 0)],
+        *[(2, 80, 100, 0, 100, 0), (2, 82, 300, 0, 100, 1), (2, 84, 300, 1, 100, 1)],
+        *[(3, 80, 200, 0, 100, 0), (3, 70, 50, 0, 0, 0)],
+    ]
+    names = ["seed", "N", "T", "censored", "T_base", "censored_base"]
+    by_seed = intervals.brackets(pd.DataFrame(rows, columns=names))
+    np.testing.assert_equal(by_seed.to_numpy(), [[80, 82], [78, 86], [80, np.nan], [np.nan, 80]])
+    assert "seed 2, 3 is not bracketed" in intervals.why_none(by_seed)
+
+
+def test_the_interval_covers_a_known_knee():
+    sweeps = sweeps_with_an_interval(300)
+    assert len(sweeps) > 200 and sweeps["covered"].mean() >= 0.94
+
+
+def test_the_summary_gives_intervals_and_the_figure_draws_them(capsys):
+    for seed, knee in enumerate([84, 86, 88]):
+        made_up_log(2000 + 1000 * seed, seed=seed)  # so W_c is 82, 83 and 84
+        for norm, slow in ((knee - 1, 1300), (knee + 1, 1800)):
+            made_up_log(1000, norm=norm, eps=1e-16, seed=seed)
+            made_up_log(slow, norm=norm, seed=seed)
+    made_up_log(50, seed=1, wd=3)
+    assert width_summarize.main([]) == fig_width_knee.main(["--format", "svg"]) == 0
+    row, margin = pd.read_csv("results/width_knees.csv").iloc[0], 4.302653 / math.sqrt(3)
+    expected = {"knee_mean": 86, "knee_low": 85 - 2 * margin, "knee_high": 87 + 2 * margin}
+    expected |= {"wc_50": 82, "wc_50_mean": 83, "wc_50_low": 83 - margin}
+    expected["knee_over_wc_50_mean"] = (84 / 82 + 86 / 83 + 88 / 84) / 3
+    assert row[list(expected)].to_dict() == pytest.approx(expected)
+    assert "86.0 [80.0, 92.0]" in capsys.readouterr().out.splitlines()[2]
+    assert "knee 86.0 [80.0, 92.0]" in Path("results/fig_width_knee.svg").read_text()
+    (line,) = [n for n in Path("results/width_tables.md").read_text().split("\n") if " 0.95 |" in n]
+    assert [cell.strip() for cell in line.split("|")[3:6]] == [
+        "grid 83",
+        "86.0 [80.0, 92.0]",
+        "none",
+    ]
+
+
+def settings_of(changes):
+    return ClampSettings(**complete(changes, {"clamp": "total"}))
+
+
+def pretend_to_run(settings, knee_of, groks_below=140):
+    """The settings, and T if the budget allows it."""
+    slowed = settings.eps > 1e-16 and (settings.norm or 0) > knee_of(settings)
+    steps = 1000 * (4 if slowed else 1) if (settings.norm or 0) < groks_below else math.inf
+    return settings, steps if steps <= settings.steps else None
+
+
+@pytest.mark.parametrize("case", range(12))
+def test_the_search_ends_with_every_knee_bracketed(case):
+    rng = random.Random(case)
+    centre = [rng.uniform(20, 130), rng.uniform(80, 90), 500][case % 3]
+    knees = [rng.gauss(centre, 2) for _ in range(3)]
+    width, cap = rng.choice([1, 3]), rng.choice([None, 3])
+    search = Search(1e-8, 1e-16, 3, width, cap=cap)
+    runs, done = NO_RUNS, []
+    while lines := search.next_runs(runs[runs["N"] > 0], runs[runs["N"] == 0]):
+        assert len(done) < 80
+        for line in lines:
+            run, steps = pretend_to_run(settings_of(line), lambda run: knees[run.seed])
+            row = {"variant": "ref", "N": run.norm or 0, "eps": run.eps, "seed": run.seed}
+            row |= {"T": steps or run.steps, "censored": int(not steps), "status": "finished"}
+            done.append(row | {"wc_50": 85, "init_norm": 80})
+        runs = pd.DataFrame(done)
+    assert not runs.duplicated(["N", "eps", "seed"]).any()
+    for knee, (low, high) in zip(
+        knees, intervals.brackets(search._pairs(runs)).values, strict=True
+    ):
+        assert (140 - width <= low < 140 and math.isnan(high)) if knee > 140 else low <= knee < high
+        assert not high - low > width
+
+
+@pytest.mark.parametrize("init_norm", [39.6, 40, 40.5])
+@pytest.mark.parametrize("groks_under", [36, 0])
+def test_the_search_goes_down_from_a_guess_at_which_nothing_groks(init_norm, groks_under):
+    search = Search(1e-8, 1e-16, seeds=2)
+    runs, done = NO_RUNS, []
+    while lines := search.next_runs(runs[runs["N"] > 0], runs[runs["N"] == 0]):
+        for line in lines:
+            run = settings_of(line)
+            norm = run.norm or 0
+            groks, slowed = 0 < norm < groks_under, norm > 30.3 and run.eps == 1e-8
+            row = {"variant": "ref", "N": norm, "eps": run.eps, "seed": run.seed}
+            row |= {"T": 2000 + 4000 * slowed if groks else run.steps, "censored": int(not groks)}
+            done.append(row | {"status": "finished", "wc_50": math.nan, "init_norm": init_norm})
+        runs = pd.DataFrame(done)
+    if groks_under:
+        assert intervals.brackets(search._pairs(runs)).values.tolist() == [[30, 31]] * 2
+    else:
+        assert set(runs["seed"]) == {0} and len(runs) < 40
+
+
+def write_logs(lines, knee_of):
+    for line in lines:
+        settings = ClampSettings(**parse_each_flag(ClampSettings, line.split()))
+        run, steps = pretend_to_run(settings, knee_of)
+        flags = run.config() | {"folder": run.log_dir}
+        made_up_log(steps, last=None if steps else run.steps, **flags)
+    return 0
+
+
+def test_suggestions_go_from_a_free_run_to_five_seeds(capsys):
+    made_up_log(2000, d_hid=64, exact_grad=True)
+    for _ in range(20):
+        assert width_summarize.main(["--suggest"]) == 0
+        if not (text := capsys.readouterr().out):
+            break
+        lines = [line for line in text.splitlines() if line.startswith("--")]
+        write_logs(lines, lambda run: 82.5 + run.seed % 2)
+    assert not Path("results").exists() and width_summarize.main([]) == 0
+    (row,) = pd.read_csv("results/width_knees.csv").itertuples()
+    assert (row.seeds, row.free_seeds, row.knee_mean) == (5, 5, pytest.approx(82.9))
+    assert pd.read_csv("results/width_knees_to_quote.csv")["knee_mean"].tolist() == [82.9]
+
+
+def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
+    def train(runs, jobs, gpus):
+        return write_logs(map(worker.queue_line, runs), lambda run: 80 + 2 * run.temp + 0.5)
+
+    monkeypatch.setattr(worker, "train", train)
+    studies = ["--studies", "temp", "protocol"]
+    assert knee_controls.main([*studies, "--report_only"]) == 2
+    assert knee_controls.main([*studies, "--dry_run"]) == 0 and not list(Path().iterdir())
+    assert len(capsys.readouterr().out.splitlines()) == 3 + 9 * 3
+    assert knee_controls.main(studies) == 0
+    table = pd.read_csv("results/knee_controls/temp/table.csv")
+    for knee, row in zip([81.5, 82.5, 84.5], table.itertuples(), strict=True):
+        assert knee - 3 < row.seed2_low < knee < row.seed2_high <= row.seed2_low + 3
+        assert row.knee_low < knee < row.knee_high
+    slowed = pd.concat(map(pd.read_csv, Path("logs/knee_controls/temp").glob("total*wd0.csv")))
+    assert slowed["step"].max() == 3000  # three times its baseline's T
+    protocol = Path("results/knee_controls/protocol/table.md").read_text()
+    assert (protocol.count("yes |"), protocol.count("no |")) == (1, 8)  # T is 1000 throughout
+
+    next(Path("logs/knee_controls/protocol").glob("*.csv")).unlink()
+    assert knee_controls.main([*studies, "--report_only"]) == 0
+    assert "Incomplete: 1 run is" in Path("results/knee_controls/protocol/table.md").read_text()
+    assert knee_controls.main(["--studies", "tmep"]) == 2
+
+
+def test_a_condition_takes_its_eps_and_budget_from_its_settings():
+    (free,) = Condition("", {"eps": 1e-6, "steps": 99}).next_runs(NO_RUNS.assign(clamp=0, wd=0))
+    assert (free["eps"], free["steps"], free["clamp"]) == (1e-6, 99, "none")
+
+
+def test_scores_against_scipy_and_by_hand():
+    rng = np.random.default_rng(0)
+    x, y = pd.Series(rng.normal(size=9)), pd.Series(rng.normal(size=9))
+    # Residuals of -1/3, 2/3 and -1/3 give a standard error of sqrt(1/3), and t is 12.706.
+    margin = 12.706205 * math.sqrt(1 / 3)
+    fit = predictor_scores.slope(pd.Series([0, 1, 2]), pd.Series([0, 2, 2]))
+    assert fit == pytest.approx((1, 1 - margin, 1 + margin))
+    right, ordered = predictor_scores.ordering(x, y)
+    assert 2 * right / ordered - 1 == pytest.approx(stats.kendalltau(x, y).statistic)
+    knees = pd.Series([2.0, 4, 6])
+    assert predictor_scores.prediction_error(knees, knees / 2) == pytest.approx(0)
+    assert predictor_scores.prediction_error(knees, knees * 0 + 1) == pytest.approx(
+        math.sqrt(6)
+    )  # 3, 0, 3
+
+    pairs = pd.DataFrame({"T": [1] * 4 + [2] * 5, "T_base": 1, "censored": 0, "censored_base": 0})
+    values = pd.Series([2, 3, 3, np.inf, 1, 1, 3, 4, np.inf])  # wins: 2, 2.5, 2.5 and 4.5
+    assert predictor_scores.separation(pairs, values) == pytest.approx(11.5 / 20)

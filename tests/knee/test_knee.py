@@ -1,0 +1,118 @@
+"""The knee rule, on hand-worked cases and on the original study's data."""
+
+import math
+import random
+
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+from normlab.knee import knee
+
+EPS = 1e-8, 1e-16
+
+
+def runs(by_norm):
+    """{N: (times at 1e-8, times at 1e-16)}, by seed. Negative is censored, None is not run."""
+    rows = [
+        {"variant": "v", "N": norm, "eps": eps, "seed": seed, "T": abs(t), "censored": int(t < 0)}
+        for norm, arms in by_norm.items()
+        for eps, times in zip(EPS, arms, strict=True)
+        for seed, t in enumerate(times)
+        if t is not None
+    ]
+    return pd.DataFrame(rows)
+
+
+def knee_of(by_norm, unfinished=()):
+    found = knee.find_knee(knee.ratios(runs(by_norm), *EPS), unfinished)
+    return *(None if math.isnan(n) else n for n in (found.norm, found.last_below)), found.undecided
+
+
+@pytest.mark.parametrize(
+    ("arms", "ratio", "bound", "expected"),
+    [
+        (([1500], [1000]), 1.5, "exact", (20, 10, ())),
+        (([1450], [1000]), 1.45, "exact", (30, 20, ())),
+        (
+            ([1000, 4000], [1000, 2000]),
+            5 / 3,
+            "exact",
+            (20, 10, ()),
+        ),  # of means, not mean of ratios
+        (([-3000], [1000]), 3.0, "lower", (20, 10, ())),
+        (([-1200], [1000]), 1.2, "lower", (30, 10, (20,))),  # a short budget invents no knee
+        (([1200], [-1000]), 1.2, "upper", (30, 20, ())),
+        (([3000], [-1000]), 3.0, "upper", (30, 10, (20,))),
+        (([-9000], [-1000]), math.nan, "undetermined", (30, 10, (20,))),
+        (([-9000, 9000], [1000, -1000]), math.nan, "undetermined", (30, 10, (20,))),
+        (([1000, 5000, -9000], [1000]), 1.0, "exact", (30, 20, ())),  # unpaired seeds do not count
+        (([9000], [None, 1000]), math.nan, "undetermined", (30, 10, (20,))),
+    ],
+)
+def test_hand_worked_middle_norm(arms, ratio, bound, expected):
+    sweep = {10: ([1000], [1000]), 20: arms, 30: ([9000], [1000])}
+    row = knee.ratios(runs(sweep), *EPS).loc[20]
+    assert (row["ratio"], row["bound"]) == (pytest.approx(ratio, nan_ok=True), bound)
+    assert knee_of(sweep) == expected
+
+
+def test_no_knee_nothing_below_and_unfinished_runs():
+    flat, slow = ([1000], [1000]), ([2000], [1000])
+    assert knee_of({10: flat, 20: flat}) == (None, 20, ())
+    assert knee_of({10: slow, 20: flat}) == (10, None, ())
+    assert knee_of({10: flat, 20: slow}, unfinished=(5, 10, 30)) == (20, 10, (5, 10))
+
+
+def test_the_original_times_give_the_original_knees():
+    original = pd.read_csv(ROOT / "normlab/studies/clamp/original/width_runs.csv")
+    found = [
+        knee.find_knee(knee.ratios(v, *EPS)) for _, v in original.groupby("variant", sort=False)
+    ]
+    assert [k.norm for k in found] == [88, 82, 91, 95, 88]
+    assert [k.last_below for k in found] == [85, 79, 88, 90, 84]
+    assert not any(k.undecided for k in found)
+
+
+def test_censoring_never_gives_a_wrong_side_and_the_advised_budget_decides():
+    rng = random.Random(0)
+
+    def cut(truth, budgets):
+        arms = zip(truth, budgets, strict=True)
+        return knee.pair_runs(runs({1: [[t if t <= b else -b for t in a] for a, b in arms]}), *EPS)
+
+    advised = 0
+    for _ in range(120):
+        truth = [[rng.randrange(1000, top) for _ in range(3)] for top in (5000, 3000)]
+        slow = sum(truth[0]) >= 1.5 * sum(truth[1])
+        budgets = [rng.choice([rng.randrange(1000, 3000), 10**6]) for _ in truth]
+        pairs = cut(truth, budgets)
+        ratio, bound = knee.ratio_of(pairs)
+        above, below = knee.known_at_least(ratio, bound, 1.5), knee.known_below(ratio, bound, 1.5)
+        assert not (below if slow else above)
+        if not above and not below and bound != "undetermined":
+            budgets[bound == "upper"] = math.ceil(knee.steps_to_decide(pairs))
+            known = knee.known_at_least if slow else knee.known_below
+            assert known(*knee.ratio_of(cut(truth, budgets)), 1.5)
+            advised += 1
+    assert advised > 10
+
+
+@pytest.mark.parametrize(
+    ("t", "crossing", "logged", "score"),
+    [
+        (2000, 1050, True, "holds"),
+        (1950, 1050, True, "breaks"),
+        (1400, 1150, True, "holds"),
+        (1450, math.nan, True, "breaks"),
+        (1000, math.nan, True, "holds"),
+        (1000, math.nan, False, None),
+        (3000, 1100, True, None),  # between the rule's two ranges
+        (-1500, 900, True, None),
+        (-2500, 900, True, "holds"),
+    ],
+)
+def test_timing_rule(t, crossing, logged, score):
+    table = runs({1: ([t], [1000])})
+    table = table.assign(step_grad_cross=[crossing, 5], min_grad_rms=1e-9 if logged else math.nan)
+    assert knee.timing(table, *EPS)["rule"].tolist() == [score]

@@ -1,0 +1,87 @@
+"""A run that is forked from a warm process behaves as one that is started afresh."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import wait_for
+from filelock import FileLock
+
+from normlab.sweeps.scheduler import job_environment
+from normlab.sweeps.warm import CAN_FORK, WarmProcess
+
+pytestmark = pytest.mark.skipif(not CAN_FORK, reason="runs start afresh here")
+
+SURROUNDINGS = """
+import atexit, os, signal, sys, beside
+atexit.register(print, "the end")
+print(__name__, __file__, sys.argv, sys.path, os.getcwd(), os.getpgrp(), repr(sys.stdin.read()))
+print(signal.pthread_sigmask(signal.SIG_BLOCK, []), [signal.getsignal(n) for n in (1, 2, 13, 15)])
+print(beside.value, "normlab" in sys.modules, os.listdir("/proc/self/fd"), file=sys.stderr)
+sys.exit(int(sys.argv[1]))
+"""
+SLEEPER = "import os, time; print(os.getpid()); time.sleep(100)"
+
+
+@pytest.fixture
+def warm():
+    process = WarmProcess(job_environment() | {"PYTHONDONTWRITEBYTECODE": "1"})
+    yield process
+    process.close()
+
+
+def start(warm, source, *args):
+    script, console = Path("script.py").resolve(), Path("console").resolve()
+    script.write_text(source)
+    console.write_text("")
+    warm.start([sys.executable, str(script), *args], console)
+    return [sys.executable, str(script), *args], console
+
+
+def test_one_warm_process_through_many_kinds_of_run(warm):
+    for status in (0, 3):  # each sees the code as it is then
+        Path("beside.py").write_text(f"value = {status}")
+        command, console = start(warm, SURROUNDINGS, str(status), "two words")
+        assert warm.wait(120) == status
+        pipes = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+        }
+        env = job_environment() | {"PYTHONDONTWRITEBYTECODE": "1"}
+        assert console.read_bytes() == subprocess.run(command, env=env, **pipes).stdout
+
+    start(warm, "import sys; assert 'torch' in sys.modules; 1 / 0")
+    assert warm.wait(120) == 1 and console.read_text().endswith("division by zero\n")
+
+    for stop, number in ((warm.terminate, signal.SIGTERM), (warm.kill, signal.SIGKILL)):
+        start(warm, SLEEPER, "--a_flag")
+        pid = int(wait_for(console.read_text))
+        assert b"script.py --a_flag" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        assert Path(f"/proc/{pid}/comm").read_text().startswith("python")
+        assert warm.poll() is None
+        stop()
+        assert warm.wait(120) == -number
+
+    draws = []
+    for _ in range(2):
+        start(warm, "import numpy, torch; print(numpy.random.rand(), torch.rand(()).item())")
+        assert warm.wait(120) == 0
+        draws += console.read_text().split()
+    assert len(set(draws)) == 4
+
+    start(warm, "import fcntl; fcntl.flock(1, fcntl.LOCK_EX);" + SLEEPER)
+    wait_for(console.read_text)
+    os.kill(warm._server.pid, signal.SIGKILL)
+    assert warm.wait(120) == -signal.SIGKILL and not warm.is_alive
+    with FileLock(console, timeout=60):  # so the run has ended too
+        pass
+
+
+def test_a_stop_during_the_imports_starts_nothing(warm):
+    _, console = start(warm, SLEEPER)
+    warm.terminate()
+    assert warm.wait(120) < 0 and not console.read_text()
