@@ -73,7 +73,6 @@ results: install
 	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_val_loss_removed --out_dir results/anchor/removed
 	NORMLAB_CORPUS= $(BIN)/python ngpt_grid.py --report_only
 	NORMLAB_CORPUS= $(BIN)/python ngpt_controls.py --report_only
-	NORMLAB_CORPUS= $(BIN)/python ngpt_controls.py --report_only --studies text yardstick
 
 bench: install
 	$(PIP) --editable '.[bench]'

@@ -36,9 +36,6 @@ from normlab.runs.own import adopt, checked_parts, joined, refuse_ignored, scori
 from normlab.runs.run import Run, execute
 from normlab.support.cli import Argv, command, parse_flags, require
 
-# Spelled out, so that a copy of this file refuses flags that are added after it was made.
-_LATER_FLAGS = ("model", "optimizer", "loss", "save_every", "op div")
-
 
 class _Own(NamedTuple):
     """What a user's script may bring; see docs/own.md."""
@@ -123,7 +120,10 @@ def _measure(
     own: _Own,
 ) -> dict[str, Any]:
     with scoring(engine.model):
-        row = {"step": step, **diagnostics.measure(engine, optimizer, *task, settings.loss)}
+        row = {
+            "step": step,
+            **diagnostics.measure(engine.model, engine.logits, optimizer, *task, settings.loss),
+        }
         if own.extra_loss:
             row["extra_loss"] = engine.last_extra_loss
         return joined(row, own.measure(engine.model)) if own.measure else row
@@ -174,13 +174,13 @@ def train(settings: ClampSettings, **parts: Any) -> int:
     for flag, part in (("op", "task"), ("model", "model"), ("optimizer", "optimizer")):
         if getattr(own, part):
             refuse_ignored(settings, flag, part)
-    return execute(settings, functools.partial(_train, own=own), honours=_LATER_FLAGS)
+    return execute(settings, functools.partial(_train, own=own))
 
 
 @command
 def main(argv: Argv = None) -> int:
     settings = parse_flags(ClampSettings, argv)
-    return execute(settings, functools.partial(_train, own=_Own()), honours=_LATER_FLAGS)
+    return execute(settings, functools.partial(_train, own=_Own()))
 
 
 if __name__ == "__main__":

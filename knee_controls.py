@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from normlab.clamp.settings import ClampSettings
-from normlab.knee.conditions import Condition, sweep_of
+from normlab.knee.conditions import Condition
 from normlab.knee.variants import NAMED_VARIANTS
 from normlab.studies.clamp import original_claims, predicting_the_knee, where_the_knee_exists
+from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.clamp.what_moves_the_knee import Arm, knees, times
 from normlab.studies.clamp.where_the_knee_exists import SetUp
 from normlab.studies.runner import Runner, Runs, StudyFlags

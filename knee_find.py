@@ -24,11 +24,13 @@ import pandas as pd
 
 from normlab.clamp.settings import ClampSettings
 from normlab.knee import figures, intervals, law, summary, sweep_tables
-from normlab.knee.conditions import BASELINE_EPS, Condition, sweep_of
+from normlab.knee.conditions import Condition
+from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.search import FREE_STEPS, Changes
 from normlab.knee.sweep import DOSE_COLUMNS, finished
 from normlab.runs import probe
 from normlab.runs.settings import Unchosen
+from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.runner import Report, Runner, Runs, Study, StudyFlags
 from normlab.support.cli import (
     Argv,

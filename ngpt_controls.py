@@ -118,8 +118,8 @@ def _has_usual_text(base: Changes) -> bool:
 class Flags(StudyFlags):
     """Run the control studies on nGPT, and report on them. Other flags go to ngpt_train.py."""
 
-    studies: tuple[str, ...] = tuple(_STUDIES)
-    """Which ones; there are also `text` and `yardstick`. With --gpus, `scale` adds 512 x 24."""
+    studies: tuple[str, ...] | None = None
+    """Unless given: all but `text` and `yardstick`, or with --report_only all."""
     shakespeare: Path | None = None
     """The file of tiny shakespeare, to train `yardstick` on."""
     log_dir: Path = Path("logs")
@@ -143,12 +143,14 @@ def main(argv: Argv = None) -> int:
     base = parse_each_flag(NGPTSettings, passed_on)
     for name in ("arch", "alpha_init", "width", "depth", "seed", "lr", "force"):
         require(name not in base, f"the studies take no --{name}; it is for ngpt_train.py")
-    chosen = list(flags.studies)
+    chosen = list(_STUDIES if flags.studies is None else flags.studies)
     if "archs" in chosen:
         chosen.insert(0, "gpt_lr")
     studies = dict(_STUDIES)
     if _has_usual_text(base):
         studies |= _on_other_texts(flags.shakespeare)
+        if flags.report_only and flags.studies is None:
+            chosen = list(studies)
     else:
         require(
             "text" not in chosen and "yardstick" not in chosen,
@@ -168,7 +170,6 @@ def main(argv: Argv = None) -> int:
         log_dir=flags.log_dir / _FOLDER,
         out_dir=flags.out_dir / _FOLDER,
         homes={flags.log_dir / "ngpt": _GRID},
-        lists_ended_runs=True,
     )
     path = flags.out_dir / f"{_FOLDER}.csv"
     return runner.run(chosen, then=lambda so_far: _write_all_runs(so_far, studies, chosen, path))

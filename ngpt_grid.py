@@ -13,6 +13,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from normlab.ngpt.outcomes import CONVERGED_EPOCHS
 from normlab.ngpt.settings import NGPTSettings
 from normlab.studies.ngpt import figures, well_behaved
 from normlab.studies.runner import Changes, Report, Runner, Runs, Study, StudyFlags
@@ -87,7 +88,7 @@ def _report(cells: list[Changes], so_far: Runs) -> Report:
     page: list[str | list[Row]] = [
         f"The runs have {shared}, on the text with SHA-256 "
         f"{base.text_sha256[:12]}. Losses are in nats per character. Converged loss is the mean "
-        f"`val_loss` of the last {well_behaved.CONVERGED_EPOCHS} epochs, and held-out loss is "
+        f"`val_loss` of the last {CONVERGED_EPOCHS} epochs, and held-out loss is "
         "over the whole held-out text at the end.",
         [_run_row(run) for run in runs.itertuples()],
         "## Verdicts",
@@ -124,7 +125,6 @@ def main(argv: Argv = None) -> int:
         base=base,
         log_dir=base.get("log_dir", NGPTSettings.log_dir),
         out_dir=flags.out_dir,
-        lists_ended_runs=True,
     )
     return runner.run([""])
 

@@ -124,7 +124,11 @@ def _train(settings: NGPTSettings, run: Run, own: _Own) -> None:
         print(f"{settings.tag}: diverged by step {step} (the loss is not finite); try a lower --lr")
         return
     with scoring(model):
-        heldout_loss = mean_loss(engine, data.held_out_windows(), settings.batch_size)
+        heldout_loss = mean_loss(
+            engine.loss,
+            [w.to(settings.device) for w in data.held_out_windows()],
+            settings.batch_size,
+        )
         geometry = {"gains": gains(model), "angles": turning_angles(model, validation[::4])}
     config = settings.config() | ({"own_model": True} if own.model else {})
     save_weights(run_file(settings, WEIGHTS), model, data.vocabulary, config)
@@ -163,7 +167,9 @@ def _measure(
             "step": step,
             "lr": _learning_rate(settings, step - 1),
             "train_loss": losses.mean(),
-            "val_loss": mean_loss(engine, [validation], settings.batch_size),
+            "val_loss": mean_loss(
+                engine.loss, [validation.to(settings.device)], settings.batch_size
+            ),
             "max_train_loss": losses.max(),
             "max_grad_norm": grad_norms.max(),
             "step_share": logged_step_share(optimizer),
@@ -177,7 +183,7 @@ def _measure(
 
 def _execute(settings: NGPTSettings, own: _Own) -> int:
     loop = functools.partial(_train, own=own)
-    return execute(settings, loop, prepare=settings.read_text, honours=["val_frac"])
+    return execute(settings, loop, prepare=settings.read_text)
 
 
 def train(settings: NGPTSettings, **parts: Any) -> int:

@@ -25,7 +25,7 @@ from normlab.support.disk import read_text
 from normlab.support.tables import Row, cell
 
 _ORIGINAL = Path(clamp.__file__).parent / "original"
-_EPS, _BASELINE_EPS = 1e-8, 1e-16
+_EPS = 1e-8
 _SLACK_STEPS, _SLACK_SHARE = 100, 0.1
 
 
@@ -66,7 +66,7 @@ def _run_row(run: Any) -> Row:
 
 def _knee_row(original: Any, runs: pd.DataFrame, our_variant: pd.Series) -> Row:
     """Our knee comes from the original's runs alone, whatever else has been run since."""
-    found = knee.find_knee(knee.ratios(runs.dropna(subset="T"), _EPS, _BASELINE_EPS))
+    found = knee.find_knee(knee.ratios(runs.dropna(subset="T"), _EPS, knee.BASELINE_EPS))
     grid = sorted(set(runs["N"]))
     apart = abs(grid.index(found.norm) - grid.index(original.knee)) if found.norm in grid else None
     return {

@@ -41,7 +41,7 @@ class Flags:
     """Where the tables go."""
     eps: float = 1e-8
     """The eps under study."""
-    baseline_eps: float = 1e-16
+    baseline_eps: float = knee.BASELINE_EPS
     """The eps that it is compared with."""
     table_format: str = "simple"
     """Of the printed table: one of tabulate's, such as github or latex_booktabs."""

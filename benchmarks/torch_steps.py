@@ -78,7 +78,7 @@ def clamp(contender: str, start: Start) -> Callable[[], Any]:
         if engine:
             engine.backward()
             if (n := next(count)) % _REF.log_every == 0 or n == 1:
-                row.update(measure(engine, optimizer, train, test))
+                row.update(measure(model, engine.logits, optimizer, train, test, "ce"))
         else:
             optimizer.zero_grad()
             (loss := forward()).backward()

@@ -11,11 +11,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, TINY, TINY_NGPT, edit_record, edited_main, stop_at
+from conftest import ROOT, TINY, TINY_NGPT, edit_record
 
 import clamp_gen
+import fig_sweep
 import ngpt_train
 import normlab
+import width_summarize
+from examples import own_task
 from normlab.support.cli import UserError
 from normlab.sweeps import worker
 
@@ -134,26 +137,8 @@ def test_weights_of_format_1_give_their_recorded_loss(arch):
     assert loss == pytest.approx(record["outcome"]["heldout_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("engine", ["fast", "plain"])
-@pytest.mark.parametrize(
-    ("trainer", "flags"),
-    [(clamp_gen, f"{TINY} --steps 60"), (ngpt_train, f"{TINY_NGPT} --epochs 6")],
-    ids=["clamp", "ngpt"],
-)
-def test_a_copy_of_a_released_trainer_runs_and_goes_on(trainer, flags, engine):
-    copy = edited_main(FILES / "trainers" / f"{trainer.__name__}.py", name="mine.py")
-    flags += f" --engine {engine} --log_dir"
-    stop_at(25, copy, f"{flags} copy")
-    assert copy(f"{flags} copy".split()) == trainer.main(f"{flags} ours".split()) == 0
-    (log,) = Path("copy").glob("*.csv")
-    theirs = pd.read_csv(log)
-    assert theirs.equals(pd.read_csv(Path("ours", log.name))[theirs.columns])
-
-
-def test_val_frac_moves_the_split_and_a_released_trainer_refuses_it(capsys):
+def test_val_frac_moves_the_split():
     flags = f"{TINY_NGPT} --epochs 1 --val_frac 0.5".split()
-    assert edited_main(FILES / "trainers/ngpt_train.py", name="mine.py")(flags) == 2
-    assert "--val_frac" in capsys.readouterr().err and not Path("logs").exists()
     assert ngpt_train.main(flags) == 0
     model, vocabulary = normlab.load_weights(next(Path("logs/ngpt").glob("*val_frac0.5*.pt")))
     text = (FILES / "squares.txt").read_text()
@@ -161,3 +146,36 @@ def test_val_frac_moves_the_split_and_a_released_trainer_refuses_it(capsys):
     logits = torch.cat([model(window[None])[0] for window in tokens[:-1].split(16)])
     loss = torch.nn.functional.cross_entropy(logits, tokens[1:]).item()
     assert loss == pytest.approx(normlab.read_runs("logs/ngpt")["heldout_loss"].item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("main", "flags", "pattern", "step"),
+    [
+        (clamp_gen.main, f"{TINY} --clamp total --norm 9 --steps 60", "total*", 25),
+        (ngpt_train.main, f"{TINY_NGPT} --epochs 4 --steps_per_epoch 3", "ngpt*", 7),
+        (own_task.main, f"{TINY} --power 3 --steps 60", "*own_task", 25),
+    ],
+)
+def test_a_run_that_version_0_1_stopped_ends_as_it_would_have(main, flags, pattern, step, capsys):
+    shutil.copytree(FILES / "0.1/stopped", "stopped")
+    assert main(f"{flags} --log_dir stopped".split()) == 0
+    assert f"going on from step {step}" in capsys.readouterr().out
+    assert main(f"{flags} --log_dir afresh".split()) == 0
+    (released,) = (FILES / "0.1/unbroken").glob(f"{pattern}.csv")
+    for folder in ("stopped", "afresh"):
+        now = pd.read_csv(Path(folder, released.name))
+        pd.testing.assert_frame_equal(now, pd.read_csv(released), rtol=1e-4)
+
+
+def test_a_snapshot_of_version_0_1_gives_its_logged_norm():
+    (path,) = FILES.glob("0.1/stopped/*.step20.weights.pt")
+    model, _ = normlab.load_weights(path)
+    row = normlab.read_logs(path.parent).query("norm == 9 and step == 20")
+    assert model.emb.weight.norm().item() == pytest.approx(row["norm_emb"].item())
+
+
+def test_the_logs_of_a_copied_trainer_are_read_under_its_name():
+    shutil.copytree(FILES / "0.1/copy", "logs")
+    assert normlab.read_runs()["script"].tolist() == ["mine.py"] * 2
+    assert fig_sweep.main(["--y", "final_test_acc"]) == width_summarize.main([]) == 0
+    assert pd.read_csv("results/width_knees.csv")["variant"].item().endswith("_mine")

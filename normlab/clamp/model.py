@@ -1,4 +1,4 @@
-"""The task and the MLP in plain PyTorch. This file is the definition; `fast.py` only copies it."""
+"""The task and the MLP in plain PyTorch. This file is the definition; the kernels only copy it."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple

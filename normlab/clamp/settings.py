@@ -54,14 +54,6 @@ class ClampSettings:
     experiment: ClassVar[str] = "clamp"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
     script: ClassVar[str] = "clamp_gen.py"
-    # Flags, or single values of one, that older copies of the trainer would ignore.
-    needs_trainer: ClassVar[tuple[str, ...]] = (
-        "model",
-        "optimizer",
-        "loss",
-        "save_every",
-        "op div",
-    )
     size_flags: ClassVar[str] = "--p, --d_hid or --d_emb"
     help_groups: ClassVar[dict[str, str]] = {
         **dict(p="task", model="model", clamp="clamp", loss="training"),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from normlab.runs.tensors import rms
 from normlab.support.cli import UserError, is_out_of_memory
 
 # Relative errors. Rounding gives about 1e-6, but it can tip a ReLU and so move a few entries far.
@@ -40,16 +41,16 @@ def check_gradients(
     # In a tiny model a gradient can cancel to nothing but rounding, which no two engines share.
     # So a gap counts only if it is far above what the weights' last digits do to each engine.
     fast_takes, plain_takes = (_jittered(model, backward, batch) for backward in (fast, plain))
-    floor = _ROUNDING * max(map(_rms, plain_takes.values())) + _NEGLIGIBLE
+    floor = _ROUNDING * max(map(rms, plain_takes.values())) + _NEGLIGIBLE
     for name in suspects:
-        noise = _rms(fast_takes[name].diff(dim=0)) + _rms(plain_takes[name].diff(dim=0))
-        if not _rms(fast_takes[name] - plain_takes[name]) <= _NOISE_MARGIN * noise + floor:
+        noise = rms(fast_takes[name].diff(dim=0)) + rms(plain_takes[name].diff(dim=0))
+        if not rms(fast_takes[name] - plain_takes[name]) <= _NOISE_MARGIN * noise + floor:
             raise ValueError(f"its gradient of {name} is not autograd's")
 
 
 def _differs(got: Tensor, expected: Tensor) -> bool:
-    gap, scale = (got - expected).abs(), _rms(expected)
-    return not (gap.median() <= _MEDIAN_TOLERANCE * scale and _rms(gap) <= _RMS_TOLERANCE * scale)
+    gap, scale = (got - expected).abs(), rms(expected)
+    return not (gap.median() <= _MEDIAN_TOLERANCE * scale and rms(gap) <= _RMS_TOLERANCE * scale)
 
 
 def _jittered(
@@ -77,7 +78,3 @@ def _gradient(
         name: torch.zeros_like(w) if w.grad is None else w.grad
         for name, w in model.named_parameters()
     }
-
-
-def _rms(values: Tensor) -> float:
-    return float(values.double().square().mean().sqrt())

@@ -1,6 +1,5 @@
 """A condition of a control study: which runs are its own, what it still needs, and its knee."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,21 +11,10 @@ import pandas as pd
 from normlab.clamp.outcomes import config_of
 from normlab.clamp.settings import ClampSettings
 from normlab.knee import intervals, knee, law
+from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.search import FREE_STEPS, Changes, Search, complete
-from normlab.knee.sweep import by_variant, finished
+from normlab.knee.sweep import finished
 from normlab.knee.variants import variant_name
-from normlab.studies.runner import Runs
-
-BASELINE_EPS = 1e-16
-
-
-@functools.lru_cache(maxsize=2)
-def sweep_of(so_far: Runs, script: str = ClampSettings.script) -> pd.DataFrame:
-    """One trainer's runs by variant, which is what a condition's methods take."""
-    ours = so_far.table[so_far.table["script"] == script]
-    runs, notes = by_variant(ours, eps=None)
-    so_far.notes += notes
-    return runs
 
 
 @dataclass(frozen=True)

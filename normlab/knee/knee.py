@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+BASELINE_EPS = 1e-16  # too small to matter
 KNEE_RATIO = 1.5
 
 # By whether the numerator and the denominator of a ratio are censored.

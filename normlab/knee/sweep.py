@@ -15,7 +15,7 @@ from normlab.clamp import outcomes
 from normlab.clamp.settings import ClampSettings
 from normlab.knee.variants import NAMED_VARIANTS, variant_name
 from normlab.runs.logs import Log
-from normlab.runs.settings import script_suffix, spell
+from normlab.runs.settings import spell
 from normlab.support.cli import UserError, require
 from normlab.support.disk import read_text
 from normlab.support.tables import csv_lines, parse_csv
@@ -53,9 +53,7 @@ def by_variant(table: pd.DataFrame, eps: float | None) -> tuple[pd.DataFrame, li
         with contextlib.suppress(UserError):
             runs.append(_as_unfinished(path))
 
-    # A copy of the trainer that has its folders to itself keeps the usual names.
-    are_mixed = table["script"][is_clamp].nunique() > 1
-    runs = [_described(run, eps, are_mixed) for run in runs]
+    runs = [_described(run, eps) for run in runs]
     runs = _with_free_runs_placed(runs, eps, notes)
     if not runs:
         return pd.DataFrame(columns=list(_NO_VALUES)), notes
@@ -85,14 +83,11 @@ def _as_unfinished(path: Path) -> _Run:
     return config | run | {"status": log.state, "log": log, "config": config}
 
 
-def _described(run: _Run, eps: float | None, are_mixed: bool) -> _Run:
+def _described(run: _Run, eps: float | None) -> _Run:
     config, script = run["config"], run["script"]
-    named = (
-        script if are_mixed or run["tag"].endswith(script_suffix(script)) else ClampSettings.script
-    )
     run = _NO_VALUES | run | config
-    run["variant"] = variant_name(config, named)
-    run["free_variant"] = variant_name(config | {"clamp": "none"}, named)
+    run["variant"] = variant_name(config, script)
+    run["free_variant"] = variant_name(config | {"clamp": "none"}, script)
     run["N"] = float(config["norm"] or 0)
     recorded = run.get("nparam")  # by a run with a model of its own
     run["nparam"] = int(recorded) if pd.notna(recorded) else outcomes.nparam(config)

@@ -35,7 +35,7 @@ class Vocabulary:
 
 
 class Data:
-    def __init__(self, text: str, context: int, val_frac: float = 0.2) -> None:
+    def __init__(self, text: str, context: int, val_frac: float) -> None:
         self.vocabulary, self.context = Vocabulary("".join(sorted(set(text)))), context
         tokens, cut = self.vocabulary.encode(text), training_length(len(text), val_frac)
         self.train, self.held_out = tokens[:cut], tokens[cut:]

@@ -1,23 +1,23 @@
 """What an nGPT run measures besides its training loss."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from normlab.kernels.ngpt import FastEngine
-from normlab.ngpt.model import NGPT, Gain, PlainEngine, norm
+from normlab.ngpt.model import NGPT, Gain, norm
 
 _OVERFITTED = 0.05  # nats above the least val_loss
 
 
 @torch.no_grad()
-def mean_loss(engine: FastEngine | PlainEngine, groups: Iterable[Tensor], batch_size: int) -> float:
+def mean_loss(
+    loss_of: Callable[[Tensor], Tensor], groups: Iterable[Tensor], batch_size: int
+) -> float:
     """Per character, over groups of windows that may differ in length."""
     batches = [batch for windows in groups for batch in windows.split(batch_size)]
-    device = engine.model.embedding.device
-    total = sum(float(engine.loss(batch.to(device))) * batch[:, 1:].numel() for batch in batches)
+    total = sum(float(loss_of(batch)) * batch[:, 1:].numel() for batch in batches)
     return total / sum(batch[:, 1:].numel() for batch in batches)
 
 

@@ -1,4 +1,4 @@
-"""The simplified nGPT in plain PyTorch. This file is the definition; `fast/` only copies it."""
+"""The simplified nGPT in plain PyTorch. This file is the definition; the kernels only copy it."""
 
 import functools
 import math

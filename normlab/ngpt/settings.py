@@ -43,7 +43,6 @@ class NGPTSettings:
     experiment: ClassVar[str] = "ngpt"
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
     script: ClassVar[str] = "ngpt_train.py"
-    needs_trainer: ClassVar[tuple[str, ...]] = ("val_frac",)  # older copies of it ignore these
     size_flags: ClassVar[str] = "--batch_size, --context, --width, --depth or --threads"
 
     arch: Arch = "simple"

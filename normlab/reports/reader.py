@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from normlab.clamp import outcomes as clamp_measures
+from normlab.clamp import outcomes as clamp_outcomes
 from normlab.clamp.settings import ClampSettings
+from normlab.ngpt import outcomes as ngpt_outcomes
 from normlab.ngpt.settings import TEXT_FLAGS, NGPTSettings
 from normlab.runs.logs import Log, scan
-from normlab.studies.ngpt import well_behaved
 from normlab.support.cli import UserError, require
 
 _KINDS = {kind.experiment: kind for kind in (ClampSettings, NGPTSettings)}
@@ -60,7 +60,7 @@ def run_table(folders: Iterable[Path]) -> pd.DataFrame:
 def settings_of(log: Log) -> dict[str, Any]:
     """Every setting, and the recipe. An older clamp log has them only in its name."""
     if not log.record:
-        return clamp_measures.settings_in_tag(log.path.stem)
+        return clamp_outcomes.settings_in_tag(log.path.stem)
     # A record that is older than a flag lacks it, and means its default.
     kind = _KINDS.get(log.record["experiment"])
     flags = fields(kind) if kind else ()
@@ -74,10 +74,10 @@ def _row(log: Log, script_defaults: dict[str, Any]) -> dict[str, Any]:
     config |= {name: value for name, value in script_defaults.items() if name not in config}
     measured: dict[str, Any] = {"status": log.state}
     if kind is ClampSettings:
-        config = clamp_measures.checked(config)
-        measured = clamp_measures.outcome(log, config)
+        config = clamp_outcomes.checked(config)
+        measured = clamp_outcomes.outcome(log, config)
     elif kind is NGPTSettings:
-        measured = well_behaved.outcome(log)
+        measured = ngpt_outcomes.outcome(log)
     leading = {
         "tag": log.path.stem,
         "folder": str(log.path.parent),

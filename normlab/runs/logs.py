@@ -8,6 +8,7 @@ import pandas as pd
 
 from normlab.runs.files import Record, State, read_log, read_record, state_of
 from normlab.support.cli import UserError, require
+from normlab.support.disk import trying_to
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,8 @@ def scan(folders: Iterable[Path]) -> tuple[list[Log], dict[Path, str]]:
     logs, unreadable = [], {}
     for folder in {folder.resolve(): folder for folder in folders}.values():
         require(folder.is_dir(), f"--log_dir {folder} is not a folder")
-        paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv")
+        with trying_to("read", folder):
+            paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv")
         if not paths:
             advice = "train some runs first, or name another --log_dir"
             if any(folder.glob("*/*.csv")):
@@ -41,6 +43,6 @@ def scan(folders: Iterable[Path]) -> tuple[list[Log], dict[Path, str]]:
         for path in paths:
             try:
                 logs.append(load(path))
-            except (UserError, OSError) as error:
+            except UserError as error:
                 unreadable[path] = str(error).replace(f"{folder}/", "")
     return logs, unreadable

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from normlab.runs.settings import Settings
 from normlab.runs.state import Parts, State, capture, restore
+from normlab.runs.tensors import rms
 
 Witness = dict[str, Any]  # `before` is a State, and `after` a Sample
 Sample = dict[str, Any]  # each value in the parts' `state_dict`, by its path
@@ -116,7 +117,7 @@ def difference(then: Witness, now: Witness, first: Witness) -> str | None:
         limits += [([path], (_ERROR_MARGIN * error + _STATE_TOLERANCE) * move) for path in weights]
     for paths, limit in limits:
         gaps = (_joined(new, paths) - _joined(old, paths)).abs()
-        if gaps.quantile(0.75) > limit + _WEIGHT_ROUNDING * _rms(_joined(old, paths)):
+        if gaps.quantile(0.75) > limit + _WEIGHT_ROUNDING * rms(_joined(old, paths)):
             return "the weights move differently"
     return None
 
@@ -124,10 +125,10 @@ def difference(then: Witness, now: Witness, first: Witness) -> str | None:
 def _gradient_differs(old: Sample, new: Sample, first: Sample, optimizer_paths: list[str]) -> bool:
     for kind in {_name(path) for path in optimizer_paths}:
         paths = [path for path in optimizer_paths if _name(path) == kind]
-        floor = _STATE_FLOOR * _rms(_joined(first, paths))
-        typical = _rms(_joined(old, paths))  # since one tensor's gradient may cancel to nearly 0
+        floor = _STATE_FLOOR * rms(_joined(first, paths))
+        typical = rms(_joined(old, paths))  # since one tensor's gradient may cancel to nearly 0
         for path in paths:
-            limit = _STATE_TOLERANCE * max(typical, _rms(old[path])) + floor
+            limit = _STATE_TOLERANCE * max(typical, rms(old[path])) + floor
             if (new[path] - old[path]).abs().median() > limit:
                 return True
     return False
@@ -175,8 +176,4 @@ def _joined(sample: Sample, paths: list[str]) -> Tensor:
 
 def _move(witness: Witness, weights: list[str]) -> float:
     before = _sample(witness["before"]["parts"])
-    return _rms(_joined(witness["after"], weights) - _joined(before, weights))
-
-
-def _rms(values: Tensor) -> float:
-    return float(values.double().square().mean().sqrt())
+    return rms(_joined(witness["after"], weights) - _joined(before, weights))

@@ -8,7 +8,7 @@ import platform
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
@@ -193,17 +193,14 @@ def execute(
     settings: AnySettings,
     train: Callable[[AnySettings, Run], None],
     prepare: Callable[[], object] = lambda: None,
-    honours: Collection[str] = (),
 ) -> int:
     """Call `train` unless the run is done or another process has it; return an exit status.
 
-    `prepare` may still refuse a run that is due, before any file is made. `honours` names
-    those of the settings' `needs_trainer` that `train` acts on.
+    `prepare` may still refuse a run that is due, before any file is made.
     """
     path = getattr(settings, "script_path", None) or calling_file(depth=1)
     script = path.name
     probe.answer(settings)
-    _check_honoured(settings, script, honours)
     _check_device(settings.device)
     with ExitStack() as stack:
         found, record = ("new", {}) if settings.force else files.inspect(settings, script)
@@ -237,11 +234,9 @@ def _train_or_stop(run: Run, train: Callable[[Any, Run], None]) -> int:
             train(run.settings, run)
     except _Stopped:
         pass
-    except (OSError, MemoryError, RuntimeError) as error:
+    except (MemoryError, RuntimeError, OSError) as error:
         if is_out_of_memory(error):
             raise UserError(f"out of memory; lower {run.settings.size_flags}") from None
-        if isinstance(error, OSError):  # a failed write does not say where
-            error.filename = error.filename or str(run_file(run.settings, ".csv"))
         raise
     return 128 + run.stop_signal if run.stop_signal else int(run.status == "diverged")
 
@@ -259,15 +254,6 @@ def _check_same_file(record: Record, script: Path) -> None:
         f"this run was written by {author}, which is not this {script.name}; "
         "use --force to start again, or another --log_dir",
     )
-
-
-def _check_honoured(settings: Settings, script: str, honours: Collection[str]) -> None:
-    for flag in set(settings.needs_trainer) - set(honours):
-        name, _, value = flag.partition(" ")
-        given, default = getattr(settings, name), settings.__dataclass_fields__[name].default
-        is_asked_for = given == value if value else given != default
-        message = f"{script} is older than --{flag}, and would ignore it; use {settings.script}"
-        require(not is_asked_for, message)
 
 
 def _check_device(name: str) -> None:

@@ -24,7 +24,6 @@ class Settings(Protocol):
     experiment: ClassVar[str]
     recipe: ClassVar[int]
     script: ClassVar[str]  # the file name of the trainer
-    needs_trainer: ClassVar[tuple[str, ...]]
     size_flags: ClassVar[str]  # those to lower when memory runs out
 
     @property

@@ -27,3 +27,7 @@ def load(path: Path) -> dict[str, Any] | None:
         return content if isinstance(content["format"], int) else None
     except Exception:  # a damaged archive can raise nearly anything
         return None
+
+
+def rms(values: torch.Tensor) -> float:
+    return float(values.double().square().mean().sqrt())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.support.cli import UserError, require
-from normlab.support.disk import write_atomically
+from normlab.support.disk import trying_to, write_atomically
 
 
 class LogWriter:
@@ -26,7 +26,7 @@ class LogWriter:
             self.lines = [",".join(columns + new), *earlier, line]
             self.rewrite()
         else:
-            with self.path.open("ab") as file:
+            with trying_to("write", self.path), self.path.open("ab") as file:
                 file.write(_as_bytes([line]))
             self.lines.append(line)
 
@@ -35,7 +35,7 @@ class LogWriter:
 
     def mark(self, line_count: int) -> dict[str, Any]:
         """Put the log on disk, and return what a checkpoint knows its first lines by."""
-        with self.path.open("ab") as file:
+        with trying_to("write", self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
         content = _as_bytes(self.lines[:line_count])
         return {"log_bytes": len(content), "log_sha256": hashlib.sha256(content).hexdigest()}

@@ -29,7 +29,7 @@ class StudyFlags:
     """Those of every script that runs studies."""
 
     dry_run: bool = False
-    """Only print the queue lines that are known so far. For nGPT, finished runs are listed too."""
+    """Only print the queue lines of the runs that are due next."""
     report_only: bool = False
     """Train nothing, and report on the logs that there are."""
     jobs: int | None = None
@@ -74,7 +74,6 @@ class Runner:
     reused: Sequence[Path] = ()  # other folders, whose runs count too
     homes: Mapping[Path, Sequence[Changes]] = field(default_factory=dict)  # of runs that have one
     trainer: Path | None = None  # a user's script, in place of the settings' own
-    lists_ended_runs: bool = False  # in a dry run
 
     def run(self, names: Sequence[str], then: Callable[["Runs"], None] | None = None) -> int:
         """Return an exit status. `then` writes what concerns several studies."""
@@ -83,7 +82,7 @@ class Runner:
         studies = {name: self.studies[name] for name in names}
         runs, status, tried, rounds = self._read(), 0, None, 0
         if self.flags.dry_run:
-            for planned in self._plan(studies, runs, ended_too=self.lists_ended_runs):
+            for planned in self._plan(studies, runs):
                 print(worker.queue_line(planned))
             return 0
         # The same runs twice over are runs that fail.
@@ -120,9 +119,7 @@ class Runner:
         apart = {name: read(self.log_dir / name) for name in self.studies if name not in sharing}
         return dict.fromkeys([_SHARED, *sharing], shared) | apart
 
-    def _plan(
-        self, studies: Mapping[str, Study], seen: Mapping[str, "Runs"], *, ended_too: bool = False
-    ) -> list[Planned]:
+    def _plan(self, studies: Mapping[str, Study], seen: Mapping[str, "Runs"]) -> list[Planned]:
         """A run that several studies need goes to the first one's folder, unless it has one."""
         shared = seen[_SHARED]
         homes = {shared.settings(run).tag: home for home, own in self.homes.items() for run in own}
@@ -138,13 +135,11 @@ class Runner:
                 tag, found = settings.tag, runs.find(settings)
                 ended = _has_ended(found, settings)
                 earlier = plan.get((tag, runs))
-                if (ended and not ended_too) or (
-                    earlier and earlier.settings.steps >= settings.steps
-                ):
+                if ended or (earlier and earlier.settings.steps >= settings.steps):
                     continue
                 folder = homes.get(tag, self.log_dir / name)
                 # A folder that is only reused is never written to.
-                if found["folder"] and (ended or Path(found["folder"]) not in self.reused):
+                if found["folder"] and Path(found["folder"]) not in self.reused:
                     folder = Path(found["folder"])
                 flags = {**changes, **self.base, **changes, "log_dir": folder}
                 plan[tag, runs] = Planned(
@@ -189,8 +184,6 @@ class Runs:
         ranked = ranked.sort_values(["ended", "last_step"], kind="stable")
         self._by_tag = {run["tag"]: run for run in ranked.to_dict("records")}
         self._script = runner.trainer.name if runner.trainer else None
-        if not self._script and table["script"].nunique() == 1:
-            self._script = table["script"].iloc[0]  # a copy that has these folders to itself
         self._unreadable = {path.stem: path for path in table.attrs["left_out"]}
 
     def settings(self, changes: Changes) -> Any:

@@ -6,7 +6,6 @@ import contextvars
 import copy
 import dataclasses
 import difflib
-import enum
 import functools
 import io
 import itertools
@@ -15,8 +14,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 import docstring_parser
 import tyro
@@ -28,9 +26,6 @@ Flags = TypeVar("Flags")
 
 # Of the `main` that is running.
 command_file = contextvars.ContextVar[str | None]("command_file", default=None)
-
-_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "no value"}
-_TYPE_NAMES |= {str: "one word, or text in quotes", Path: "one path"}
 
 
 class UserError(Exception):
@@ -75,38 +70,19 @@ def flag_names(argv: Sequence[str]) -> set[str]:
 
 
 def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
-    """tyro's own errors are boxes of many lines, so a mistake is found again, flag by flag."""
+    """tyro reports a mistake itself, and exits 2."""
     argv = sys.argv[1:] if argv is None else [str(word) for word in argv]
     if hasattr(kind, "help_groups") and {"-h", "--help"} & set(argv):
-        _try_tyro(_in_groups(kind), ["--help"])  # which exits
-    if (parsed := _try_tyro(kind, argv, **options)) is not None:
-        return parsed
-    passes_on = options.get("return_unknown_args")
-    for words in _by_flag(argv):
-        if _name(words[0]) in _fields(kind) or not (passes_on or _has_positional(kind)):
-            _parse_one_flag(kind, words)
-        elif words[0].startswith("-") and not passes_on:
-            raise _unknown(kind, words[0])
-    raise UserError("an argument is missing, or out of place; see --help")
-
-
-def _try_tyro(kind: Any, argv: Sequence[str], **options: Any) -> Any:
-    """None where tyro would exit with an error."""
+        kind, argv = _in_groups(kind), ["--help"]
     config = (tyro.conf.FlagCreatePairsOff,)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            return tyro.cli(kind, args=argv, use_underscores=True, config=config, **options)
-    except SystemExit as stop:
-        if not stop.code:  # after --help
-            raise
-    return None
+    return tyro.cli(kind, args=argv, use_underscores=True, config=config, **options)
 
 
 @functools.cache
 def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
-    name = _name(words[0])
+    name, flag = _name(words[0]), words[0].partition("=")[0]
     if name not in _fields(kind):
-        raise _unknown(kind, words[0])
+        raise UserError(f"{flag} is not a flag{suggestion(flag.lstrip('-'), _fields(kind), '--')}")
     annotation, field = _fields(kind)[name]
     value = " ".join([*words[0].split("=", 1)[1:], *words[1:]])
     for number in (int, float):  # a queue may hold thousands of seeds or norms
@@ -114,13 +90,12 @@ def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
             with contextlib.suppress(ValueError):
                 return name, number(value)
     alone = dataclasses.make_dataclass("Flag", [(name, annotation, copy.copy(field))])
-    if (parsed := _try_tyro(alone, words, add_help=False)) is not None:
-        return name, getattr(parsed, name)
-    require(value, f"--{name} needs a value; one that starts with -- takes the form --{name}=VALUE")
-    message = f"--{name} takes {_in_words(annotation)}, not `{value}`"
-    if re.search(r"\d,\d", value):
-        message += " (no comma in a number: write 0.5, and a list with spaces or a queue's {})"
-    raise UserError(message)
+    with contextlib.suppress(SystemExit):  # tyro's box of many lines could not name the queue's
+        return name, getattr(_call_tyro(alone, words, add_help=False, console_outputs=False), name)
+    require(value, f"{flag} needs a value")
+    has_comma = re.search(r"\d,\d", value)
+    advice = "a number takes no comma, and a list takes {}" if has_comma else "see --help"
+    raise UserError(f"{flag} cannot be `{value}`; {advice}")
 
 
 def _by_flag(argv: Sequence[str]) -> list[tuple[str, ...]]:
@@ -162,26 +137,6 @@ def _in_groups(kind: Any) -> Any:
     return dataclasses.make_dataclass("Help", nested, namespace={"__doc__": kind.__doc__})
 
 
-def _has_positional(kind: Any) -> bool:
-    marks = (get_args(annotation) for annotation, _ in _fields(kind).values())
-    return any(tyro.conf.Positional in one for one in marks)
-
-
-def _unknown(kind: Any, word: str) -> UserError:
-    flag = word.partition("=")[0]
-    return UserError(f"{flag} is not a flag{suggestion(flag.lstrip('-'), _fields(kind), '--')}")
-
-
-def _in_words(annotation: Any) -> str:
-    if parts := get_args(annotation):  # of a union, a Literal or a tuple
-        return " or ".join(filter(None, map(_in_words, parts)))
-    if isinstance(annotation, str):
-        return annotation
-    if isinstance(annotation, enum.EnumMeta):
-        return " or ".join(annotation.__members__)
-    return _TYPE_NAMES.get(annotation, "")
-
-
 def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
     """Make `main(argv)` return an exit status, and report mistakes without a traceback."""
 
@@ -209,8 +164,12 @@ def _status_of(main: Callable[[Argv], int | None], argv: Argv) -> int:
     except BrokenPipeError:  # piped into `head`; Python would complain again as it exits
         terminal.discard_output(sys.stdout)
         return 141
-    except (UserError, OSError) as error:
+    except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except SystemExit as stop:
+        if stop.code != 2:
+            raise
+        return 2  # tyro has reported a bad command line
     except KeyboardInterrupt:
         return terminal.INTERRUPTED

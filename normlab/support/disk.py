@@ -1,9 +1,11 @@
 """Files and folders, with errors that name the mend."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,9 +13,19 @@ from filelock import FileLock
 from normlab.support.cli import UserError, require
 
 
+@contextlib.contextmanager
+def trying_to(verb: str, path: Path) -> Iterator[None]:
+    """Around our own use of a file. An OSError anywhere else keeps its traceback."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot {verb} {path} ({error.strerror})") from None
+
+
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with trying_to("read", path):
+            return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
@@ -31,22 +43,21 @@ def make_folder(path: Path, flag: str) -> None:
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader, or a kill, sees the old file or the new one. For one writer at a time."""
     temporary = path.with_name(path.name + ".tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:  # a failed write does not say where
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        temporary.unlink(missing_ok=True)
+    with trying_to("write", path):
+        try:
+            with temporary.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def lock(path: Path, mend: str) -> FileLock:
     """One that the operating system drops when its process dies."""
     # Without flock, filelock would fail obscurely, or use a lock file that outlives a kill.
-    with tempfile.TemporaryFile(dir=path.parent) as probe:
+    with trying_to("write to", path.parent), tempfile.TemporaryFile(dir=path.parent) as probe:
         try:
             fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, TINY, edited_main, stop_at
+from conftest import TINY, stop_at
 from torch import nn
 from torch.nn import functional as F
 
@@ -98,15 +98,12 @@ def test_fourier_gini_by_hand():
 
 
 @pytest.mark.parametrize("choice", [*CHOICES, "--optimizer atan2 --engine plain"])
-def test_each_choice_goes_on_byte_for_byte_and_a_released_copy_refuses_it(choice, capsys):
+def test_each_choice_goes_on_byte_for_byte(choice, capsys):
     flags = f"{TINY} --clamp total --norm 9 --steps 70 {choice}"
     stop_at(55, clamp_gen.main, flags)
     assert clamp_gen.main(flags.split()) == clamp_gen.main(f"{flags} --log_dir twin".split()) == 0
     for path in [*Path("twin").glob("*.csv"), *Path("twin").glob("*.pt")]:
         assert path.read_bytes() == Path("logs", path.name).read_bytes()
-    copy = edited_main(ROOT / "tests/format_1/trainers/clamp_gen.py", name="mine.py")
-    assert copy(f"{flags} --log_dir copy".split()) == 2 and not Path("copy").exists()
-    assert choice.split()[0] in capsys.readouterr().err
 
 
 def test_snapshots_are_in_no_tag_and_are_set_aside_with_their_run(capsys):

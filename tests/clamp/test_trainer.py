@@ -181,9 +181,6 @@ def test_a_diverged_run_fails_and_is_not_censored(engine):
         ("--device cuda --engine fast", "--engine plain"),
         ("--eps 0", "--eps"),
         ("--beta2 1", "--beta2"),
-        ("--lr 0,01", "comma"),
-        ("--nrom 3", "--norm?"),
-        ("--stop_after soon", "--stop_after"),
         ("--log_every 0", "--log_every"),
     ],
 )

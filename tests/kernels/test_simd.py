@@ -56,7 +56,7 @@ def test_the_kernels_hold_on_a_processor_without_avx():
     """This also covers the narrow vectors that AVX2 and Arm get."""
     here = Path(__file__).parent
     files = [
-        here / name for name in ("test_simd.py", "clamp/test_engines.py", "ngpt/test_model.py")
+        here / name for name in ("test_simd.py", "test_clamp_engine.py", "test_ngpt_engine.py")
     ]
     chosen = "matches_numpy or accurate or odd_shapes or matches_the_plain_one or together"
     command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *files]

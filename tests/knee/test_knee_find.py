@@ -129,7 +129,9 @@ def test_refusals(flags, capsys):
 
 def test_the_study_predicts_before_it_searches(world, monkeypatch):
     set_ups = {"a": {"p": 41, "op": "mul"}}
-    study = knee_controls.law_study.study("?", set_ups, [{"clamp": "total", "norm": 100}], [])
+    study = knee_controls.predicting_the_knee.study(
+        "?", set_ups, [{"clamp": "total", "norm": 100}], []
+    )
     monkeypatch.setitem(knee_controls._STUDIES, "law", study)
     made_up_log(50, norm=100)  # of the width sweep, which this study does not see
     assert knee_controls.main(["--studies", "law"]) == 0

@@ -1,31 +1,13 @@
 """Each arch against its formula, worked token by token, and the fast engine against each arch."""
 
 import math
-import random
-from typing import get_args
 
 import numpy as np
 import pytest
 import torch
+from small_models import ARCHS, SHAPE, model_with_odd_gains
 
-from normlab.kernels import ngpt
 from normlab.ngpt import archs, diagnostics
-from normlab.ngpt.model import Gain, PlainEngine
-from normlab.ngpt.settings import Arch
-
-ARCHS = get_args(Arch)
-SHAPE = {"vocab_size": 5, "width": 4, "depth": 2, "heads": 2, "head_dim": 2, "context": 9}
-
-
-def model_with_odd_gains(arch, seed=0, **shape):
-    torch.manual_seed(seed)
-    model = archs.build(arch, 0.05, **SHAPE | shape)
-    for part in model.modules():
-        if isinstance(part, Gain):
-            part.stored.data *= torch.empty_like(part.stored).uniform_(-2, 3)
-    for weight in model.parameters():
-        weight.data *= 20 if arch == "gpt" and weight.ndim == 2 else 1
-    return model
 
 
 def unit(x):
@@ -119,20 +101,3 @@ def test_where_the_gains_start(arch, starts):
     gains = diagnostics.gains(archs.build(arch, 0.3, **SHAPE))
     by_kind = {name.rstrip(".01").split(".")[-1]: value for name, value in gains.items()}
     assert by_kind == pytest.approx(starts)
-
-
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.kernels
-def test_the_fast_engine_matches_each_arch(arch, seed):
-    rng = random.Random(seed)
-    shape = {"width": [5, 10, 32], "heads": [1, 3], "head_dim": [2, 8, 20]}
-    model = model_with_odd_gains(arch, seed, **{name: rng.choice(n) for name, n in shape.items()})
-    if seed == 3 and arch != "gpt":  # scores past what e^score can hold
-        model.layers[0].attention.s_qk.stored.data *= 4 if arch == "full" else 30
-    windows = torch.randint(5, (2, [2, 34, 65, 102][seed]))
-    loss = ngpt.FastEngine(model).backward(windows)
-    got = {name: weight.grad for name, weight in model.named_parameters()}
-    assert float(PlainEngine(model.double()).backward(windows)) == pytest.approx(float(loss), 1e-5)
-    for name, weight in model.named_parameters():
-        assert (got[name] - weight.grad).norm() < 1e-3 * (weight.grad.norm() + 0.01), name

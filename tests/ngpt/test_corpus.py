@@ -132,7 +132,9 @@ def test_a_bad_download_is_never_trained_on(server, body, monkeypatch):
 
 @pytest.mark.parametrize("length", [40, 41, 45, 46, 333, 9000])
 def test_windows_cover_the_held_out_fifth_once_and_batches_avoid_it(length):
-    data = Data("".join(map(chr, range(100, 100 + length))), context=8)  # token n is at place n
+    data = Data(
+        "".join(map(chr, range(100, 100 + length))), context=8, val_frac=0.2
+    )  # token n is at place n
     cut = int(0.8 * length)
     targets = torch.cat([windows[:, 1:].flatten() for windows in data.held_out_windows()])
     assert targets.tolist() == list(range(cut + 1, length))
@@ -145,7 +147,7 @@ def test_windows_cover_the_held_out_fifth_once_and_batches_avoid_it(length):
 def test_bigram_loss_by_hand():
     # It trains on aabaabaabaab: a is followed by 4 a and 4 b, and b by 3 a. Then come b, a, b.
     expected = -(math.log((3 + 1) / (3 + 2)) + math.log((4 + 1) / (8 + 2))) / 2
-    assert Data("aab" * 4 + "bab", context=2).bigram_loss() == pytest.approx(expected)
+    assert Data("aab" * 4 + "bab", context=2, val_frac=0.2).bigram_loss() == pytest.approx(expected)
 
 
 OWN = "My own words, on two lines.\nI like the Project Gutenberg ebook, and GUTINDEX.ALL.\n"

@@ -1,24 +1,14 @@
 """The plain model against its formulas, and the fast engine against the plain model."""
 
 import math
-import random
-from typing import get_args
 
 import numpy as np
 import pytest
 import torch
+from small_models import small_model
 
-from normlab.kernels import ngpt
-from normlab.kernels.ngpt.passes import best_packing
-from normlab.ngpt import archs, diagnostics
-from normlab.ngpt.model import MLP, NGPT, PlainEngine
-from normlab.ngpt.settings import Arch
-from normlab.support.cli import UserError
-
-
-def small_model(seed=0, **shape):
-    torch.manual_seed(seed)
-    return NGPT(11, **{"width": 10, "depth": 2, "heads": 3, "head_dim": 4, "context": 9} | shape)
+from normlab.ngpt import diagnostics
+from normlab.ngpt.model import NGPT, PlainEngine
 
 
 @pytest.mark.parametrize(("width", "depth", "nparam"), [(32, 4, 67_945), (128, 12, 1_975_705)])
@@ -94,87 +84,8 @@ def test_no_later_character_changes_an_earlier_logit():
         assert changed.tolist() == [t >= position for t in range(9)]
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("seed", range(24))
-def test_the_fast_engine_matches_the_plain_one(seed):
-    rng = random.Random(seed)
-    shape = {"width": [3, 10, 32], "depth": [1, 3], "heads": [1, 3], "head_dim": [2, 6, 8, 20]}
-    model = small_model(seed, **{name: rng.choice(sizes) for name, sizes in shape.items()})
-    windows = torch.randint(11, (3, 1 + [1, 7, 33, 64, 101, 150][seed % 6]))
-    s_qk = [None, 150, -20, 39.9][seed // 6]  # e^150 is past float32
-    if s_qk:
-        gain = model.layers[0].attention.s_qk
-        gain.stored.data.fill_(s_qk / gain.factor)
-    engine = ngpt.FastEngine(model, threads=1 + seed % 4)
-    loss = engine.backward(windows)
-    got = {name: weight.grad for name, weight in model.named_parameters()}
-    with torch.no_grad():
-        assert float(engine.loss(windows)) == pytest.approx(float(loss))
-    assert float(PlainEngine(model.double()).backward(windows)) == pytest.approx(
-        float(loss), rel=1e-5
-    )
-    for name, weight in model.named_parameters():
-        assert (got[name] - weight.grad).norm() < (1e-3 if s_qk else 1e-4) * (
-            weight.grad.norm() + 0.01
-        ), name
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize("seed", range(12))
-def test_windows_that_go_through_together_never_see_each_other(seed):
-    rng, arch = random.Random(seed), get_args(Arch)[seed % 6]
-    torch.manual_seed(seed)
-    shape = {"width": 12, "depth": 2, "heads": 2, "head_dim": rng.choice([6, 8, 12])}
-    model = archs.build(arch, 0.05, vocab_size=11, context=9, **shape)
-    engine, plain = ngpt.FastEngine(model, 1 + seed // 6), PlainEngine(model)
-    for _ in range(4):  # one engine meets several shapes, as in validation
-        context = rng.choice([rng.randint(1, 20), rng.randint(20, 130)])
-        windows = torch.randint(11, (rng.randint(2, 900 // context), context + 1))
-        takes = []
-        for one in (engine, plain):
-            loss = one.backward(windows)
-            takes.append((float(loss), torch.cat([w.grad.flatten() for w in model.parameters()])))
-        (loss, grad), (plain_loss, plain_grad) = takes
-        assert loss == pytest.approx(plain_loss, rel=1e-5)
-        assert (grad - plain_grad).norm() < 1e-4 * plain_grad.norm()
-
-
-@pytest.mark.parametrize("context", range(8, 400, 7))
-def test_little_of_a_batch_is_padding(context):
-    windows = math.ceil(750 / context)
-    packing = best_packing(context, windows)
-    computed = math.ceil(windows / packing.windows) * packing.chunks * 64
-    assert windows * context <= computed < 1.2 * windows * context
-
-
 def test_training_can_follow_inference_mode():
     model, windows = small_model(head_dim=14), torch.randint(11, (1, 6))
     with torch.inference_mode():
         loss = PlainEngine(model).loss(windows)
     assert PlainEngine(model).backward(windows) == loss
-
-
-def test_an_edited_model_stops_the_fast_engine(monkeypatch):
-    windows = torch.arange(10)[None]
-    assert isinstance(ngpt.checked_engine(small_model(), windows), ngpt.FastEngine)
-    monkeypatch.setattr(MLP, "forward", lambda self, h: self.write(self.read(h).relu()))
-    with pytest.raises(UserError, match="--engine plain"):
-        ngpt.checked_engine(small_model(), windows)
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_an_unedited_model_is_never_refused(seed):
-    rng, arch = random.Random(seed), get_args(Arch)[seed % 6]
-    for width in (1, 2, 8):
-        torch.manual_seed(seed)
-        shape = {"width": width, "depth": rng.choice([1, 2]), "heads": 1, "head_dim": 2}
-        model = archs.build(arch, 0.05, vocab_size=11, context=2, **shape)
-        assert ngpt.checked_engine(model, torch.randint(11, (1, 3))).model is model
-
-
-def test_a_matrix_of_another_shape_never_reaches_the_kernels():
-    model = small_model()
-    mlp = model.layers[-1].mlp
-    mlp.read = torch.nn.Linear(mlp.read.in_features, 3 * mlp.read.out_features, bias=False)
-    with pytest.raises(UserError, match="another shape.*--engine plain"):
-        ngpt.checked_engine(model, torch.arange(10)[None])

@@ -13,7 +13,7 @@ from typing import get_args
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, edit_record, edited_main
+from conftest import ROOT, edit_record
 
 import fig_curves
 import ngpt_grid
@@ -225,12 +225,6 @@ def test_the_grid_trains_what_is_missing_and_reports_the_rest(capsys):
 def test_grid_refusals(flags, cause, capsys):
     assert ngpt_grid.main(flags.split()) == 2
     assert cause in capsys.readouterr().err and not Path("results").exists()
-
-
-def test_the_grid_reports_on_a_copys_runs():
-    assert edited_main("ngpt_train.py", name="mine.py")(argv()) == 0
-    assert ngpt_grid.main(f"{SHARED} --log_dir logs --widths 16 --depths 2".split()) == 0
-    assert pd.read_csv("results/ngpt_grid.csv")["status"].tolist() == ["finished"]
 
 
 def test_a_run_that_overfits_says_so(capsys):

@@ -12,10 +12,11 @@ from scipy import stats
 
 import ngpt_controls
 from normlab import read_runs
+from normlab.ngpt import outcomes
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.text import corpus, datasets
 from normlab.runs.settings import Planned
-from normlab.studies.ngpt import beyond_the_grid, depth_or_seeds, reports, well_behaved
+from normlab.studies.ngpt import beyond_the_grid, depth_or_seeds, reports
 from normlab.support.cli import parse_each_flag
 from normlab.sweeps import worker
 
@@ -31,7 +32,7 @@ def made_up_runs(planned, *_):
             + (run.arch == "raw_residual") * {4: 0.14, 12: 2}.get(run.depth, 0)
         )
         rows = pd.DataFrame({"epoch": range(1, 101), "step": range(10, 1001, 10)})
-        rows[well_behaved.LOSSES] = loss
+        rows[outcomes.LOSSES] = loss
         run.log_dir.mkdir(parents=True, exist_ok=True)
         rows.to_csv(run.log_dir / f"{run.tag}.csv", index=False)
         layers = [f"layers.{n}" for n in range(run.depth)]

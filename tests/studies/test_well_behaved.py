@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from normlab.ngpt import outcomes
 from normlab.studies.ngpt import well_behaved
 
 HEALTHY = {(32, 4): 1.5, (32, 8): 1.53, (64, 4): 1.3, (64, 8): 1.25}
@@ -15,7 +16,7 @@ def run(cell, loss, seed=0, status="finished", **bumps):
     for column, bump in bumps.items():
         rows.loc[20 : 19 + len(bump), column] += bump
     about = {"width": cell[0], "depth": cell[1], "seed": seed, "status": status, "bigram_loss": 2.4}
-    return about | (well_behaved.measure(rows) if status == "finished" else {})
+    return about | (outcomes.measure(rows) if status == "finished" else {})
 
 
 def judge(*changed):

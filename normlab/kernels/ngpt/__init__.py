@@ -48,10 +48,10 @@ def _mean_grad(weight: Tensor, sums: Sequence[Matrix], tokens: int) -> Tensor:
 
 
 class FastEngine:
-    """A stand-in for `PlainEngine` on the same model. `threads` is PyTorch's, unless given."""
+    """A stand-in for `PlainEngine` on the same model."""
 
-    def __init__(self, model: NGPT, threads: int | None = None) -> None:
-        self.model, self._thread_count = model, threads or torch.get_num_threads()
+    def __init__(self, model: NGPT, threads: int) -> None:
+        self.model, self._thread_count = model, threads
         self._shared = [
             Matrix(_zeros(*w.shape), _zeros(*w.T.shape), _zeros(*w.shape), w.requires_grad)
             for w in fold.weights(copy.deepcopy(model).requires_grad_())  # frozen ones may thaw
@@ -105,9 +105,7 @@ class FastEngine:
 
 
 @fitting()
-def checked_engine(
-    model: NGPT, windows: Tensor, threads: int | None = None
-) -> FastEngine | PlainEngine:
+def checked_engine(model: NGPT, windows: Tensor, threads: int) -> FastEngine | PlainEngine:
     """The fast engine, once it has matched the plain one on the first of these windows."""
     if model.embedding.shape[1] == 1:  # that sphere is two points, with no gradient to compare
         return PlainEngine(model)
@@ -115,5 +113,7 @@ def checked_engine(
     for part in probe.modules():
         if isinstance(part, Gain):
             part.stored.data *= 3  # as training does; an edit may not show at small scores
-    check_gradients(probe, FastEngine(probe).backward, PlainEngine(probe).backward, windows[:1])
+    check_gradients(
+        probe, FastEngine(probe, threads).backward, PlainEngine(probe).backward, windows[:1]
+    )
     return FastEngine(model, threads)

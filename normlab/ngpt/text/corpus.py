@@ -9,6 +9,7 @@ from pathlib import Path
 
 from normlab.ngpt.text.gutenberg import has_boilerplate, without_boilerplate
 from normlab.support.cli import UserError, require
+from normlab.support.disk import trying_to
 
 # Of the text that is trained on, by whether Project Gutenberg's boilerplate is kept.
 NOVEL_SHA256 = {
@@ -57,7 +58,8 @@ def _some_names(paths: list[Path]) -> str:
 
 
 def _visible(folder: Path) -> list[Path]:
-    return [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
+    with trying_to("read", folder):
+        return [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
 
 
 def _is_text(entry: Path) -> bool:
@@ -96,7 +98,8 @@ def _read(
 def _decode(path: Path, encoding: str) -> str:
     advice = "save it as UTF-8, or name its --encoding"
     try:
-        text = path.read_text(encoding=encoding)
+        with trying_to("read", path):
+            text = path.read_text(encoding=encoding)
     except UnicodeError:
         raise UserError(f"{path} is not {encoding} text; {advice}") from None
     except LookupError:

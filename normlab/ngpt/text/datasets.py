@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from normlab.ngpt.text.corpus import NOVEL_SHA256, read_corpus, sha256
 from normlab.support.cli import UserError, require
-from normlab.support.disk import lock, write_atomically
+from normlab.support.disk import lock, trying_to, write_atomically
 
 Name = Literal["austen", "shakespeare"]
 
@@ -81,7 +81,8 @@ def _cached(title: str, known: Known, sources: Mapping[str, _Source], advice: st
     import pooch  # slow to import, and rarely needed
 
     cache = pooch.os_cache("normlab")
-    cache.mkdir(parents=True, exist_ok=True)
+    with trying_to("make", cache):
+        cache.mkdir(parents=True, exist_ok=True)
 
     def checked(path: Path) -> str:
         text = read_corpus(path, "utf-8-sig", keep_boilerplate=known == NOVEL[True])

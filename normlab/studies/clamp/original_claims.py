@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from normlab.knee import knee, law
-from normlab.knee.conditions import BASELINE_EPS, Condition
+from normlab.knee.conditions import Condition
+from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.sweep import finished
 from normlab.knee.sweep_tables import interval_text
 from normlab.studies.clamp import one_run_alarms, predictor_scores

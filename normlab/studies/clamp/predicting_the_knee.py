@@ -8,12 +8,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from normlab.knee import law
-from normlab.knee.conditions import Condition, sweep_of
+from normlab.knee.conditions import Condition
 from normlab.knee.search import Changes
 from normlab.knee.sweep import finished
 from normlab.knee.sweep_tables import interval_cell
 from normlab.reports import plot
 from normlab.studies.clamp import one_run_alarms
+from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.runner import Report, Runs, Study
 from normlab.support.tables import Row, cell
 

@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from normlab.knee import knee
-from normlab.knee.conditions import Condition, sweep_of
+from normlab.knee.conditions import Condition
 from normlab.knee.search import Changes
 from normlab.knee.sweep_tables import bracket_cell, interval_cell, time_cell
 from normlab.reports import plot
+from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.runner import Report, Runs, Study
 from normlab.support.tables import Row, cell
 

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from normlab.knee import knee, law
-from normlab.knee.conditions import BASELINE_EPS
+from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.search import Changes
 from normlab.knee.sweep_tables import ratio_cell, time_cell
 from normlab.reports import plot

@@ -1,0 +1,30 @@
+"""nGPTs for the tests of the model and of its kernels."""
+
+from typing import get_args
+
+import torch
+
+from normlab.ngpt import archs
+from normlab.ngpt.model import NGPT, Gain
+from normlab.ngpt.settings import Arch
+
+ARCHS = get_args(Arch)
+
+
+SHAPE = {"vocab_size": 5, "width": 4, "depth": 2, "heads": 2, "head_dim": 2, "context": 9}
+
+
+def model_with_odd_gains(arch, seed=0, **shape):
+    torch.manual_seed(seed)
+    model = archs.build(arch, 0.05, **SHAPE | shape)
+    for part in model.modules():
+        if isinstance(part, Gain):
+            part.stored.data *= torch.empty_like(part.stored).uniform_(-2, 3)
+    for weight in model.parameters():
+        weight.data *= 20 if arch == "gpt" and weight.ndim == 2 else 1
+    return model
+
+
+def small_model(seed=0, **shape):
+    torch.manual_seed(seed)
+    return NGPT(11, **{"width": 10, "depth": 2, "heads": 3, "head_dim": 4, "context": 9} | shape)

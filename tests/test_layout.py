@@ -1,0 +1,36 @@
+"""Imports run one way: down the list of folders in docs/code.md."""
+
+import ast
+
+import pytest
+from conftest import ROOT
+
+# Those of one rank never import each other.
+RANKS = "weights studies knee reports sweeps kernels clamp,ngpt runs support adam"
+RANK = {name: rank for rank, names in enumerate(RANKS.split()) for name in names.split(",")}
+SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("part", RANK)
+def test_a_part_imports_only_from_those_below_it(part):
+    paths = [*ROOT.glob(f"normlab/{part}.py"), *ROOT.glob(f"normlab/{part}/**/*.py")]
+    assert paths
+    for path in paths:
+        for top, *inner in imported_by(path):
+            assert top not in SCRIPTS, path
+            if top == "normlab" and inner[0] != part:
+                assert RANK[inner[0]] > RANK[part], f"{path} imports {inner[0]}"
+
+
+def test_every_part_has_a_rank():
+    parts = {path.relative_to(ROOT).parts[1] for path in ROOT.glob("normlab/**/*.py")}
+    assert {part.removesuffix(".py") for part in parts} == {*RANK, "__init__"}
