@@ -183,7 +183,7 @@ def _measure(
 
 def _execute(settings: NGPTSettings, own: _Own) -> int:
     loop = functools.partial(_train, own=own)
-    return execute(settings, loop, prepare=settings.read_text)
+    return execute(settings, loop)
 
 
 def train(settings: NGPTSettings, **parts: Any) -> int:

@@ -17,21 +17,6 @@ if TYPE_CHECKING:
     from normlab.support.cli import command, parse_flags, require
     from normlab.weights import load_weights
 
-__all__ = [
-    "MLP",
-    "NGPT",
-    "ClampSettings",
-    "NGPTSettings",
-    "command",
-    "load_weights",
-    "parse_flags",
-    "read_logs",
-    "read_runs",
-    "require",
-    "step_share",
-    "watch_eps",
-]
-
 # Imported when first used, so that the worker and the reports start without torch.
 _MODULES = {
     "MLP": "clamp.model",
@@ -47,6 +32,7 @@ _MODULES = {
     "read_logs": "reports.reader",
     "read_runs": "reports.reader",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from normlab.runs.settings import (
+    Settings,
     check_choices,
     check_ranges,
     make_tag,
     settle_machine_flags,
     spell,
-    stored_flags,
 )
 from normlab.support.cli import require
 
@@ -48,7 +48,7 @@ def count_parameters(model: str, p: int, d_hid: int, d_emb: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClampSettings:
+class ClampSettings(Settings):
     """Train one model on arithmetic mod p, free or with its weight norm held fixed."""
 
     experiment: ClassVar[str] = "clamp"
@@ -217,13 +217,6 @@ class ClampSettings:
                 prefix += f"_{short}{spell(getattr(self, name))}"
         in_prefix = ["clamp", "norm", "lr", "temp", "seed", "wd", *SHORT_NAMES]
         return make_tag(prefix, self, leave_out=[*in_prefix, "steps"])
-
-    def fetch(self) -> None:
-        """The task needs no download."""
-
-    def config(self) -> dict[str, Any]:
-        """The settings as the record holds them."""
-        return stored_flags(self)
 
     def extends(self, record: dict[str, Any]) -> bool:
         """Whether these settings ask for more of a run that has finished."""

@@ -44,10 +44,8 @@ def by_variant(table: pd.DataFrame, eps: float | None) -> tuple[pd.DataFrame, li
     notes = [note for run in runs for note in _doubts(run)]
     if older := sum(not run["log"].record for run in runs):
         notes.append(f"{older} logs have no record; their settings come from their file names")
-    for other in table[~is_clamp].itertuples():
-        notes.append(
-            f"left out: {other.tag}.csv is a log of another experiment, {other.experiment}"
-        )
+    for tag, experiment in table.loc[~is_clamp, ["tag", "experiment"]].to_numpy():
+        notes.append(f"left out: {tag}.csv is a log of another experiment, {experiment}")
     for path, cause in table.attrs["left_out"].items():
         notes.append(f"left out: {cause}")
         with contextlib.suppress(UserError):

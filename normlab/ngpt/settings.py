@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from normlab.ngpt.text import corpus, datasets
 from normlab.runs.settings import (
+    Settings,
     check_choices,
     check_ranges,
     make_tag,
@@ -37,7 +38,7 @@ _MOST_ACTIVATIONS = 5 * 10**10
 
 
 @dataclass(frozen=True, kw_only=True)
-class NGPTSettings:
+class NGPTSettings(Settings):
     """Train one simplified nGPT on a text, character by character."""
 
     experiment: ClassVar[str] = "ngpt"
@@ -195,7 +196,3 @@ class NGPTSettings:
         """The settings as the record holds them."""
         flags = {name: v for name, v in stored_flags(self).items() if name not in TEXT_FLAGS}
         return flags | {"text_sha256": self.text_sha256}
-
-    def extends(self, record: dict[str, Any]) -> bool:
-        """Never: another length has another schedule, and so is another run."""
-        return False

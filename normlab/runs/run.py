@@ -189,15 +189,8 @@ class Run:
         write_atomically(run_file(self.settings, ".json"), text.encode())
 
 
-def execute(
-    settings: AnySettings,
-    train: Callable[[AnySettings, Run], None],
-    prepare: Callable[[], object] = lambda: None,
-) -> int:
-    """Call `train` unless the run is done or another process has it; return an exit status.
-
-    `prepare` may still refuse a run that is due, before any file is made.
-    """
+def execute(settings: AnySettings, train: Callable[[AnySettings, Run], None]) -> int:
+    """Call `train` unless the run is done or another process has it; return an exit status."""
     path = getattr(settings, "script_path", None) or calling_file(depth=1)
     script = path.name
     probe.answer(settings)
@@ -205,7 +198,7 @@ def execute(
     with ExitStack() as stack:
         found, record = ("new", {}) if settings.force else files.inspect(settings, script)
         if found in ("new", "unfinished"):
-            prepare()
+            settings.fetch()
             make_folder(settings.log_dir, "--log_dir")
             try:  # a worker that only looks at the lock holds it for a moment
                 stack.enter_context(files.run_lock(settings).acquire(timeout=1))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, get_args
+from typing import Any, ClassVar, NamedTuple, get_args
 
 from normlab.support.cli import require
 
@@ -17,42 +17,33 @@ MACHINE_FLAGS = frozenset({"engine", "device", "threads", "log_dir", "force", "s
 _LONGEST_TAG = 210  # file names end at 255 bytes, and suffixes follow
 
 
-class Settings(Protocol):
-    """A frozen dataclass of flags, among them `MACHINE_FLAGS`."""
+class Settings:
+    """What a run needs of its frozen dataclass of flags."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     experiment: ClassVar[str]
     recipe: ClassVar[int]
     script: ClassVar[str]  # the file name of the trainer
     size_flags: ClassVar[str]  # those to lower when memory runs out
-
-    @property
-    def tag(self) -> str: ...
-    @property
-    def steps(self) -> int: ...
-    @property
-    def engine(self) -> str | None: ...
-    @property
-    def device(self) -> str: ...
-    @property
-    def threads(self) -> int: ...
-    @property
-    def log_dir(self) -> Path: ...
-    @property
-    def force(self) -> bool: ...
-
-    @property
-    def work(self) -> float:
-        """Roughly in proportion to the run's time, so that long runs can start first."""
+    tag: Any
+    steps: Any
+    work: Any  # roughly in proportion to the run's time, so that long runs can start first
+    engine: str | None
+    device: str
+    threads: int
+    log_dir: Path
+    force: bool
 
     def fetch(self) -> None:
         """Download what the run needs, for a machine that cannot."""
 
     def config(self) -> dict[str, Any]:
         """The settings as the record holds them."""
+        return stored_flags(self)
 
     def extends(self, record: dict[str, Any]) -> bool:
         """Whether these settings ask for more of a run that has finished."""
+        return False
 
 
 class Unchosen(str):

@@ -183,7 +183,6 @@ class Runs:
         ranked = table.assign(ended=table["status"] != "unfinished")
         ranked = ranked.sort_values(["ended", "last_step"], kind="stable")
         self._by_tag = {run["tag"]: run for run in ranked.to_dict("records")}
-        self._script = runner.trainer.name if runner.trainer else None
         self._unreadable = {path.stem: path for path in table.attrs["left_out"]}
 
     def settings(self, changes: Changes) -> Any:
@@ -199,8 +198,7 @@ class Runs:
             return absent
         try:
             if run["log"].record:
-                script = self._script or settings.script
-                check_origin(run["log"].record, settings, script, run["log"].path)
+                check_origin(run["log"].record, settings, settings.script, run["log"].path)
         except UserError as error:
             self.notes.append(f"left out: {error}")
             return absent | {"status": "unreadable", "folder": run["folder"]}

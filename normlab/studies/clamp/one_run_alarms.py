@@ -6,7 +6,7 @@ import pandas as pd
 from normlab.knee import intervals, knee
 from normlab.knee.sweep_tables import time_cell
 from normlab.runs.logs import Log
-from normlab.studies.clamp import predictor_scores
+from normlab.studies.clamp.predictor_scores import separation
 from normlab.support.tables import Row, cell
 
 # As in `normlab.adam`, which needs torch. A test holds them equal.
@@ -93,7 +93,7 @@ def _sign_rows(pairs: pd.DataFrame) -> list[Row]:
             "sign": name,
             "slowed runs found": f"{(values[slowed] < limit).sum()} of {slowed.sum()}",
             "others taken for slowed": f"{(values[~slowed] < limit).sum()} of {(~slowed).sum()}",
-            "chance": cell(predictor_scores.separation(pairs, values), ".2f"),
+            "chance": cell(separation(pairs, values), ".2f"),
         }
         for name, (values, limit) in signs.items()
     ]

@@ -10,7 +10,9 @@ from normlab.knee.conditions import Condition
 from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.sweep import finished
 from normlab.knee.sweep_tables import interval_text
-from normlab.studies.clamp import one_run_alarms, predictor_scores
+from normlab.studies.clamp import predictor_scores
+from normlab.studies.clamp.one_run_alarms import SPIKE_RULE, spike_row
+from normlab.studies.clamp.predictor_scores import slope
 from normlab.support import tables
 from normlab.support.tables import Row, cell
 
@@ -87,9 +89,7 @@ def markdown(runs: pd.DataFrame, groups: Mapping[str, Sequence[Condition]]) -> s
     parts["spikes"] = _spike_rows(runs, [one for group in groups.values() for one in group])
     rendered = {name: tables.render(rows) for name, rows in parts.items()}
     provenance = tables.provenance("knee_controls.py", folders)
-    return _PAGE.format(
-        near=_NEAR, knee=knee, provenance=provenance, spike=one_run_alarms.SPIKE_RULE, **rendered
-    )
+    return _PAGE.format(near=_NEAR, knee=knee, provenance=provenance, spike=SPIKE_RULE, **rendered)
 
 
 def _predictor_rows(title: str, summaries: pd.DataFrame) -> list[Row]:
@@ -103,7 +103,7 @@ def _predictor_rows(title: str, summaries: pd.DataFrame) -> list[Row]:
         right, ordered = predictor_scores.ordering(predictor, knees)
         row: Row = {"conditions": "" if rows else f"{title} ({len(known)})", "predictor": name}
         row["error"] = f"{predictor_scores.prediction_error(knees, predictor):.1f}"
-        row["slope"] = interval_text(predictor_scores.slope(predictor, knees), ".2f")
+        row["slope"] = interval_text(slope(predictor, knees), ".2f")
         row["pairs in order"] = f"{right} of {ordered}" if ordered else "-"
         rows.append(row)
     return rows
@@ -125,9 +125,7 @@ def _law_rows(runs: pd.DataFrame, conditions: Sequence[Condition]) -> list[Row]:
 
 def _spike_rows(runs: pd.DataFrame, conditions: Sequence[Condition]) -> list[Row]:
     clamped = pd.concat(finished(one.runs(runs)[0]) for one in conditions).drop_duplicates("tag")
-    return [
-        one_run_alarms.spike_row(f"eps {eps:g}", own["log"]) for eps, own in clamped.groupby("eps")
-    ]
+    return [spike_row(f"eps {eps:g}", own["log"]) for eps, own in clamped.groupby("eps")]
 
 
 def _timing_row(title: str, where: str, pairs: pd.DataFrame) -> Row:
@@ -149,10 +147,7 @@ def _sides_row(summary: pd.Series, pairs: pd.DataFrame) -> Row:
         return ", ".join("never" if value == math.inf else cell(value, spec) for value in values)
 
     crossed = pairs[pairs["step_grad_cross"].notna() & (pairs["censored_base"] == 0)]
-    slopes = [
-        predictor_scores.slope(crossed["N"], crossed[name])
-        for name in ("step_grad_cross", "T_base")
-    ]
+    slopes = [slope(crossed["N"], crossed[name]) for name in ("step_grad_cross", "T_base")]
     return {
         "condition": summary["condition"],
         "logit_std": both("logit_std", ".1f"),

@@ -14,6 +14,7 @@ from normlab.knee.search import Changes
 from normlab.knee.sweep_tables import ratio_cell, time_cell
 from normlab.reports import plot
 from normlab.studies.clamp import one_run_alarms
+from normlab.studies.clamp.one_run_alarms import SPIKE_RULE, alarm_step, mean_share
 from normlab.studies.runner import Report, Runs, Study
 from normlab.support.tables import Row, cell
 
@@ -75,9 +76,7 @@ def _signs(pair: Any) -> tuple[float, float]:
     """The studied run's mean step share before T, and whether `watch_eps` had warned by then."""
     if not pair.is_done or pair.log.rows.filter(["step_share"]).isna().all(axis=None):
         return math.nan, math.nan
-    return one_run_alarms.mean_share(pair.log, pair.T), float(
-        one_run_alarms.alarm_step(pair.log.rows) <= pair.T
-    )
+    return mean_share(pair.log, pair.T), float(alarm_step(pair.log.rows) <= pair.T)
 
 
 def _by_norm(pairs: pd.DataFrame) -> pd.DataFrame:
@@ -154,7 +153,7 @@ def _report(set_ups: Sequence[SetUp], so_far: Runs) -> Report:
         "## By norm",
         f"The ratio at {_EARLY_ACC} reads both times at that test accuracy. The last two columns "
         "give the studied runs, then their baselines, and count only spikes that cost training "
-        f"accuracy. {one_run_alarms.SPIKE_RULE}.",
+        f"accuracy. {SPIKE_RULE}.",
         [_norm_row(row) for row in by_norm.itertuples()],
     ]
     table = pairs[["set_up", "N", "seed", "T", "censored", "T_base", "censored_base", "step_share"]]

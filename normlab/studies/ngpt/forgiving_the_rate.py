@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from normlab.reports import plot
 from normlab.studies.ngpt import best_rate, reports, well_behaved
+from normlab.studies.ngpt.best_rate import sensitivity
 from normlab.studies.runner import Changes, Report, Runs, Study
 from normlab.support.tables import Row, cell
 
@@ -50,9 +51,7 @@ def _report(so_far: Runs) -> Report:
         row = {"arch": arch, "width": size[0], "depth": size[1], "searched": is_searched}
         row["lr"] = lr if is_searched else own["lr"].iloc[0]
         row["converged_loss"] = own["converged_loss"][own["lr"] == lr].min()
-        row["sensitivity"] = (
-            best_rate.sensitivity(own, vocabulary_size) if is_searched else math.nan
-        )
+        row["sensitivity"] = sensitivity(own, vocabulary_size) if is_searched else math.nan
         rows.append(row)
     best = pd.DataFrame(rows)
     shown: list[Row] = [
@@ -69,8 +68,8 @@ def _report(so_far: Runs) -> Report:
         f"Sensitivity is the mean loss over the five rates from {best_rate.FIVE[0]} to "
         f"{best_rate.FIVE[-1]}, less the best loss. A loss counts for at most "
         f"ln {vocabulary_size}, as a diverged run does. At 128 x 12 the study tries one rate: "
-        "that of 128 x 4, moved by as "
-        "many steps of the search as lie between those of 32 x 4 and 32 x 12."
+        "that of 128 x 4, moved by as many steps of the search as lie between those of 32 x 4 and "
+        "32 x 12."
     )
     page = [caption, shown, *reports.run_table(runs, gap="over_best")]
     return Report(runs, page, {"figure": _figure(runs)}, {"best": best})
