@@ -10,7 +10,7 @@ PLACE := "$$(cd .venv && pwd -P)"
 fail = { echo "error: $(1)" >&2; exit 2; }
 delete = $(call fail,$(1); delete it with 'rm -r .venv' and try again)
 
-.PHONY: venv install demo test lint results bench
+.PHONY: venv install demo test lint results bench ship
 
 # `activate` is the last file that venv writes, so this also completes a half-made one.
 venv:
@@ -52,6 +52,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+ship: install
+	$(BIN)/python tests/ship.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,129 +7,80 @@ Writes logs/TAG.csv and its record, logs/TAG.json. Stop it at any time; the same
 
 import normlab.support.startup
 
-import functools
-import math
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
-from tqdm import tqdm
 
 from normlab.clamp import diagnostics
 from normlab.clamp.atan2 import AdamAtan2
-from normlab.clamp.model import (
-    ExtraLoss,
-    PlainEngine,
-    Split,
-    biases,
-    clamp_norm,
-    make_task,
-    matrices,
-)
+from normlab.clamp.model import PlainEngine, biases, clamp_norm, make_task, matrices, operation
+from normlab.clamp.own import CHECKS, PARTS
 from normlab.clamp.settings import ClampSettings
 from normlab.clamp.weights import build_model, save_weights
 from normlab.kernels.clamp import checked_engine
-from normlab.runs.own import adopt, checked_parts, joined, refuse_ignored, scoring
-from normlab.runs.run import Run, execute
-from normlab.support.cli import Argv, command, parse_flags, require
+from normlab.runs.own import Parts, joined, scoring, trainer
+from normlab.runs.run import Run
+from normlab.support.cli import Argv, command, parse_flags
 
 
-class _Own(NamedTuple):
-    """What a user's script may bring; see docs/own.md."""
-
-    task: Callable[[Tensor, Tensor], Tensor] | None = None
-    model: Callable[[], nn.Module] | None = None
-    optimizer: Callable[[nn.Module], Optimizer] | None = None
-    extra_loss: ExtraLoss | None = None
-    measure: Callable[[nn.Module], Mapping[str, Any]] | None = None
-
-
-def _train(settings: ClampSettings, run: Run, own: _Own) -> None:
-    train_set, test_set = make_task(settings, own.task or _operation(settings))
+@trainer(PARTS, CHECKS)
+def train(settings: ClampSettings, run: Run, own: Parts) -> str:
+    """Call it as `train(settings, **parts)`, for an exit status. docs/own.md has the parts."""
+    train_set, test_set = make_task(settings, own.task or operation(settings))
     torch.manual_seed(settings.seed)
-    model: Any = own.model() if own.model else build_model(settings)
+    model = own.model() if own.model else build_model(settings)
     model.to(settings.device)  # drawn on the CPU, so every device starts alike
-
     # An engine only supplies logits and gradients. All that follows holds for both.
-    if settings.engine == "fast":
-        engine: Any = checked_engine(model, train_set, settings.exact_grad)
-    else:
-        engine = PlainEngine(model, train_set, settings.exact_grad, own.extra_loss, settings.loss)
-    optimizer = own.optimizer(model) if own.optimizer else _make_optimizer(model, settings)
-    has_eps = _takes_our_eps(optimizer, settings)
+    engine = PlainEngine(model, settings.loss, settings.exact_grad)
+    if run.engine == "fast":
+        engine = checked_engine(engine, train_set, settings.threads)
+    optimizer = (
+        own.optimizer(model) if own.optimizer else _make_optimizer(model, settings, run.engine)
+    )
     _clamp(model, settings, step=0)
 
-    step, memo = run.start(model=model, optimizer=optimizer)
-    end = _last_step(settings, run.budget, memo.get("T"))
-    with tqdm(desc=settings.tag, initial=step, total=end, unit="step", disable=None) as bar:
-        while True:
-            run.reached(step)
-            if settings.save_every and step % settings.save_every == 0:
-                save_weights(settings, model, step, is_own=bool(own.model))
-            if has_eps:
-                for group in optimizer.param_groups:
-                    group["eps"] = settings.eps_at(step)
-            engine.backward()
-            if step % settings.log_every == 0 or step >= end:
-                row = _measure(settings, step, engine, optimizer, (train_set, test_set), own)
-                run.log(row)
-                diverged = not math.isfinite(row["train_loss"] + row["test_loss"])
-                if row["test_acc"] >= settings.stop_acc and not diverged:
-                    memo.setdefault("T", step)
-                bar.total = end = _last_step(settings, run.budget, memo.get("T"))
-                bar.set_postfix(train_acc=row["train_acc"], test_acc=row["test_acc"], refresh=False)
-                if diverged or step >= end:
-                    break
-            optimizer.step()
-            step += 1
-            _clamp(model, settings, step)
-            bar.update()
-
-    if settings.save_every:
-        save_weights(settings, model, None, is_own=bool(own.model))
-    grok_step = memo.get("T")
-    outcome = {"T": grok_step, "censored": grok_step is None and not diverged}
-    if own.model:  # ours follows from the settings
-        outcome["nparam"] = sum(weight.numel() for weight in model.parameters())
-    run.finish(outcome, diverged=diverged)
-    if diverged:
-        print(f"{settings.tag}: diverged by step {step} (the loss is not finite)")
-    elif grok_step is None:
-        print(f"{settings.tag}: T > {step} (censored; a larger --steps goes on)")
-    else:
-        print(f"{settings.tag}: T = {grok_step}")
-
-
-def _operation(settings: ClampSettings) -> Callable[[Tensor, Tensor], Tensor]:
-    if settings.op == "div":
-        inverses = torch.tensor([0, *(pow(b, -1, settings.p) for b in range(1, settings.p))])
-        return lambda a, b: a * inverses[b]
-    operations = {"add": lambda a, b: a + b, "sub": lambda a, b: a - b, "mul": lambda a, b: a * b}
-    return operations[settings.op]
-
-
-def _measure(
-    settings: ClampSettings,
-    step: int,
-    engine: Any,
-    optimizer: Optimizer,
-    task: tuple[Split, Split],
-    own: _Own,
-) -> dict[str, Any]:
-    with scoring(engine.model):
-        row = {
-            "step": step,
-            **diagnostics.measure(engine.model, engine.logits, optimizer, *task, settings.loss),
-        }
+    for step in run.steps(model=model, optimizer=optimizer):
+        if settings.eps_switch_step:
+            for group in optimizer.param_groups:
+                group["eps"] = settings.eps_at(step)
+        model.zero_grad()
+        optimizer.zero_grad()
+        extra = {}
         if own.extra_loss:
-            row["extra_loss"] = engine.last_extra_loss
-        return joined(row, own.measure(engine.model)) if own.measure else row
+            logits = engine.logits(train_set.pairs)
+            extra["extra_loss"] = own.extra_loss(model, *train_set, logits)
+            (engine.loss_of(logits, train_set.labels) + extra["extra_loss"]).backward()
+        else:
+            engine.backward(train_set)
+
+        if settings.save_every and step % settings.save_every == 0:
+            save_weights(settings, model, step, is_own=bool(own.model))
+        if step % settings.log_every == 0 or step in (run.budget, _end(settings, run)):
+            with scoring(model, settings.device):
+                row = diagnostics.measure(engine, optimizer, train_set, test_set) | extra
+                run.log(**joined(row, own.measure(model) if own.measure else {}))
+            if row["test_acc"] >= settings.stop_acc and not run.has_diverged:
+                run.outcome.setdefault("T", step)
+            if run.has_diverged or step == _end(settings, run):
+                break
+
+        optimizer.step()
+        _clamp(model, settings, step + 1)
+
+    save_weights(settings, model, None, is_own=bool(own.model))
+    grok_step = run.outcome.setdefault("T", None)
+    run.outcome["censored"] = grok_step is None and not run.has_diverged
+    if own.model:  # ours follows from the settings
+        run.outcome["nparam"] = sum(weight.numel() for weight in model.parameters())
+    if grok_step is None:
+        return f"T > {run.step} (censored; a larger --steps goes on)"
+    return f"T = {grok_step}"
 
 
-def _make_optimizer(model: nn.Module, settings: ClampSettings) -> Optimizer:
+def _make_optimizer(model: nn.Module, settings: ClampSettings, engine: str | None) -> Optimizer:
     groups: list[dict[str, Any]] = [{"params": model.parameters()}]
     if settings.no_decay_biases:
         groups = [{"params": matrices(model)}, {"params": biases(model), "weight_decay": 0.0}]
@@ -137,19 +88,8 @@ def _make_optimizer(model: nn.Module, settings: ClampSettings) -> Optimizer:
     shared["weight_decay"] = settings.wd or 0.0
     if settings.optimizer == "atan2":
         return AdamAtan2(groups, **shared)
-    fused = True if settings.engine == "fast" else None  # False would also bar a GPU's foreach
+    fused = True if engine == "fast" else None  # False would also bar a GPU's foreach
     return torch.optim.AdamW(groups, **shared, eps=settings.eps, fused=fused)
-
-
-def _takes_our_eps(optimizer: Optimizer, settings: ClampSettings) -> bool:
-    """The knee compares runs by their --eps, so no optimiser may ignore it."""
-    values = {group.get("eps") for group in optimizer.param_groups}
-    if has_eps := all(isinstance(value, float) for value in values):
-        require(values == {settings.eps}, "give your optimiser eps=settings.eps, and use --eps")
-    else:
-        for flag in ("eps", "eps_after"):
-            refuse_ignored(settings, flag, "optimiser")
-    return has_eps
 
 
 def _clamp(model: nn.Module, settings: ClampSettings, step: int) -> None:
@@ -158,29 +98,16 @@ def _clamp(model: nn.Module, settings: ClampSettings, step: int) -> None:
         clamp_norm(held, settings.norm)
 
 
-def _last_step(settings: ClampSettings, budget: int, grok_step: int | None) -> int:
-    if grok_step is None or settings.stop_after == "never":
-        return budget
-    return min(budget, grok_step + settings.stop_after)
-
-
-def train(settings: ClampSettings, **parts: Any) -> int:
-    """Train from a script of your own, and return an exit status.
-
-    `parts` are any of `task`, `model`, `optimizer`, `extra_loss` and `measure`, each a function.
-    """
-    own = checked_parts(_Own, parts)
-    adopt(settings, model=own.model, extra_loss=own.extra_loss)
-    for flag, part in (("op", "task"), ("model", "model"), ("optimizer", "optimizer")):
-        if getattr(own, part):
-            refuse_ignored(settings, flag, part)
-    return execute(settings, functools.partial(_train, own=own))
+def _end(settings: ClampSettings, run: Run) -> int | None:
+    """The step at which a run that has grokked stops."""
+    if "T" not in run.outcome or settings.stop_after == "never":
+        return None
+    return run.outcome["T"] + settings.stop_after
 
 
 @command
 def main(argv: Argv = None) -> int:
-    settings = parse_flags(ClampSettings, argv)
-    return execute(settings, functools.partial(_train, own=_Own()))
+    return train(parse_flags(ClampSettings, argv))
 
 
 if __name__ == "__main__":

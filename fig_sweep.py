@@ -142,7 +142,11 @@ def main(argv: Argv = None) -> None:
         "these logs are of several experiments; choose one, as in --where experiment=clamp",
     )
 
-    settings = [*dict.fromkeys(name for config in runs["config"] for name in config), "script"]
+    settings = [
+        *dict.fromkeys(name for config in runs["config"] for name in config),
+        "script",
+        "code",
+    ]
     axes = _choose_axes(runs, settings, flags)
     runs = _drawable(runs, axes)
     require(len(runs), "no run is left to draw")

@@ -9,9 +9,7 @@ It writes knee.md, width_knees_to_quote.csv and fig_width_knee.
 
 import normlab.support.startup
 
-import contextlib
 import dataclasses
-import io
 import math
 import re
 import sys
@@ -28,8 +26,7 @@ from normlab.knee.conditions import Condition
 from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.search import FREE_STEPS, Changes
 from normlab.knee.sweep import DOSE_COLUMNS, finished
-from normlab.runs import probe
-from normlab.runs.settings import Unchosen
+from normlab.runs.code import Code
 from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.runner import Report, Runner, Runs, Study, StudyFlags
 from normlab.support.cli import (
@@ -42,6 +39,7 @@ from normlab.support.cli import (
     require,
 )
 from normlab.support.tables import Row, cell
+from normlab.sweeps.describe import describe, stand_in
 
 _CAP = 2  # a run stops at this many times its baseline's T, which is enough to call it slowed
 _REACH = 2  # the search gives up at this many times the expected knee
@@ -67,45 +65,36 @@ class Flags(StudyFlags):
         require(1 <= self.seeds <= 1_000, "--seeds is a count, from 1 to 1,000")
 
 
-def _settings_like(trainer: Path | None, passed_on: list[str]) -> ClampSettings:
-    """Of the clamped runs, but for their norm and seed."""
+def _settings_like(trainer: Path | None, passed_on: list[str]) -> tuple[ClampSettings, Code | None]:
+    """Of the clamped runs, but for their norm and seed; and the code of a user's script."""
     argv = ["--norm", "1", "--stop_after", "0", *passed_on]
     if not trainer:
-        return parse_flags(ClampSettings, ["--clamp", "total", *argv])
+        return parse_flags(ClampSettings, ["--clamp", "total", *argv]), None
     try:
-        with contextlib.redirect_stderr(io.StringIO()):  # the script may have a clamp of its own
-            like = probe.settings_of(trainer, argv)
+        run, code = describe(trainer, argv)  # the script may have a clamp of its own
     except UserError:
-        like = probe.settings_of(trainer, ["--clamp", "total", *argv])
-    if not isinstance(like, ClampSettings):
-        raise UserError(f"{trainer} does not train under the clamp")
-    return like
+        run, code = describe(trainer, ["--clamp", "total", *argv])
+    require(run.experiment == ClampSettings.experiment, f"{trainer} does not train under the clamp")
+    return stand_in(run, ClampSettings)(**run.config), code
 
 
-def _set_up(flags: Flags, passed_on: list[str]) -> Condition:
+def _set_up(flags: Flags, passed_on: list[str]) -> tuple[Condition, Code | None]:
     given = flag_names(passed_on)
     for name in ("norm", "seed", "force", "eps_switch_step", "eps_after"):
         require(name not in given, f"the search takes no --{name}; it is for the trainer")
     asks_for_free = re.search(r"--clamp[ =]none", " ".join(passed_on))
     require(not asks_for_free, "a knee needs a clamp; leave out --clamp none")
-    like = _settings_like(flags.trainer, passed_on)
+    like, code = _settings_like(flags.trainer, passed_on)
     require(like.optimizer != "atan2", "--optimizer atan2 has no eps, and so no knee to find")
     require(like.eps > BASELINE_EPS, f"--eps must be above the baseline's, {BASELINE_EPS:g}")
-
-    def make(**changes: Any) -> ClampSettings:
-        settings = type(like)(**changes)
-        vars(settings).update(script=like.script)
-        return settings
 
     changes: Changes = {"clamp": like.clamp}
     for field in dataclasses.fields(like):
         value = getattr(like, field.name)
-        is_chosen = field.name in given or (
-            value != field.default and not isinstance(value, Unchosen)
-        )
-        if is_chosen and field.name != "norm":
+        if (field.name in given or value != field.default) and field.name != "norm":
             changes[field.name] = value
-    return Condition("", changes, like.eps, seeds=flags.seeds, width=1, cap=_CAP, make=make)
+    search: dict[str, Any] = {"seeds": flags.seeds, "width": 1, "cap": _CAP}
+    return Condition("", changes, like.eps, **search, make=type(like)), code
 
 
 @dataclass(frozen=True)
@@ -232,12 +221,12 @@ class _Finder:
 @command
 def main(argv: Argv = None) -> int:
     flags, passed_on = parse_own_flags(Flags, argv)
-    set_up = _set_up(flags, passed_on)
+    set_up, code = _set_up(flags, passed_on)
     finder = _Finder(
         set_up, flags.trainer.name if flags.trainer else ClampSettings.script, flags.out_dir
     )
 
-    def run(stage: Study, answer: Callable[[Runs], str]) -> int:
+    def run(stage: Study, answer: Callable[[Runs], str], flags: Flags = flags) -> int:
         runner = Runner(
             script="knee_find.py",
             studies={"": stage},  # with no name, it gets no folders of its own
@@ -245,7 +234,7 @@ def main(argv: Argv = None) -> int:
             kind=set_up.make,
             log_dir=flags.log_dir,
             out_dir=flags.out_dir,
-            trainer=flags.trainer.resolve() if flags.trainer else Path(ClampSettings.script),
+            trainer=(flags.trainer.resolve(), code) if flags.trainer and code else None,
         )
         return runner.run([""], then=lambda so_far: print(answer(so_far), flush=True))
 
@@ -255,8 +244,9 @@ def main(argv: Argv = None) -> int:
         return run(predict, finder.predicted)
     if flags.dry_run:
         return run(measure, finder.measured)
+    once_joined = replace(flags, same_code=False)
     status = run(predict, finder.predicted)
-    return status if status > 1 else max(status, run(measure, finder.measured))
+    return status if status > 1 else max(status, run(measure, finder.measured, once_joined))
 
 
 if __name__ == "__main__":

@@ -16,10 +16,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from normlab.runs.code import ROOT
 from normlab.support import tables
 from normlab.support.disk import read_text
 from normlab.sweeps.queue import parse_queue
-from normlab.sweeps.worker import _ROOT, _TRAINERS
+from normlab.sweeps.worker import _TRAINERS
 
 _LOGS = 150
 
@@ -29,7 +30,7 @@ def _cost(script: str, *args: object) -> tuple[float, float]:
     launcher = [sys.executable] if script.endswith(".py") else []
     began, quiet = time.perf_counter(), subprocess.DEVNULL
     process = subprocess.Popen(
-        [*launcher, str(_ROOT / script), *map(str, args)], stdout=quiet, stderr=quiet
+        [*launcher, str(ROOT / script), *map(str, args)], stdout=quiet, stderr=quiet
     )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, process.args
@@ -51,17 +52,17 @@ def _ngpt_run(characters: int) -> tuple[float, float]:
 
 def _finished_queue(count: int) -> tuple[str, ...]:
     """The flags for a queue of finished runs: committed ones, filed again under other seeds."""
-    queue, folder, lines = _ROOT / "width_queue.txt", Path(f"sweep{count}"), []
+    queue, folder, lines = ROOT / "width_queue.txt", Path(f"sweep{count}"), []
     jobs, _ = parse_queue(read_text(queue), queue, _TRAINERS, None)
-    jobs = [job for job in jobs if (_ROOT / "logs" / f"{job.name}.json").exists()]
+    jobs = [job for job in jobs if (ROOT / "logs" / f"{job.name}.json").exists()]
     folder.mkdir()
     for n in range(count):
         job = jobs[n % len(jobs)]
         settings: Any = job.settings
         refiled = replace(settings, seed=settings.seed + n // len(jobs) * 100)
         lines.append(" ".join([*job.args, f"--seed {refiled.seed}"]))
-        shutil.copy(_ROOT / "logs" / f"{settings.tag}.csv", folder / f"{refiled.tag}.csv")
-        record = (_ROOT / "logs" / f"{settings.tag}.json").read_text()
+        shutil.copy(ROOT / "logs" / f"{settings.tag}.csv", folder / f"{refiled.tag}.csv")
+        record = (ROOT / "logs" / f"{settings.tag}.json").read_text()
         record = record.replace(f'"seed": {settings.seed},', f'"seed": {refiled.seed},')
         (folder / f"{refiled.tag}.json").write_text(record)
     (folder / "queue").write_text("\n".join(lines))
@@ -114,7 +115,7 @@ def main() -> None:
         os.chdir(folder)
         print(tables.render(_rows()))
         print(_start_up())
-        whole, _ = _cost("width_worker.sh", "--status", f"--log_dir={_ROOT / 'logs'}")
+        whole, _ = _cost("width_worker.sh", "--status", f"--log_dir={ROOT / 'logs'}")
         print(f"--status on the whole sweep: {whole:.1f} s")
         Path("queue").write_text("--clamp total --norm 88 --steps 1000 --seed {0..3}")
         one, two = (

@@ -66,7 +66,7 @@ def clamp(contender: str, start: Start) -> Callable[[], Any]:
     optimizer = torch.optim.AdamW(
         weights, start["lr"], (0.9, 0.98), weight_decay=0, fused=contender != TEXTBOOK
     )
-    engine = clamp_fast.FastEngine(model, train) if contender == FAST else None
+    engine = clamp_fast.FastEngine(model, exact_grad=False) if contender == FAST else None
     row: dict[str, Any] = {}
 
     def loss_of() -> Tensor:
@@ -75,12 +75,12 @@ def clamp(contender: str, start: Start) -> Callable[[], Any]:
     forward = torch.compile(loss_of, fullgraph=True, disable=contender != COMPILED)
 
     def step() -> Any:
+        optimizer.zero_grad()
         if engine:
-            engine.backward()
+            engine.backward(train)
             if (n := next(count)) % _REF.log_every == 0 or n == 1:
-                row.update(measure(model, engine.logits, optimizer, train, test, "ce"))
+                row.update(measure(engine, optimizer, train, test))
         else:
-            optimizer.zero_grad()
             (loss := forward()).backward()
             row["train_loss"] = loss.detach()
         optimizer.step()
@@ -121,6 +121,7 @@ def ngpt(contender: str, start: Start) -> Callable[[], Any]:
     )
 
     def step() -> Tensor:
+        optimizer.zero_grad()
         loss = engine.backward(torch.from_numpy(start["windows"]))
         optimizer.step()
         model.normalize_weights()

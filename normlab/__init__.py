@@ -7,6 +7,10 @@ one is private, and may change in any release.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from normlab.support import sources
+
+sources.watch_imports()  # so that a run records its code as it was loaded
+
 if TYPE_CHECKING:
     from normlab.adam import step_share, watch_eps
     from normlab.clamp.model import MLP
@@ -14,11 +18,17 @@ if TYPE_CHECKING:
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
     from normlab.reports.reader import read_logs, read_runs
+    from normlab.runs.execute import execute
+    from normlab.runs.run import Run
+    from normlab.runs.settings import RunSettings
     from normlab.support.cli import command, parse_flags, require
     from normlab.weights import load_weights
 
 # Imported when first used, so that the worker and the reports start without torch.
 _MODULES = {
+    "RunSettings": "runs.settings",
+    "Run": "runs.run",
+    "execute": "runs.execute",
     "MLP": "clamp.model",
     "ClampSettings": "clamp.settings",
     "command": "support.cli",

@@ -46,6 +46,8 @@ def load_weights(path: str | Path, *, model: nn.Module | None = None) -> tuple[A
         f"{path} was trained with another version of the model; use that code, or train again",
     )
     model.load_state_dict(saved["weights"])
+    if vocabulary is not None:
+        vars(model)["characters"] = vocabulary.characters  # so that no other text is trained on
     return model, vocabulary
 
 

@@ -3,7 +3,6 @@ import runpy
 import signal
 import subprocess
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 import pandas as pd
@@ -45,15 +44,15 @@ def run_worker(*args, **options):
 
 def train_until(step, action, main, flags):
     """Run a trainer, and call `action` when it reaches `step`."""
-    reached = Run.reached
+    before_step = Run._before_step
 
-    def spy(run, now):
-        if now == step:
+    def spy(run, is_last):
+        if run.step == step:
             action()
-        reached(run, now)
+        before_step(run, is_last=is_last)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Run, "reached", spy)
+        patch.setattr(Run, "_before_step", spy)
         return main(flags.split())
 
 
@@ -90,7 +89,7 @@ def made_up_log(grok_step, *, last=None, status="finished", folder="logs", recor
     path.parent.mkdir(parents=True, exist_ok=True)
     rows.to_csv(path, index=False)
     if record:
-        config = {k: v for k, v in asdict(settings).items() if k not in ("log_dir", "force")}
+        config = settings.config() | {"engine": settings.engine or "fast"}
         outcome = {"T": grok_step, "censored": grok_step is None}
         content = {"format": 1, "experiment": "clamp", "recipe": 1, "config": config}
         content |= {"status": status, "last_step": last, "outcome": outcome, "wall_seconds": 60}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import ship
 import torch
 from conftest import ROOT, TINY, TINY_NGPT, edit_record
 
@@ -19,6 +20,7 @@ import ngpt_train
 import normlab
 import width_summarize
 from examples import own_task
+from normlab.runs.code import SHIPPED
 from normlab.support.cli import UserError
 from normlab.sweeps import worker
 
@@ -67,6 +69,9 @@ def test_the_public_names_keep_their_arguments():
         "command": "main",
         "require": "condition message",
         "step_share": "optimizer",
+        "RunSettings": "seed steps device threads log_dir force",
+        "execute": "settings train",
+        "Run": "",
         "watch_eps": "optimizer every",
     }
     assert set(normlab.__all__) == set(kept)
@@ -87,7 +92,7 @@ def test_settings_made_in_python_refuse_an_unknown_choice(name, value):
 
 
 def test_the_engine_may_be_none_but_not_unknown():
-    assert normlab.ClampSettings(engine=None).engine == "fast"
+    assert normlab.ClampSettings(engine=None).tag == normlab.ClampSettings(engine="plain").tag
     for value in ("tanh", True):
         with pytest.raises(UserError, match=f"--engine {value} is unknown"):
             normlab.ClampSettings(engine=value)
@@ -179,3 +184,19 @@ def test_the_logs_of_a_copied_trainer_are_read_under_its_name():
     assert normlab.read_runs()["script"].tolist() == ["mine.py"] * 2
     assert fig_sweep.main(["--y", "final_test_acc"]) == width_summarize.main([]) == 0
     assert pd.read_csv("results/width_knees.csv")["variant"].item().endswith("_mine")
+
+
+@pytest.mark.parametrize("record", sorted(ship.RELEASED.glob("*.json")), ids=lambda path: path.stem)
+def test_our_trainers_write_the_numbers_of_version_0_1(record):
+    ship.reproduce(record, "logs")
+
+
+def test_the_shipped_hashes_are_todays():
+    advice = "our training files are edited; if that changes no number, run `make ship`"
+    assert json.loads(SHIPPED.read_text()) == ship.hashes(), advice
+
+
+def test_a_real_edit_cannot_be_shipped(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "relu", torch.nn.functional.relu6)
+    with pytest.raises(AssertionError, match="plain engine"):
+        ship.reproduce(next(ship.RELEASED.glob("total40*.json")), "logs")

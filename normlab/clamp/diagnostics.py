@@ -1,14 +1,13 @@
 """One row of a clamp run's log."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normlab.clamp.model import Split, log_probabilities, mean_loss, weight_norm
+from normlab.clamp.model import PlainEngine, Split, log_probabilities, mean_loss, weight_norm
 from normlab.runs.own import logged_step_share
 
 _SATURATED = 0.9999
@@ -51,15 +50,14 @@ def fourier_gini(model: nn.Module, p: int) -> float | None:
 @torch.no_grad()
 @np.errstate(all="ignore")  # the trainer reports a diverged run
 def measure(
-    model: nn.Module,
-    logits_of: Callable[[Tensor], Tensor],
+    engine: PlainEngine,
     optimizer: torch.optim.Optimizer,
     train: Split,
     test: Split,
-    loss: str,
 ) -> dict[str, Any]:
     """Call it between the backward pass and `optimizer.step()`."""
-    logits, test_logits = logits_of(train.pairs), logits_of(test.pairs)
+    model, loss = engine.model, engine.loss
+    logits, test_logits = engine.logits(train.pairs), engine.logits(test.pairs)
     log_p_true = log_probabilities(logits, loss).gather(1, train.labels[:, None])
     has_probabilities = loss != "mse"
     train_loss = -log_p_true.mean() if has_probabilities else mean_loss(logits, train.labels, loss)

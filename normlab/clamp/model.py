@@ -8,11 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normlab.clamp.settings import ClampSettings
-from normlab.runs.own import checked_loss
-from normlab.support.cli import require
-
-# From the model, and the training pairs with their labels and logits, to a term of the loss.
-ExtraLoss = Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]
 
 
 class Split(NamedTuple):
@@ -20,19 +15,24 @@ class Split(NamedTuple):
     labels: Tensor  # (n,)
 
 
+def operation(settings: ClampSettings) -> Callable[[Tensor, Tensor], Tensor]:
+    if settings.op == "div":
+        inverses = torch.tensor([0, *(pow(b, -1, settings.p) for b in range(1, settings.p))])
+        return lambda a, b: a * inverses[b]
+    operations = {"add": lambda a, b: a + b, "sub": lambda a, b: a - b, "mul": lambda a, b: a * b}
+    return operations[settings.op]
+
+
 def make_task(
-    settings: ClampSettings, operation: Callable[[Tensor, Tensor], Tensor]
+    settings: ClampSettings, task: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Split, Split]:
-    """The pairs with `operation(a, b)` mod p, shuffled by the seed, to train and to test."""
+    """The pairs with `task(a, b)` mod p, shuffled by the seed, to train and to test."""
     p, cut = settings.p, settings.n_train
     order = torch.randperm(p * p, generator=torch.Generator().manual_seed(settings.seed))
     if settings.op == "div":
         order = order[order % p != 0]
     a, b = order // p, order % p
-    labels = operation(a, b)
-    is_whole = isinstance(labels, Tensor) and not labels.is_floating_point()
-    require(is_whole and labels.shape == a.shape, "the task must give a whole number for each pair")
-    labels = labels.long() % p
+    labels = task(a, b).long() % p
     pairs, labels = torch.stack([a, b], dim=1).to(settings.device), labels.to(settings.device)
     return Split(pairs[:cut], labels[:cut]), Split(pairs[cut:], labels[cut:])
 
@@ -96,31 +96,19 @@ def mean_loss(logits: Tensor, labels: Tensor, loss: str) -> Tensor:
 class PlainEngine:
     """Logits and the training gradient by autograd, on any device."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        train: Split,
-        exact_grad: bool = False,
-        extra_loss: ExtraLoss | None = None,
-        loss: str = "ce",
-    ) -> None:
-        self.model, self.train, self.exact_grad, self.loss = model, train, exact_grad, loss
-        self.extra_loss, self.last_extra_loss = extra_loss, torch.zeros(())
+    def __init__(self, model: nn.Module, loss: str, exact_grad: bool) -> None:
+        self.model, self.loss, self.exact_grad = model, loss, exact_grad
 
-    @torch.no_grad()
     def logits(self, pairs: Tensor) -> Tensor:
         return self.model(pairs)
 
-    def backward(self) -> None:
-        """Set every parameter's `.grad`."""
-        self.model.zero_grad()
-        logits, labels = self.model(self.train.pairs), self.train.labels
-        if self.extra_loss:
-            extra = checked_loss(self.extra_loss(self.model, self.train.pairs, labels, logits))
-            self.last_extra_loss = extra.detach()
+    def loss_of(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.exact_grad:
             # The loss is the same, but the true class now gets minus the sum of the others' terms.
             margins = logits - logits.gather(1, labels[:, None])
             logits = margins.scatter(1, labels[:, None], 0.0)
-        loss = mean_loss(logits, labels, self.loss)
-        (loss + extra if self.extra_loss else loss).backward()
+        return mean_loss(logits, labels, self.loss)
+
+    def backward(self, batch: Split) -> None:
+        """Add the gradient of the loss to each parameter's `.grad`."""
+        self.loss_of(self.logits(batch.pairs), batch.labels).backward()

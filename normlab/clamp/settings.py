@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from normlab.runs.settings import (
+    MACHINE_FLAGS,
     Settings,
     check_choices,
+    check_engine,
+    check_machine_flags,
     check_ranges,
     make_tag,
-    settle_machine_flags,
     spell,
 )
 from normlab.support.cli import require
@@ -55,6 +57,16 @@ class ClampSettings(Settings):
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
     script: ClassVar[str] = "clamp_gen.py"
     size_flags: ClassVar[str] = "--p, --d_hid or --d_emb"
+    machine_flags: ClassVar[frozenset[str]] = MACHINE_FLAGS
+    watched_losses: ClassVar[tuple[str, ...]] = ("train_loss", "test_loss")
+    can_extend: ClassVar[bool] = True
+    definition_files: ClassVar[tuple[str, ...]] = (
+        "normlab/clamp/model.py",
+        "normlab/clamp/transformer.py",
+    )
+    replaced_flags: ClassVar[dict[str, list[str]]] = dict(
+        task=["op"], model=["model"], optimizer=["optimizer"]
+    )
     help_groups: ClassVar[dict[str, str]] = {
         **dict(p="task", model="model", clamp="clamp", loss="training"),
         **dict(steps="stopping_and_logging", engine="machine"),
@@ -117,7 +129,7 @@ class ClampSettings(Settings):
     log_every: int = 50
     """Steps between the log's rows."""
     save_every: int | None = None
-    """Steps between snapshots of the weights. With it, the final weights are saved too."""
+    """Steps between snapshots of the weights. The final weights are always saved."""
     engine: Literal["fast", "plain"] | None = None
     """Hand-written CPU kernels, or autograd. Unless given: fast wherever it applies."""
     device: str = "cpu"
@@ -128,15 +140,13 @@ class ClampSettings(Settings):
     """Where the log, record and checkpoint go."""
     force: bool = False
     """Start again, after moving an earlier run's files into old/."""
+    same_code: bool = False
+    """Your word that the code's latest edit changes no number, so that earlier runs still count."""
 
     def __post_init__(self) -> None:
         check_choices(self)
-        if self.model != "mlp":
-            settle_machine_flags(self, needing_autograd=f"--model {self.model}")
-        elif self.loss != "ce":
-            settle_machine_flags(self, needing_autograd=f"--loss {self.loss}")
-        else:
-            settle_machine_flags(self)
+        check_machine_flags(self)
+        check_engine(self.engine, self.device)
         if self.wd is None:
             object.__setattr__(self, "wd", 1.0 if self.clamp == "none" else 0.0)
         for field in fields(self):
@@ -184,6 +194,15 @@ class ClampSettings(Settings):
                 "--optimizer atan2 has no eps, so it takes no --eps or --eps_switch_step",
             )
         require(self.loss == "ce" or not self.exact_grad, "--exact_grad is for --loss ce")
+        message = f"--engine fast does not cover {self.needs_autograd}; use --engine plain"
+        require(self.engine != "fast" or not self.needs_autograd, message)
+
+    @property
+    def needs_autograd(self) -> str | None:
+        """The flag, if any, that the fast engine does not cover."""
+        if self.model != "mlp":
+            return f"--model {self.model}"
+        return None if self.loss == "ce" else f"--loss {self.loss}"
 
     @property
     def n_pairs(self) -> int:
@@ -201,7 +220,8 @@ class ClampSettings(Settings):
 
     @property
     def work(self) -> float:
-        return self.n_train * self.d_hid * (self.p if self.engine == "fast" else 3 * self.p)
+        """Roughly in proportion to the run's time, so that long runs can start first."""
+        return self.n_train * self.d_hid * self.p * (3 if self.needs_autograd else 1)
 
     def eps_at(self, step: int) -> float:
         """Of the update that follows `step` others."""

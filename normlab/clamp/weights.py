@@ -10,6 +10,7 @@ from normlab.clamp.settings import ClampSettings
 from normlab.clamp.transformer import Transformer
 from normlab.runs import tensors
 from normlab.runs.files import WEIGHTS, run_file
+from normlab.runs.settings import MACHINE_FLAGS
 
 
 def build_model(settings: ClampSettings) -> nn.Module:
@@ -17,7 +18,7 @@ def build_model(settings: ClampSettings) -> nn.Module:
 
 
 def rebuild_model(config: dict[str, Any]) -> nn.Module:
-    names = [field.name for field in fields(ClampSettings) if field.name in config]
+    names = {field.name for field in fields(ClampSettings)} & config.keys() - MACHINE_FLAGS
     return build_model(ClampSettings(**{name: config[name] for name in names}))
 
 

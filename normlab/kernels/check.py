@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from normlab.runs.tensors import rms
 from normlab.support.cli import UserError, is_out_of_memory
 
 # Relative errors. Rounding gives about 1e-6, but it can tip a ReLU and so move a few entries far.
@@ -31,7 +30,7 @@ def fitting() -> Iterator[None]:
 
 
 def check_gradients(
-    model: nn.Module, fast: Callable[..., object], plain: Callable[..., object], *batch: Tensor
+    model: nn.Module, fast: Callable[..., object], plain: Callable[..., object], *batch: object
 ) -> None:
     """Raise `ValueError` unless both engines' `backward` leave the same gradient."""
     got, expected = (_gradient(model, backward, batch) for backward in (fast, plain))
@@ -41,20 +40,20 @@ def check_gradients(
     # In a tiny model a gradient can cancel to nothing but rounding, which no two engines share.
     # So a gap counts only if it is far above what the weights' last digits do to each engine.
     fast_takes, plain_takes = (_jittered(model, backward, batch) for backward in (fast, plain))
-    floor = _ROUNDING * max(map(rms, plain_takes.values())) + _NEGLIGIBLE
+    floor = _ROUNDING * max(map(_rms, plain_takes.values())) + _NEGLIGIBLE
     for name in suspects:
-        noise = rms(fast_takes[name].diff(dim=0)) + rms(plain_takes[name].diff(dim=0))
-        if not rms(fast_takes[name] - plain_takes[name]) <= _NOISE_MARGIN * noise + floor:
+        noise = _rms(fast_takes[name].diff(dim=0)) + _rms(plain_takes[name].diff(dim=0))
+        if not _rms(fast_takes[name] - plain_takes[name]) <= _NOISE_MARGIN * noise + floor:
             raise ValueError(f"its gradient of {name} is not autograd's")
 
 
 def _differs(got: Tensor, expected: Tensor) -> bool:
-    gap, scale = (got - expected).abs(), rms(expected)
-    return not (gap.median() <= _MEDIAN_TOLERANCE * scale and rms(gap) <= _RMS_TOLERANCE * scale)
+    gap, scale = (got - expected).abs(), _rms(expected)
+    return not (gap.median() <= _MEDIAN_TOLERANCE * scale and _rms(gap) <= _RMS_TOLERANCE * scale)
 
 
 def _jittered(
-    model: nn.Module, backward: Callable[..., object], batch: tuple[Tensor, ...]
+    model: nn.Module, backward: Callable[..., object], batch: tuple[object, ...]
 ) -> dict[str, Tensor]:
     """Each gradient, stacked over several small changes to the weights. They are put back."""
     weights = [(weight.data, weight.data.clone()) for weight in model.parameters()]
@@ -70,7 +69,7 @@ def _jittered(
 
 
 def _gradient(
-    model: nn.Module, backward: Callable[..., object], batch: tuple[Tensor, ...]
+    model: nn.Module, backward: Callable[..., object], batch: tuple[object, ...]
 ) -> dict[str, Tensor]:
     model.zero_grad()
     backward(*batch)
@@ -78,3 +77,7 @@ def _gradient(
         name: torch.zeros_like(w) if w.grad is None else w.grad
         for name, w in model.named_parameters()
     }
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.double().square().mean().sqrt())

@@ -1,7 +1,6 @@
 """A condition of a control study: which runs are its own, what it still needs, and its knee."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,7 +30,7 @@ class Condition:
     # A bracket needs only a bound, so a run stops at this many times its baseline's T.
     cap: float = 3
     guess: float = math.nan  # where the search starts, if not at W_c
-    make: Callable[..., ClampSettings] = ClampSettings
+    make: type[ClampSettings] = ClampSettings
 
     def __post_init__(self) -> None:
         if own := {"norm", "seed"} & self.changes.keys():

@@ -14,6 +14,7 @@ import pandas as pd
 from normlab.clamp import outcomes
 from normlab.clamp.settings import ClampSettings
 from normlab.knee.variants import NAMED_VARIANTS, variant_name
+from normlab.runs.code import UNEDITED
 from normlab.runs.logs import Log
 from normlab.runs.settings import spell
 from normlab.support.cli import UserError, require
@@ -51,7 +52,8 @@ def by_variant(table: pd.DataFrame, eps: float | None) -> tuple[pd.DataFrame, li
         with contextlib.suppress(UserError):
             runs.append(_as_unfinished(path))
 
-    runs = [_described(run, eps) for run in runs]
+    codes = table[is_clamp].groupby("script")["code"].nunique()
+    runs = [_described(run, eps, has_edits=codes.get(run["script"], 0) > 1) for run in runs]
     runs = _with_free_runs_placed(runs, eps, notes)
     if not runs:
         return pd.DataFrame(columns=list(_NO_VALUES)), notes
@@ -78,14 +80,15 @@ def _as_unfinished(path: Path) -> _Run:
     config = outcomes.settings_in_tag(path.stem)
     run = {"tag": path.stem, "folder": str(path.parent), "script": ClampSettings.script}
     log = Log(path, pd.DataFrame(), None, "unfinished")
-    return config | run | {"status": log.state, "log": log, "config": config}
+    return config | run | {"code": UNEDITED, "status": log.state, "log": log, "config": config}
 
 
-def _described(run: _Run, eps: float | None) -> _Run:
+def _described(run: _Run, eps: float | None, has_edits: bool) -> _Run:
     config, script = run["config"], run["script"]
     run = _NO_VALUES | run | config
-    run["variant"] = variant_name(config, script)
-    run["free_variant"] = variant_name(config | {"clamp": "none"}, script)
+    edit = f"_{run['code']}" if has_edits and run["code"] != UNEDITED else ""
+    run["variant"] = variant_name(config, script) + edit
+    run["free_variant"] = variant_name(config | {"clamp": "none"}, script) + edit
     run["N"] = float(config["norm"] or 0)
     recorded = run.get("nparam")  # by a run with a model of its own
     run["nparam"] = int(recorded) if pd.notna(recorded) else outcomes.nparam(config)

@@ -1,23 +1,56 @@
-"""What an nGPT run measures besides its training loss."""
+"""What an nGPT run measures."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from normlab.ngpt.model import NGPT, Gain, norm
+from normlab.ngpt.data import Data
+from normlab.ngpt.model import NGPT, Gain, PlainEngine, norm
+from normlab.runs.own import logged_step_share
 
 _OVERFITTED = 0.05  # nats above the least val_loss
 
 
+def measure(
+    engine: PlainEngine,
+    optimizer: Optimizer,
+    steps: list[list[float]],
+    validation: Tensor,
+    batch_size: int,
+) -> dict[str, Any]:
+    """A row of the log. `steps` has each one's loss, gradient norm and any extra loss."""
+    losses, grad_norms, *extra_losses = np.array(steps).T
+    row = {
+        "train_loss": losses.mean(),
+        "val_loss": mean_loss(engine, [validation], batch_size),
+        "max_train_loss": losses.max(),
+        "max_grad_norm": grad_norms.max(),
+        "step_share": logged_step_share(optimizer),
+    }
+    return row | ({"extra_loss": extra_losses[0].mean()} if extra_losses else {})
+
+
+def at_the_end(
+    engine: PlainEngine, data: Data, validation: Tensor, batch_size: int
+) -> dict[str, Any]:
+    held_out = [windows.to(validation.device) for windows in data.held_out_windows()]
+    return {
+        "heldout_loss": mean_loss(engine, held_out, batch_size),
+        "gains": gains(engine.model),
+        "angles": turning_angles(engine.model, validation[::4]),
+    }
+
+
 @torch.no_grad()
-def mean_loss(
-    loss_of: Callable[[Tensor], Tensor], groups: Iterable[Tensor], batch_size: int
-) -> float:
+def mean_loss(engine: PlainEngine, groups: Iterable[Tensor], batch_size: int) -> float:
     """Per character, over groups of windows that may differ in length."""
     batches = [batch for windows in groups for batch in windows.split(batch_size)]
-    total = sum(float(loss_of(batch)) * batch[:, 1:].numel() for batch in batches)
+    total = sum(float(engine.loss(batch)) * batch[:, 1:].numel() for batch in batches)
     return total / sum(batch[:, 1:].numel() for batch in batches)
 
 

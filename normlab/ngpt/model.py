@@ -8,12 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from normlab.runs.own import checked_loss
-
 # Sees the hidden state (batch, position, width) after `depth` layers, and may return a new one.
 Edit = Callable[[int, Tensor], Tensor | None]
-# From the model, a batch's windows and its hidden state at each depth, to a term of the loss.
-ExtraLoss = Callable[["NGPT", Tensor, list[Tensor]], Tensor]
 
 ROTARY_BASE = 10_000
 
@@ -139,31 +135,25 @@ class NGPT(nn.Module):
                 along_width.copy_(norm(along_width))
 
 
-def _cross_entropy(logits: Tensor, windows: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, windows: Tensor) -> Tensor:
+    """A window's targets follow its inputs."""
     return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
 class PlainEngine:
-    """Losses and gradients by autograd, on any device. A window's targets follow its inputs."""
+    """Logits, losses and gradients by autograd, on any device."""
 
-    def __init__(self, model: NGPT, extra_loss: ExtraLoss | None = None) -> None:
-        self.model, self.extra_loss, self.last_extra_loss = model, extra_loss, torch.zeros(())
+    def __init__(self, model: NGPT) -> None:
+        self.model = model
+
+    def logits(self, tokens: Tensor, edit: Edit) -> Tensor:
+        return self.model(tokens, edit)
 
     def loss(self, windows: Tensor) -> Tensor:
-        return _cross_entropy(self.model(windows[:, :-1]), windows)
+        return cross_entropy(self.model(windows[:, :-1]), windows)
 
     def backward(self, windows: Tensor) -> Tensor:
-        """Set every parameter's `.grad`, and return the loss without any extra term."""
-        self.model.zero_grad()
-        if self.extra_loss:
-            states: list[Tensor] = []
-            loss = _cross_entropy(
-                self.model(windows[:, :-1], lambda _, h: states.append(h)), windows
-            )
-            extra = checked_loss(self.extra_loss(self.model, windows, states))
-            (loss + extra).backward()
-            self.last_extra_loss = extra.detach()
-        else:
-            loss = self.loss(windows)
-            loss.backward()
+        """Add the gradient of the loss to each parameter's `.grad`, and return the loss."""
+        loss = self.loss(windows)
+        loss.backward()
         return loss.detach()

@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Literal
 
 from normlab.ngpt.text import corpus, datasets
 from normlab.runs.settings import (
+    MACHINE_FLAGS,
     Settings,
     check_choices,
+    check_engine,
+    check_machine_flags,
     check_ranges,
     make_tag,
-    settle_machine_flags,
     stored_flags,
 )
 from normlab.support.cli import require
@@ -45,6 +47,16 @@ class NGPTSettings(Settings):
     recipe: ClassVar[int] = 1  # raise it when the maths of existing settings changes
     script: ClassVar[str] = "ngpt_train.py"
     size_flags: ClassVar[str] = "--batch_size, --context, --width, --depth or --threads"
+    machine_flags: ClassVar[frozenset[str]] = MACHINE_FLAGS
+    watched_losses: ClassVar[tuple[str, ...]] = (
+        "train_loss",
+        "val_loss",
+        "max_grad_norm",
+        "extra_loss",
+    )
+    definition_files: ClassVar[tuple[str, ...]] = ("normlab/ngpt/model.py", "normlab/ngpt/archs.py")
+    replaced_flags: ClassVar[dict[str, list[str]]] = {"model": ["arch"]}
+    needs_autograd: ClassVar[None] = None
 
     arch: Arch = "simple"
     """The simplified nGPT, or one of its rivals in archs.py."""
@@ -90,10 +102,13 @@ class NGPTSettings(Settings):
     """Where the log, record, checkpoint and weights go."""
     force: bool = False
     """Start again, after moving an earlier run's files into old/."""
+    same_code: bool = False
+    """Your word that the code's latest edit changes no number, so that earlier runs still count."""
 
     def __post_init__(self) -> None:
         check_choices(self)
-        settle_machine_flags(self)
+        check_machine_flags(self)
+        check_engine(self.engine, self.device)
         text = self.text if self.dataset else self.text or os.environ.get("NORMLAB_CORPUS")
         if text and not self.text:
             require(Path(text).exists(), f"NORMLAB_CORPUS names {text}, which does not exist")
@@ -141,6 +156,15 @@ class NGPTSettings(Settings):
         short += f" {self.val_frac:g} it holds out {len(text) - trained} of {len(text)} characters"
         require(trained > self.context and len(text) - trained >= self.context, short)
         return text
+
+    def notes_on_text(self) -> list[str]:
+        notes = []
+        if self.text_sha256 not in corpus.NOVEL_SHA256.values():
+            notes.append(f"training on {self.text_name}, which is not the default text")
+        if self.text and self.text.is_dir():
+            how = self.encoding, self.keep_boilerplate, self.val_frac
+            notes += corpus.folder_notes(self.text, *how)
+        return notes
 
     def fetch(self) -> None:
         if not self.text:

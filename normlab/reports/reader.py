@@ -14,12 +14,16 @@ from normlab.clamp import outcomes as clamp_outcomes
 from normlab.clamp.settings import ClampSettings
 from normlab.ngpt import outcomes as ngpt_outcomes
 from normlab.ngpt.settings import TEXT_FLAGS, NGPTSettings
+from normlab.runs import versions
+from normlab.runs.code import UNEDITED
+from normlab.runs.files import UNKNOWN
 from normlab.runs.logs import Log, scan
+from normlab.runs.settings import NOT_RECORDED, Settings
 from normlab.support.cli import UserError, require
 
 _KINDS = {kind.experiment: kind for kind in (ClampSettings, NGPTSettings)}
-_NOT_RECORDED = {"log_dir", "force", *TEXT_FLAGS}
-_LEADING = ["tag", "folder", "experiment", "script", "status", "log", "config"]
+_NOT_RECORDED = {*NOT_RECORDED, *TEXT_FLAGS}
+_LEADING = ["tag", "folder", "experiment", "script", "code", "status", "log", "config"]
 _OUTCOMES = {"T": np.nan, "censored": False, "converged_loss": np.nan, "last_step": np.nan}
 
 
@@ -42,19 +46,34 @@ def run_table(folders: Iterable[Path]) -> pd.DataFrame:
     `attrs["left_out"]` is by path.
     """
     logs, left_out = scan(folders)
-    # A script's runs from before it gained a flag mean that flag's default.
-    defaults: dict[str | None, dict[str, Any]] = defaultdict(dict)
-    for record in filter(None, (log.record for log in logs)):
-        defaults[record.get("script")] |= record.get("defaults") or {}
+    labels = _code_labels(logs)
+    # A run from before its script gained a flag means the default, if that edit changed no number.
+    defaults: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
+    for log in logs:
+        if log.record and log.record["code"] != UNKNOWN:
+            defaults[labels[log]] |= log.record.get("defaults") or {}
     rows = []
     for log in logs:
         try:
-            rows.append(_row(log, defaults[(log.record or {}).get("script")]))
+            rows.append(_row(log, *labels[log], defaults[labels[log]]))
         except UserError as error:
             left_out[log.path] = f"{log.path.name} {error}"
     runs = pd.DataFrame(rows, columns=None if rows else [*_LEADING, *_OUTCOMES])
     runs.attrs = {"left_out": left_out}
     return runs
+
+
+def _code_labels(logs: list[Log]) -> dict[Log, tuple[str, str]]:
+    """Each run's script, and one name for all the versions of its code that are the same."""
+    folders = {log.path.parent for log in logs}
+    joins = {folder: versions.joins(folder, folders) for folder in folders}
+    labels = {}
+    for log in logs:
+        record = log.record or {"experiment": ClampSettings.experiment, "code": UNEDITED}
+        script = record.get("script") or _KINDS.get(record["experiment"], Settings).script
+        same = versions.same_as(script, record["code"], joins[log.path.parent])
+        labels[log] = script, versions.label(same)
+    return labels
 
 
 def settings_of(log: Log) -> dict[str, Any]:
@@ -68,7 +87,7 @@ def settings_of(log: Log) -> dict[str, Any]:
     return defaults | log.record["config"] | {"recipe": log.record["recipe"]}
 
 
-def _row(log: Log, script_defaults: dict[str, Any]) -> dict[str, Any]:
+def _row(log: Log, script: str, code: str, script_defaults: dict[str, Any]) -> dict[str, Any]:
     record = log.record or {"experiment": ClampSettings.experiment, "outcome": {}}
     kind, config = _KINDS.get(record["experiment"]), settings_of(log)
     config |= {name: value for name, value in script_defaults.items() if name not in config}
@@ -78,17 +97,23 @@ def _row(log: Log, script_defaults: dict[str, Any]) -> dict[str, Any]:
         measured = clamp_outcomes.outcome(log, config)
     elif kind is NGPTSettings:
         measured = ngpt_outcomes.outcome(log)
+    elif log.state == "finished" and "T" in record["outcome"]:
+        grok_step = record["outcome"]["T"]
+        measured |= {"T": np.nan if grok_step is None else grok_step, "censored": grok_step is None}
     leading = {
         "tag": log.path.stem,
         "folder": str(log.path.parent),
         "experiment": record["experiment"],
-        "script": record.get("script") or (kind and kind.script),
+        "script": script,
+        "code": code,
         "status": measured["status"],
         "log": log,
         "config": config,
     }
     recorded = {name: value for name, value in record["outcome"].items() if np.isscalar(value)}
-    finals = {f"final_{name}": log.rows[name].iloc[-1] for name in log.rows if len(log.rows)}
+    # A loop may log some values more often than others, and each counts when it was last logged.
+    rows = log.rows if log.rows.attrs["has_nan"] else log.rows.ffill()
+    finals = rows.iloc[-1].add_prefix("final_").to_dict() if len(rows) else {}
     outcomes = _OUTCOMES | {"last_step": log.rows["step"].max()} | measured
 
     # Where two share a name, the log counts before a setting, and a setting before the record.
@@ -97,18 +122,19 @@ def _row(log: Log, script_defaults: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_logs(*folders: str | Path) -> pd.DataFrame:
-    """Every logged row in these folders (`logs` if none), with its run's tag, status and settings.
+    """Every logged row in these folders (`logs` if none), with its run's tag, code and settings.
 
     `attrs["left_out"]` says which CSV files could not be read, and why.
     """
     logs, unreadable = scan(Path(folder) for folder in folders or ["logs"])
     require(logs, "; ".join(["no readable logs", *unreadable.values()]))
-    frames = []
+    frames, labels = [], _code_labels(logs)
     for log in logs:
         config = {}
         with contextlib.suppress(UserError):  # a renamed log with no record still has rows
             config = settings_of(log)
-        about = {"tag": log.path.stem, "folder": str(log.path.parent), "status": log.state} | config
+        about = {"tag": log.path.stem, "folder": str(log.path.parent), "status": log.state}
+        about |= dict(zip(("script", "code"), labels[log], strict=True)) | config
         # A logged value wins over a setting of the same name, such as a scheduled lr.
         more = {
             name: [value] * len(log.rows) for name, value in about.items() if name not in log.rows

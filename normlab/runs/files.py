@@ -1,20 +1,26 @@
-"""Read a run's record and log, and tell from them what state the run is in. Free of torch."""
+"""A run's files: its record, its log and its lock. Free of torch."""
 
 import fcntl
+import glob
+import itertools
 import json
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
 from filelock import FileLock
 
-from normlab.runs.settings import MACHINE_FLAGS, Settings
+from normlab.runs.code import UNEDITED
+from normlab.runs.settings import Settings
 from normlab.support.cli import UserError, require
-from normlab.support.disk import lock, read_text
+from normlab.support.disk import lock, make_folder, read_text
 from normlab.support.tables import csv_lines, parse_csv
 
 FORMAT = 1
 WEIGHTS = ".weights.pt"  # the suffix of a run's final weights, if it keeps them
+TRAINERS = ("clamp_gen.py", "ngpt_train.py")
+UNKNOWN = "unknown"  # the code of a user's run that is older than the record of it
 BUSY = 75  # a trainer's exit status when another process has its run
 
 Record = dict[str, Any]
@@ -23,7 +29,7 @@ State = Literal["new", "unfinished", "finished", "diverged"]
 _RECORD_FIELDS: dict[str, Any] = {
     **dict(format=int, experiment=str, recipe=int, config=dict, status=str, last_step=int),
     **dict(outcome=dict, wall_seconds=int | float, last_row=str | None, script=str | None),
-    **dict(script_path=str | None, defaults=dict | None),
+    **dict(script_path=str | None, defaults=dict | None, code=str, rows=int | None),
 }
 
 
@@ -38,6 +44,7 @@ def read_record(path: Path) -> Record:
         raise UserError(f"the record {path} is damaged ({error})") from None
     require(isinstance(record, dict), f"the record {path} is damaged")
     record = {"outcome": {}, "wall_seconds": 0} | record  # reports can do without these
+    record.setdefault("code", UNEDITED if record.get("script") in (None, *TRAINERS) else UNKNOWN)
     for name, kind in _RECORD_FIELDS.items():
         require(isinstance(record.get(name), kind), f"the record {path} is damaged (bad `{name}`)")
         require(record["format"] <= FORMAT, f"the record {path} needs a newer normlab")
@@ -45,6 +52,7 @@ def read_record(path: Path) -> Record:
         isinstance(record["config"].get("steps", 0), int),
         f"the record {path} is damaged (bad `steps`)",
     )
+    require(record["code"].isalnum(), f"the record {path} is damaged (bad `code`)")
     statuses = ("running", "finished", "diverged")
     require(record["status"] in statuses, f"the record {path} is damaged (bad `status`)")
     return record
@@ -53,12 +61,13 @@ def read_record(path: Path) -> Record:
 def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
     """A log's whole rows, as written or as a spreadsheet saved them again.
 
-    `attrs["cut"]` tells whether the file ends in the middle of a row.
+    In `attrs`, `cut` tells whether the file ends in the middle of a row, `count` how many rows it
+    has, and `has_nan` whether a NaN may be a value rather than an empty cell.
     """
     text = read_text(path)
     if record and "\n" not in text:  # the run has not written a row yet
         rows = pd.DataFrame({"step": []})
-        rows.attrs["cut"] = True
+        rows.attrs = {"cut": bool(text), "count": 0, "has_nan": False}
         return rows
     lines, separator = csv_lines(text, "step", path)
     last, as_written = lines[-1], (record or {}).get("last_row") or ""
@@ -73,8 +82,11 @@ def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
     )
     rows = _numbers(parse_csv(lines[:-1] if cut else lines, separator, path), path)
     require((rows["step"] % 1 == 0).all(), f"{path} has a row whose step is not a whole number")
+    about = {"cut": cut, "count": len(rows), "has_nan": bool(re.search(r"\bnan\b", text))}
     rows = rows.sort_values("step", kind="stable", ignore_index=True)
-    rows.attrs["cut"] = cut
+    if rows["step"].duplicated().any():  # a loop may log several times in one step
+        rows = rows.groupby("step", as_index=False).last()
+    rows.attrs = about
     return rows
 
 
@@ -91,43 +103,28 @@ def _numbers(table: pd.DataFrame, path: Path) -> pd.DataFrame:
 
 
 def state_of(record: Record, rows: pd.DataFrame) -> State:
-    whole = not rows.attrs["cut"] and rows["step"].max() >= record["last_step"]
+    if record.get("rows") is None:  # version 0.1 always logged a run's last step
+        is_long_enough = rows["step"].max() >= record["last_step"]
+    else:
+        is_long_enough = rows.attrs["count"] >= record["rows"]
+    whole = is_long_enough and not rows.attrs["cut"]
     return record["status"] if whole and record["status"] != "running" else "unfinished"
 
 
-def inspect(settings: Settings, script: str) -> tuple[State, Record]:
-    """What is on disk for this run. Refuses what it could only destroy, or be mistaken for."""
-    log, record_path = run_file(settings, ".csv"), run_file(settings, ".json")
-    if not log.exists():
-        return "new", {}
-    try:
-        require(record_path.exists(), f"{log} has no record")
-        record = read_record(record_path)
-        check_origin(record, settings, script, log)
-        if record["status"] == "running":
-            return "unfinished", record
-        # Parsing takes 5 ms a log, and is needed only for one that is not as its run left it.
-        as_left = read_text(log).endswith(f"\n{record.get('last_row')}\n")
-        state = record["status"] if as_left else state_of(record, read_log(log, record))
-    except UserError as error:
-        raise UserError(f"{error}; use --force to start again, or another --log_dir") from None
-    return ("unfinished" if state == "finished" and settings.extends(record) else state), record
-
-
-def check_origin(record: Record, settings: Settings, script: str, log: Path) -> None:
-    require(
-        (record["experiment"], record["recipe"]) == (settings.experiment, settings.recipe),
-        f"{log} comes from {record['experiment']} recipe {record['recipe']}, "
-        f"and this code is {settings.experiment} recipe {settings.recipe}",
-    )
-    author = record.get("script") or script
-    require(author == script, f"{log} was written by {author}, and this is {script}")
-    # Tags leave out defaults, so runs on both sides of an edited default share one.
-    config = json.loads(json.dumps(settings.config()))
-    for name, then in record["config"].items():
-        now = config.get(name, "no such setting")
-        if name not in {*MACHINE_FLAGS, "steps"}:
-            require(then == now, f"{log} was run with {name} {then}, and this run has {now}")
+def set_aside(settings: Settings) -> None:
+    """Move whatever an earlier run left into old/, under a name that is free."""
+    tag, old = settings.tag, settings.log_dir / "old"
+    snapshots = settings.log_dir.glob(f"{glob.escape(tag)}.step*{WEIGHTS}")
+    suffixes = [".csv", ".json", WEIGHTS, ".ckpt"]  # without its log, a run is simply new
+    suffixes += [path.name.removeprefix(tag) for path in snapshots]
+    for number in itertools.count():
+        name = f"{tag}.{number}" if number else tag
+        if not any((old / (name + suffix)).exists() for suffix in suffixes):
+            break
+    for suffix in suffixes:
+        if run_file(settings, suffix).exists():
+            make_folder(old, "--log_dir")
+            run_file(settings, suffix).replace(old / (name + suffix))
 
 
 def run_lock(settings: Settings) -> FileLock:

@@ -35,7 +35,7 @@ def scan(folders: Iterable[Path]) -> tuple[list[Log], dict[Path, str]]:
         require(folder.is_dir(), f"--log_dir {folder} is not a folder")
         with trying_to("read", folder):
             paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv")
-        if not paths:
+        if not paths and folder.name not in ("code", "old", "reports", "slurm"):  # as in logs/*/
             advice = "train some runs first, or name another --log_dir"
             if any(folder.glob("*/*.csv")):
                 advice = f"to read the folders in it, name them, as in {folder}/*/"

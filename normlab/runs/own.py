@@ -1,53 +1,98 @@
-"""What both trainers need to take a user's own parts without logging a wrong number."""
+"""Hand a user's own parts to one of our trainers, in a form that cannot log a wrong number."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
-from pathlib import Path
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normlab.adam import is_adam, step_share
-from normlab.runs.settings import Settings, Unchosen, calling_file
-from normlab.support.cli import UserError, command_file, require, suggestion
+from normlab.runs.checkpoint import undisturbed_randomness
+from normlab.runs.execute import execute_with
+from normlab.runs.run import Run
+from normlab.runs.settings import Settings, users_script
+from normlab.support.cli import UserError, require, suggestion
+
+Part = Callable[..., Any] | None
 
 
-def adopt(settings: Settings, **needing_autograd: object) -> None:
-    """For a trainer's `train`: its caller becomes the settings' script, and so part of the tag.
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """What a user's script has brought; see docs/own.md."""
 
-    The keywords are the user's parts that the fast engine does not cover, or None.
+    task: Part = None
+    model: Part = None
+    optimizer: Part = None
+    extra_loss: Part = None
+    measure: Part = None
+
+
+def trainer(
+    takes: Collection[str], checks: Mapping[str, Callable[[Any, Any], None]]
+) -> Callable[[Callable[..., str]], Callable[..., int]]:
+    """Turn the loop `train(settings, run, own)` into `train(settings, **parts)`, which executes it.
+
+    Each of `checks` is given the settings, and what the part of its name has returned.
     """
-    kind = type(settings)
-    own_names = vars(kind).get("__annotations__")
-    require(
-        "__dataclass_fields__" in vars(kind) or not own_names,
-        f"{kind.__name__} needs @dataclass(frozen=True, kw_only=True) for its fields to be flags",
-    )
-    for field in fields(settings):
-        is_nested = is_dataclass(value := getattr(settings, field.name)) or isinstance(value, dict)
-        require(not is_nested, f"--{field.name} holds other settings; give each a flag of its own")
-    # Several scripts may reach the trainer through one helper, so a running `main` comes first.
-    path = Path(command_file.get() or calling_file(depth=2))
-    require(path.name != kind.script, f"give your script another name than {kind.script}")
-    vars(settings).update(script=path.name, script_path=path)
-    for name, part in needing_autograd.items():
-        if part is not None and settings.engine == "fast":
-            require(
-                isinstance(settings.engine, Unchosen),
-                f"--engine fast does not cover {path.name}'s own {name}; leave the flag out",
-            )
-            vars(settings).update(engine=Unchosen("plain"))
+
+    def decorate(loop: Callable[..., str]) -> Callable[..., int]:
+        def train(settings: Any, **parts: Any) -> int:
+            settings.belong_to(users_script().name)
+            parts = {name: part for name, part in parts.items() if part is not None}
+            for name, part in parts.items():
+                require(name in takes, f"`train` takes no `{name}`{suggestion(name, takes)}")
+                is_function = callable(part) and not isinstance(part, nn.Module)
+                require(is_function, f"`{name}` must be a function; see docs/own.md")
+                for flag in settings.replaced_flags.get(name, []):
+                    refuse_ignored(settings, flag, name)
+
+            def with_parts(settings: Settings, run: Run) -> str:
+                every_check = {"extra_loss": _check_loss, **checks}
+                ready = {
+                    name: _ready(part, every_check.get(name), settings, run)
+                    for name, part in parts.items()
+                }
+                return loop(settings, run, Parts(**ready))
+
+            own = [f"its own {name}" for name in ("model", "extra_loss") if name in parts]
+            uncovered = next(iter(own), settings.needs_autograd)
+            return execute_with(settings, with_parts, [loop, *parts.values()], uncovered)
+
+        train.__module__, train.__doc__ = loop.__module__, loop.__doc__
+        return train
+
+    return decorate
 
 
-def checked_parts(kind: Any, parts: Mapping[str, object]) -> Any:
-    """As the named tuple `kind`."""
-    for name, part in parts.items():
-        require(name in kind._fields, f"`train` takes no `{name}`{suggestion(name, kind._fields)}")
-        is_function = callable(part) and not isinstance(part, nn.Module)
-        require(is_function or part is None, f"`{name}` must be a function; see docs/own.md")
-    return kind(**parts)
+def _ready(part: Any, check: Part, settings: Settings, run: Run) -> Callable[..., Any]:
+    """It is given the step if it has a parameter of that name, and its result is checked."""
+    try:
+        parameters = dict(inspect.signature(part).parameters)
+    except ValueError:  # one of torch's own, such as torch.sub
+        parameters = {}
+
+    @functools.wraps(part)
+    def call(*arguments: Any) -> Any:
+        if "step" not in parameters:
+            result = part(*arguments)
+        else:
+            others = [name for name in parameters if name != "step"]
+            result = part(**dict(zip(others, arguments, strict=False)), step=run.step)
+        if check:
+            check(settings, result)
+        return result
+
+    return call
+
+
+def _check_loss(_: Settings, loss: object) -> None:
+    """A number that was taken out of its tensor would be logged, but never trained on."""
+    if not (isinstance(loss, Tensor) and loss.ndim == 0 and (loss.requires_grad or loss == 0)):
+        raise UserError("`extra_loss` must return a tensor of one number, with its gradient")
 
 
 def refuse_ignored(settings: Settings, flag: str, part: str) -> None:
@@ -64,23 +109,17 @@ def logged_step_share(optimizer: torch.optim.Optimizer) -> float | None:
 def joined(row: Mapping[str, Any], own_values: Mapping[str, Any]) -> dict[str, Any]:
     require(isinstance(own_values, Mapping), "`measure` must return a dict of numbers")
     for name in own_values:
-        require(name not in row, f"`measure` gives `{name}`, which the trainer logs already")
+        is_new = name not in row and name != "step"
+        require(is_new, f"`measure` gives `{name}`, which the trainer logs already")
     return {**row, **own_values}
 
 
 @contextlib.contextmanager
-def scoring(model: nn.Module) -> Iterator[None]:
-    """Without gradients, dropout, or held-out data reaching a batch norm's statistics."""
+def scoring(model: nn.Module, device: str) -> Iterator[None]:
+    """Without gradients or dropout, and leaving no trace in a batch norm or the random numbers."""
     modes = {part: part.training for part in model.modules()}
     model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), undisturbed_randomness(device):
         yield
     for part, is_training in modes.items():
         part.training = is_training
-
-
-def checked_loss(loss: object) -> Tensor:
-    """A number that was taken out of its tensor would be logged, but never trained on."""
-    if isinstance(loss, Tensor) and loss.ndim == 0 and (loss.requires_grad or loss == 0):
-        return loss
-    raise UserError("`extra_loss` must return a tensor of one number, with its gradient")

@@ -1,7 +1,8 @@
-"""What the run machinery needs from an experiment's settings, and how settings become a tag."""
+"""The flags that all runs have, their checks, and how flags become a tag. Free of torch."""
 
 import dataclasses
 import hashlib
+import inspect
 import json
 import re
 import sys
@@ -10,10 +11,25 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, get_args
 
-from normlab.support.cli import require
+from normlab.support.cli import command_file, require
 
 # How and where a run is computed and kept. They are in no tag.
-MACHINE_FLAGS = frozenset({"engine", "device", "threads", "log_dir", "force", "save_every"})
+_OF_ANY_RUN = frozenset({"device", "threads", "log_dir", "force", "same_code"})
+MACHINE_FLAGS = _OF_ANY_RUN | {"engine", "save_every"}  # with those of our trainers
+NOT_RECORDED = ("log_dir", "force", "same_code")
+DESCRIBE = "NORMLAB_DESCRIBE"  # names a file to which a script describes its run, and trains none
+
+_TAKEN = [
+    "tag",
+    "folder",
+    "experiment",
+    "script",
+    "code",
+    "status",
+    "log",
+    "config",
+    "recipe",
+]  # by `read_runs`
 _LONGEST_TAG = 210  # file names end at 255 bytes, and suffixes follow
 
 
@@ -21,18 +37,43 @@ class Settings:
     """What a run needs of its frozen dataclass of flags."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
-    experiment: ClassVar[str]
-    recipe: ClassVar[int]
-    script: ClassVar[str]  # the file name of the trainer
-    size_flags: ClassVar[str]  # those to lower when memory runs out
+    experiment: ClassVar[str] = "own"
+    recipe: ClassVar[int] = 1
+    script: ClassVar[str] = ""  # our trainer's file name; see `belong_to`
+    machine_flags: ClassVar[frozenset[str]] = _OF_ANY_RUN
+    size_flags: ClassVar[str] = "the size of the model or of its batches"
+    watched_losses: ClassVar[tuple[str, ...]] = ("loss",)  # the run diverges with any of these
+    can_extend: ClassVar[bool] = False  # whether a larger `steps` goes on with the same run
+    definition_files: ClassVar[tuple[str, ...]] = ()  # those that our fast engine copies
+    replaced_flags: ClassVar[dict[str, list[str]]] = {}  # by the user's part that replaces them
     tag: Any
     steps: Any
-    work: Any  # roughly in proportion to the run's time, so that long runs can start first
-    engine: str | None
+    seed: int
     device: str
     threads: int
     log_dir: Path
     force: bool
+    same_code: bool
+
+    def belong_to(self, script: str) -> None:
+        """Make a user's script part of the tag. It is the one change that settings ever undergo."""
+        for kind in type(self).__mro__:
+            own = [n for n, x in inspect.get_annotations(kind).items() if "ClassVar" not in str(x)]
+            is_bare = own and kind is not Settings and "__dataclass_fields__" not in vars(kind)
+            decorator = "@dataclass(frozen=True, kw_only=True)"
+            require(not is_bare, f"{kind.__name__} needs {decorator} for its fields to be flags")
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            is_nested = dataclasses.is_dataclass(value) or isinstance(value, dict)
+            require(not is_nested, f"--{name} holds other settings; give each a flag of its own")
+            is_taken = name in _TAKEN or hasattr(Settings, name)
+            require(not is_taken, f"normlab uses the name `{name}`; call your flag something else")
+        object.__setattr__(self, "script", script)
+
+    def spelled(self, name: str) -> str:
+        """A flag's value, as the tag has it."""
+        value = getattr(self, name)
+        return spell(value) if self.script == type(self).script else _safely(value)
 
     def fetch(self) -> None:
         """Download what the run needs, for a machine that cannot."""
@@ -46,18 +87,72 @@ class Settings:
         return False
 
 
-class Unchosen(str):
-    """An engine that no one named. It is chosen afresh when `replace` changes the settings."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    """The flags of any training loop. Add your own in a subclass."""
 
-    def __reduce__(self) -> tuple[type[str], tuple[str]]:  # copies and files get plain text
-        return str, (str(self),)
+    seed: int = 0
+    """Of the global generators of torch, NumPy and Python."""
+    steps: int = 1_000
+    """How many updates. Another number is another run, since a schedule may depend on it."""
+    device: str = "cpu"
+    """A PyTorch device, such as cpu, cuda or cuda:1."""
+    threads: int = 1
+    """CPU threads."""
+    log_dir: Path = Path("logs")
+    """Where the log, record and checkpoint go."""
+    force: bool = False
+    """Start again, after moving an earlier run's files into old/."""
+    same_code: bool = False
+    """Your word that the code's latest edit changes no number, so that earlier runs still count."""
+
+    def __post_init__(self) -> None:
+        check_machine_flags(self)
+        check_ranges(self, {"seed": (0, 2**32 - 1), "steps": (0, 10**12)})
+        self.belong_to((command_file.get() or Path("notebook")).name)  # `execute` has the last word
+
+    @property
+    def tag(self) -> str:
+        return make_tag(f"seed{self.seed}", self, leave_out=["seed"])
+
+
+def users_script() -> Path:
+    """The file whose `@command` is running, or else the one that has called into normlab."""
+    if running := command_file.get():
+        return running
+    for caller in inspect.stack(context=0):
+        names = caller.frame.f_globals
+        if names.get("__name__", "").partition(".")[0] != "normlab":
+            break
+    return Path(names["__file__"]).resolve() if "__file__" in names else Path("notebook")
+
+
+class Described(NamedTuple):
+    """A user's settings in plain values, for a process that has not imported their class."""
+
+    script: str
+    experiment: str
+    log_dir: Path
+    config: dict[str, Any]
+    defaults: dict[str, Any]
+    spelled: dict[str, str]
+
+
+def described(settings: Settings) -> Described:
+    config = stored_flags(settings)
+    defaults = dict.fromkeys(config) | stored_defaults(settings)
+    spelled = {name: settings.spelled(name) for name in config}
+    log_dir = Path(settings.log_dir)
+    for values in (config, defaults):  # a dataclass takes no list for a default
+        values |= {name: tuple(v) for name, v in values.items() if isinstance(v, list)}
+    return Described(settings.script, settings.experiment, log_dir, config, defaults, spelled)
 
 
 class Planned(NamedTuple):
     """A run that is yet to be handed to the worker."""
 
     script: str
-    settings: Settings
+    settings: Any
     flags: Mapping[str, Any]  # those that were chosen; the worker may still choose a device
 
 
@@ -101,33 +196,29 @@ def check_choices(settings: Settings) -> None:
             require(value in choices or type(value) in (*parts, tuple), message)
 
 
-def settle_machine_flags(settings: Settings, needing_autograd: str | None = None) -> None:
-    """For `__post_init__`: choose the engine if none was named, and check the rest."""
-    device = settings.device
-    engine = settings.engine
-    if engine is None or isinstance(engine, Unchosen):
-        engine = Unchosen("fast" if device == "cpu" and not needing_autograd else "plain")
-    object.__setattr__(settings, "engine", engine)
+def check_machine_flags(settings: Settings) -> None:
     object.__setattr__(settings, "log_dir", Path(settings.log_dir))
     check_ranges(settings, {"threads": (1, 1_024)})
+    match = re.fullmatch(r"(\w+)(:(0|[1-9]\d?))?", settings.device)
+    kind = match[1] if match else ""
+    # Another maker's back end adds itself to torch when it is imported.
+    is_known = kind in ("cuda", "mps", "xpu") or hasattr(sys.modules.get("torch"), kind)
     require(
-        re.fullmatch(r"cpu|(cuda|mps|xpu)(:(0|[1-9]\d?))?", device),
-        f"--device {device} is unknown; use cpu, cuda, cuda:N or mps",
+        settings.device == "cpu" or (is_known and kind != "cpu"),
+        f"--device {settings.device} is unknown; use cpu, cuda, cuda:N or mps",
     )
-    require(
-        engine == "plain" or device == "cpu",
-        f"--engine fast needs --device cpu; use --engine plain on {device}",
-    )
-    require(
-        engine == "plain" or not needing_autograd,
-        f"--engine fast does not cover {needing_autograd}; use --engine plain",
-    )
+
+
+def check_engine(engine: str | None, device: str) -> None:
+    message = f"--engine fast needs --device cpu; use --engine plain on {device}"
+    require(engine != "fast" or device == "cpu", message)
 
 
 def stored_flags(settings: Settings) -> dict[str, Any]:
-    """All but the folder, which would name a place on one machine, and --force."""
-    flags = dataclasses.asdict(settings)
-    del flags["log_dir"], flags["force"]
+    """All but the folder, which would name a place on one machine, and those that act once."""
+    flags = {
+        name: v for name, v in dataclasses.asdict(settings).items() if name not in NOT_RECORDED
+    }
     for name, value in flags.items():
         if type(value) not in (str, int, float, bool, type(None)):
             flags[name] = json.loads(json.dumps(value, default=_as_stored))
@@ -150,15 +241,6 @@ def _as_stored(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def calling_file(depth: int) -> Path:
-    """Of the code that is `depth` calls above the function that asks."""
-    return Path(sys._getframe(depth + 1).f_globals.get("__file__", "notebook"))
-
-
-def script_suffix(script: str) -> str:
-    return f"_{_safely(Path(script).stem)}"
-
-
 def _safely(value: object) -> str:
     """Spelled for a file's name: a hash stands for what is long, or has other characters."""
     text = ",".join(map(spell, value)) if isinstance(value, list | tuple) else spell(value)
@@ -172,13 +254,13 @@ def make_tag(prefix: str, settings: Settings, leave_out: Collection[str]) -> str
 
     A user's own script adds its name.
     """
-    tag, is_own = prefix, settings.script != type(settings).script
+    tag = prefix
     for field in sorted(dataclasses.fields(settings), key=lambda field: field.name):
         value = getattr(settings, field.name)
-        if field.name not in {*MACHINE_FLAGS, *leave_out} and value != field.default:
-            tag += f"_{field.name}{_safely(value) if is_own else spell(value)}"
-    if is_own:
-        tag += script_suffix(settings.script)
+        if field.name not in {*settings.machine_flags, *leave_out} and value != field.default:
+            tag += f"_{field.name}{settings.spelled(field.name)}"
+    if settings.script != type(settings).script:
+        tag += f"_{_safely(Path(settings.script).stem)}"
     require(
         len(tag) <= _LONGEST_TAG, f"the run's name is too long for a file; use fewer digits: {tag}"
     )

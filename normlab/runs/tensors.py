@@ -1,14 +1,22 @@
 """Files of tensors and plain values: checkpoints and weights."""
 
+import copy
 import io
 import zipfile
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from normlab.runs.files import FORMAT
 from normlab.support.disk import write_atomically
+
+_KIND = "stored as"  # the key of a dict that stands for something else
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
 def save(path: Path, content: dict[str, Any]) -> None:
@@ -29,5 +37,44 @@ def load(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def rms(values: torch.Tensor) -> float:
-    return float(values.double().square().mean().sqrt())
+def packed(value: Any, each_tensor: Callable[[Tensor], Tensor]) -> Any:
+    """A copy that `torch.load(weights_only=True)` can open. Raises TypeError if there is none."""
+    if isinstance(value, Tensor):
+        return each_tensor(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return {_KIND: "numpy", "items": value.tolist(), "dtype": value.dtype.str}
+    if isinstance(value, deque):
+        return {_KIND: "deque", "items": packed(list(value), each_tensor), "most": value.maxlen}
+    if type(value) in (dict, OrderedDict, Counter, defaultdict):
+        # A `state_dict` is an OrderedDict with metadata, which a copy keeps.
+        value = dict(value) if isinstance(value, defaultdict) else copy.copy(value)
+        for key in value:
+            packed(key, _refuse_as_key)
+            value[key] = packed(value[key], each_tensor)
+        return value
+    if type(value) in (list, tuple, set):
+        return type(value)(packed(one, each_tensor) for one in value)
+    if type(value) not in _PLAIN:
+        raise TypeError(f"a {type(value).__name__}")
+    return value
+
+
+def _refuse_as_key(_: Tensor) -> Tensor:
+    raise TypeError("a dict whose keys are tensors")  # they would come back as other tensors
+
+
+def unpacked(value: Any, each_tensor: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return each_tensor(value)
+    if type(value) in (list, tuple):
+        return type(value)(unpacked(one, each_tensor) for one in value)
+    if not isinstance(value, dict):
+        return value
+    if value.get(_KIND) == "numpy":
+        return np.array(value["items"], value["dtype"])[()]
+    if value.get(_KIND) == "deque":
+        return deque(unpacked(value["items"], each_tensor), value["most"])
+    value = copy.copy(value)
+    for key in value:
+        value[key] = unpacked(value[key], each_tensor)
+    return value

@@ -1,5 +1,6 @@
 """Write a log's rows by name, and take them up again from a checkpoint."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -7,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from normlab.support.cli import UserError, require
+from normlab.support.cli import require
 from normlab.support.disk import trying_to, write_atomically
 
 
@@ -16,10 +17,13 @@ class LogWriter:
         self.path = path
         self.lines: list[str] = []  # the header, then the rows
 
-    def append(self, row: Mapping[str, Any]) -> None:
+    def append(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the row as Python's own numbers."""
+        numbers = {name: _number(name, value) for name, value in row.items()}
+        require(isinstance(numbers["step"], int), "the logged `step` must be a whole number")
         columns = self.lines[0].split(",") if self.lines else []
         new = [name for name in row if name not in columns]
-        line = ",".join(_cell(name, row.get(name)) for name in columns + new)
+        line = ",".join(_cell(numbers.get(name)) for name in columns + new)
         if new:
             _check_names(columns + new)
             earlier = [old + "," * len(new) for old in self.lines[1:]]
@@ -29,15 +33,18 @@ class LogWriter:
             with trying_to("write", self.path), self.path.open("ab") as file:
                 file.write(_as_bytes([line]))
             self.lines.append(line)
+        return numbers
 
     def rewrite(self) -> None:
         write_atomically(self.path, _as_bytes(self.lines))
 
-    def mark(self, line_count: int) -> dict[str, Any]:
-        """Put the log on disk, and return what a checkpoint knows its first lines by."""
+    def sync(self) -> None:
         with trying_to("write", self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
-        content = _as_bytes(self.lines[:line_count])
+
+    def mark(self) -> dict[str, Any]:
+        """What a checkpoint knows the lines so far by."""
+        content = _as_bytes(self.lines)
         return {"log_bytes": len(content), "log_sha256": hashlib.sha256(content).hexdigest()}
 
     def go_back_to(self, mark: Mapping[str, Any]) -> bool:
@@ -56,14 +63,17 @@ def _as_bytes(lines: list[str]) -> bytes:
     return "".join(line + "\n" for line in lines).encode()
 
 
-def _cell(name: str, value: Any) -> str:
-    if value is None:
+def _number(name: str, value: Any) -> float | None:
+    with contextlib.suppress(ValueError, RuntimeError):
+        value = value.item() if hasattr(value, "item") else value  # of torch or NumPy
+    require(isinstance(value, int | float | None), f"the logged value `{name}` is not one number")
+    return value
+
+
+def _cell(number: float | None) -> str:
+    if number is None:
         return ""
-    try:
-        number = value.item() if hasattr(value, "item") else value  # of torch or NumPy
-        return f"{number:d}" if isinstance(number, int) else f"{number:.9g}"
-    except (TypeError, ValueError, RuntimeError):
-        raise UserError(f"the logged value `{name}` is not one number") from None
+    return f"{number:d}" if isinstance(number, int) else f"{number:.9g}"
 
 
 def _check_names(columns: list[str]) -> None:

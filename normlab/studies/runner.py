@@ -12,8 +12,11 @@ from matplotlib.figure import Figure
 
 from normlab.reports import plot
 from normlab.reports.reader import run_table
-from normlab.runs.files import check_origin
+from normlab.runs import code, versions
+from normlab.runs.code import Code
+from normlab.runs.files import UNKNOWN
 from normlab.runs.settings import Planned, Settings
+from normlab.runs.standing import check_origin, check_settings
 from normlab.support import tables
 from normlab.support.cli import UserError, require
 from normlab.support.disk import make_folder
@@ -32,6 +35,8 @@ class StudyFlags:
     """Only print the queue lines of the runs that are due next."""
     report_only: bool = False
     """Train nothing, and report on the logs that there are."""
+    same_code: bool = False
+    """Your word that the code's latest edit changes no number, so that earlier runs still count."""
     jobs: int | None = None
     """Runs at a time. Unless given: one per core, or per entry of --gpus."""
     gpus: str | None = None
@@ -45,6 +50,8 @@ class StudyFlags:
 
     def __post_init__(self) -> None:
         tables.check_format(self.table_format)
+        message = "--dry_run changes nothing, so it takes no --same_code"
+        require(not (self.same_code and self.dry_run), message)
 
 
 class Report(NamedTuple):
@@ -67,20 +74,22 @@ class Runner:
     script: str  # its name, for the pages
     studies: Mapping[str, Study]
     flags: StudyFlags
-    kind: Callable[..., Settings]
+    kind: type[Settings]
     log_dir: Path  # each study has a folder of its name in both of these
     out_dir: Path
     base: Changes = field(default_factory=dict)  # the settings that every run starts from
     reused: Sequence[Path] = ()  # other folders, whose runs count too
     homes: Mapping[Path, Sequence[Changes]] = field(default_factory=dict)  # of runs that have one
-    trainer: Path | None = None  # a user's script, in place of the settings' own
+    trainer: tuple[Path, Code] | None = None  # a user's script, in place of the settings' own
 
     def run(self, names: Sequence[str], then: Callable[["Runs"], None] | None = None) -> int:
         """Return an exit status. `then` writes what concerns several studies."""
         known = names and set(names) <= set(self.studies)
         require(known, f"--studies takes one or more of {', '.join(self.studies)}")
         studies = {name: self.studies[name] for name in names}
-        runs, status, tried, rounds = self._read(), 0, None, 0
+        if self.flags.same_code:
+            self._join_latest(names)
+        runs, status, tried, rounds = self._read(studies), 0, None, 0
         if self.flags.dry_run:
             for planned in self._plan(studies, runs):
                 print(worker.queue_line(planned))
@@ -93,7 +102,7 @@ class Runner:
             status = max(status, worker.train(longest_first, self.flags.jobs, self.flags.gpus))
             if status > 1:  # a failed run is shown as such; an interrupt just stops
                 return status
-            runs, tried = self._read(), due
+            runs, tried = self._read(studies), due
 
         reports = {name: study.report(runs[name]) for name, study in studies.items()}
         require(
@@ -108,16 +117,45 @@ class Runner:
             print(note, file=sys.stderr)
         return status
 
-    def _read(self) -> dict[str, "Runs"]:
-        """What each study sees."""
+    def _code(self) -> Code:
+        if self.trainer:
+            return self.trainer[1]
+        return code.on_disk(code.ROOT / self.kind.script, self.kind.experiment)
 
-        def read(*folders: Path) -> Runs:
-            return Runs(self, run_table(folder for folder in folders if any(folder.glob("*.csv"))))
+    def _join_latest(self, names: Sequence[str]) -> None:
+        folders = [*self.homes, *self.reused, *(self.log_dir / name for name in self.studies)]
+        with_logs = [folder for folder in folders if any(folder.glob("*.csv"))]
+        with contextlib.redirect_stdout(sys.stderr):
+            for folder in with_logs or [self.log_dir / name for name in names]:
+                versions.join_latest(folder, self._code())
 
+    def _read(self, chosen: Mapping[str, Study]) -> dict[str, "Runs"]:
+        """What each study sees: the runs of one version of the code."""
         sharing = [name for name, study in self.studies.items() if not study.is_apart]
-        shared = read(*self.homes, *self.reused, *(self.log_dir / name for name in sharing))
-        apart = {name: read(self.log_dir / name) for name in self.studies if name not in sharing}
-        return dict.fromkeys([_SHARED, *sharing], shared) | apart
+        folders = {name: [self.log_dir / name] for name in self.studies if name not in sharing}
+        folders[_SHARED] = [*self.homes, *self.reused, *(self.log_dir / name for name in sharing)]
+        found = {
+            name: run_table(folder for folder in own if any(folder.glob("*.csv")))
+            for name, own in folders.items()
+        }
+        today, everywhere = self._code(), [one for own in folders.values() for one in own]
+
+        def seen(version: str) -> dict[str, Runs]:
+            same = versions.same_as(today.script, version, versions.joins(self.log_dir, everywhere))
+            runs = {name: Runs(self, table, today.script, same) for name, table in found.items()}
+            return dict.fromkeys(sharing, runs[_SHARED]) | runs
+
+        codes = pd.concat(one["code"][one["script"] == today.script] for one in found.values())
+        usual = codes.mode().iloc[0] if len(codes) else today.version
+        # A report does not depend on today's code. Nor does skipping the runs of unknown code.
+        if self.flags.report_only or (usual == UNKNOWN and self._is_done(chosen, seen(usual))):
+            return seen(usual)
+        return seen(today.version)
+
+    def _is_done(self, studies: Mapping[str, Study], seen: Mapping[str, "Runs"]) -> bool:
+        with contextlib.suppress(versions.EditedCode):
+            return not self._plan(studies, seen)
+        return False
 
     def _plan(self, studies: Mapping[str, Study], seen: Mapping[str, "Runs"]) -> list[Planned]:
         """A run that several studies need goes to the first one's folder, unless it has one."""
@@ -133,6 +171,9 @@ class Runner:
             for changes in needed:
                 settings = runs.settings(changes)
                 tag, found = settings.tag, runs.find(settings)
+                if tag in runs.of_other_code and not found["folder"] and not self.flags.report_only:
+                    other = runs.of_other_code[tag]
+                    raise versions.refusal(Path(other.folder), other.code, self._code())
                 ended = _has_ended(found, settings)
                 earlier = plan.get((tag, runs))
                 if ended or (earlier and earlier.settings.steps >= settings.steps):
@@ -143,7 +184,9 @@ class Runner:
                     folder = Path(found["folder"])
                 flags = {**changes, **self.base, **changes, "log_dir": folder}
                 plan[tag, runs] = Planned(
-                    str(self.trainer or settings.script), self.kind(**flags), flags
+                    str(self.trainer[0] if self.trainer else settings.script),
+                    self.kind(**flags),
+                    flags,
                 )
         return list(plan.values())
 
@@ -175,9 +218,15 @@ class Runner:
 class Runs:
     """Those so far. `table` has a row for each, as `read_runs` gives it, and its `log`."""
 
-    def __init__(self, runner: Runner, table: pd.DataFrame) -> None:
+    def __init__(self, runner: Runner, table: pd.DataFrame, script: str, same: set[str]) -> None:
+        """`same` holds the versions of the script's code that count."""
+        is_other = (table["script"] == script) & ~table["code"].isin(same)
+        self.of_other_code = {run.tag: run for run in table[is_other].itertuples()}
+        table = table[~is_other]
         self.table, self.has_gpu = table, bool(runner.flags.gpus)
         self.notes = [f"left out: {cause}" for cause in table.attrs["left_out"].values()]
+        if is_other.any():
+            self.notes.append(f"left out: {is_other.sum()} runs of other versions of the code")
         self._runner = runner
         # Of runs with one tag, the last counts.
         ranked = table.assign(ended=table["status"] != "unfinished")
@@ -198,7 +247,8 @@ class Runs:
             return absent
         try:
             if run["log"].record:
-                check_origin(run["log"].record, settings, settings.script, run["log"].path)
+                check_origin(run["log"].record, settings, run["log"].path)
+                check_settings(run["log"].record, settings, run["log"].path)
         except UserError as error:
             self.notes.append(f"left out: {error}")
             return absent | {"status": "unreadable", "folder": run["folder"]}

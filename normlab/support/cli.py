@@ -14,6 +14,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import docstring_parser
@@ -25,7 +26,7 @@ Argv = Sequence[str] | None
 Flags = TypeVar("Flags")
 
 # Of the `main` that is running.
-command_file = contextvars.ContextVar[str | None]("command_file", default=None)
+command_file = contextvars.ContextVar[Path | None]("command_file", default=None)
 
 
 class UserError(Exception):
@@ -140,6 +141,9 @@ def _in_groups(kind: Any) -> Any:
 def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
     """Make `main(argv)` return an exit status, and report mistakes without a traceback."""
 
+    file = main.__globals__.get("__file__")
+    script = Path(file).resolve() if file else None  # now, in case `main` changes the folder
+
     @functools.wraps(main)
     def guarded(argv: Argv = None) -> int:
         if isinstance(sys.stdout, io.TextIOWrapper):  # for letters that the locale lacks
@@ -148,7 +152,7 @@ def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         words = None if argv is None else [str(word) for word in argv]
         context = contextvars.copy_context()
-        context.run(command_file.set, main.__globals__.get("__file__"))
+        context.run(command_file.set, script)
         with terminal.outliving_the_terminal():
             status = context.run(_status_of, main, words)
         if status == terminal.INTERRUPTED and argv is None and os.isatty(0):

@@ -13,7 +13,7 @@ from pathlib import Path
 import bracex
 
 from normlab.runs.settings import Settings
-from normlab.support.cli import UserError, parse_each_flag, require
+from normlab.support.cli import UserError, flag_names, parse_each_flag, require
 
 MOST_RUNS = 100_000
 
@@ -162,6 +162,8 @@ def _job(words: list[str], queue_dir: Path, trainers: Trainers, log_dir: Path | 
     else:
         script, args = _find_script(words[0], queue_dir, trainers), words[1:]
     require("--force" not in args, "--force would repeat the run for ever; use it by hand")
+    names = flag_names(args)
+    require("same_code" not in names, "--same_code acts once; give it to the worker, not to a line")
     if log_dir:
         args = [*args, f"--log_dir={log_dir}"]
     if script not in trainers:

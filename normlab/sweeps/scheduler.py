@@ -1,18 +1,19 @@
 """Drain a queue on this machine: a process per run, and no state but the logs."""
 
+import functools
 import os
 import signal
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-from normlab.runs import files
+from normlab.runs import code, files, standing, versions
 from normlab.support.cli import UserError
 from normlab.support.disk import make_folder, read_text
 from normlab.support.terminal import on_stop_signal
@@ -22,14 +23,16 @@ from normlab.sweeps.warm import CAN_FORK, WarmProcess
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
 _GRACE_SECONDS = 5.0  # for runs to write their checkpoints
 
+CodeOf = Callable[[Path, str], code.Code]  # `code.on_disk`, cached while many runs are looked at
 
-def job_state(job: Job) -> tuple[str, files.Record]:
+
+def job_state(job: Job, code_of: CodeOf) -> tuple[str, files.Record]:
     """A `files.State`, or `running`; raises `UserError` for a run that must not be touched."""
     if job.settings is None:
         return "new", {}
     if files.is_running(job.settings):  # asked first, since its files may be on the move
         return "running", {}
-    return files.inspect(job.settings, job.script.name)
+    return standing.inspect(job.settings, code_of(job.script, job.settings.experiment))
 
 
 def job_environment() -> dict[str, str]:
@@ -77,6 +80,8 @@ class Scheduler:
         self._done, self._failed = 0, 0
         self._seconds: list[float] = []
         self._stop_signal = 0
+        self._code_of = functools.cache(code.on_disk)
+        self._refusals: set[str] = set()
 
     def drain(self) -> int:
         """Return an exit status once no run is left, here or in another process."""
@@ -141,9 +146,9 @@ class Scheduler:
     def _look_at(self, job: Job) -> str:
         """Settle a run that needs no training, and return its state."""
         try:
-            state, record = job_state(job)
+            state, record = job_state(job, self._code_of)
         except (UserError, OSError) as error:
-            self._settle(job, f"refused: {error}", failed=True)
+            self._refuse(job, str(error))
             return "refused"
         if state in ("finished", "diverged"):
             self._seconds.append(record["wall_seconds"])
@@ -153,6 +158,7 @@ class Scheduler:
         return state
 
     def _start_runs(self) -> None:
+        self._code_of.cache_clear()  # an edit reaches the next run
         ours = {child.job.console for child in self._children.values()}
         free = [slot for slot in range(len(self._gpus)) if slot not in self._children]
         elsewhere = 0
@@ -198,6 +204,8 @@ class Scheduler:
             if status == 0:
                 self._seconds.append(time.monotonic() - child.began)
                 self._settle(job, _last_line(job.console) or f"finished {job.name}")
+            elif status == 2 and versions.EDITED in _last_line(job.console):
+                self._refuse(job, _last_line(job.console).removeprefix("error: "))
             elif status != files.BUSY:
                 cause = f"killed by signal {-status}" if status < 0 else _last_line(job.console)
                 if status == -signal.SIGKILL:
@@ -209,6 +217,11 @@ class Scheduler:
                 self._settle(job, f"failed: {job.name}: {cause} (see {job.console})", failed=True)
             elif job.settings is None:  # its lock cannot be watched, unlike a trainer's
                 self._settle(job, f"{job.name}: left to the process that is training it")
+
+    def _refuse(self, job: Job, cause: str) -> None:
+        """One edit is the cause for many runs, and is said once."""
+        self._settle(job, "" if cause in self._refusals else f"refused: {cause}", failed=True)
+        self._refusals.add(cause)
 
     def _settle(self, job: Job, message: str, *, failed: bool = False) -> None:
         self._settled[job.console] = job.steps

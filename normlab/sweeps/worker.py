@@ -3,6 +3,7 @@
 import normlab.support.startup
 
 import contextlib
+import functools
 import os
 import re
 import shlex
@@ -18,15 +19,16 @@ import tyro
 
 from normlab.clamp.settings import ClampSettings
 from normlab.ngpt.settings import NGPTSettings
+from normlab.runs import code, versions
 from normlab.runs.settings import Planned, as_words
 from normlab.support.cli import Argv, UserError, command, parse_flags, require
 from normlab.support.disk import read_text
 from normlab.sweeps import slurm
+from normlab.sweeps.describe import describe
 from normlab.sweeps.queue import Job, Trainers, parse_queue
 from normlab.sweeps.scheduler import Scheduler, job_state, progress
 
-_ROOT = Path(__file__).resolve().parents[2]
-_TRAINERS: Trainers = {_ROOT / kind.script: kind for kind in (ClampSettings, NGPTSettings)}
+_TRAINERS: Trainers = {code.ROOT / kind.script: kind for kind in (ClampSettings, NGPTSettings)}
 _DEFAULT_QUEUE = Path("width_queue.txt")
 _MOST_JOBS = 4_096
 
@@ -45,6 +47,8 @@ class Flags:
     """Say how far the queue is, and train nothing."""
     dry_run: bool = False
     """Print the command of each run that would start, and train nothing."""
+    same_code: bool = False
+    """Your word that the code's latest edit changes no number, so that earlier runs still count."""
     gpus: str | None = None
     """A GPU for each run at a time: 0,0,1,1 keeps two runs on each of two GPUs."""
     slurm: bool = False
@@ -71,6 +75,8 @@ class Flags:
             not (self.slurm and self.gpus),
             "--gpus is for this machine; with --slurm use --gres gpu:1",
         )
+        message = "--status and --dry_run change nothing, so they take no --same_code"
+        require(not self.same_code or not (self.status or self.dry_run), message)
         for name in ("partition", "time", "gres", "sbatch"):
             require(self.slurm or getattr(self, name) is None, f"--{name} needs --slurm")
 
@@ -105,20 +111,32 @@ def _as_queue_line(job: Job, gpu: bool) -> str:
     return shlex.join([script, *args])
 
 
+def _join_latest(jobs: Sequence[Job]) -> None:
+    """For --same_code: once for each script and folder, here and before any run starts."""
+    for job in {(job.script, job.log_dir): job for job in jobs}.values():
+        if job.settings:
+            versions.join_latest(job.log_dir, code.on_disk(job.script, job.settings.experiment))
+        elif re.search(rb"normlab|clamp_gen|ngpt_train", job.script.read_bytes()):
+            run, today = describe(job.script, job.args)
+            versions.join_latest(run.log_dir, today)
+        else:  # asking would run it to its end
+            print(f"--same_code: left out {job.script.name}, which does not import normlab")
+
+
 def _survey(queue: Path, flags: Flags) -> int:
     """Look at every run once, for --status, --dry_run and --slurm."""
     jobs, problems = parse_queue(read_text(queue), queue, _TRAINERS, flags.log_dir)
-    states, seconds = [], []
+    states, seconds, code_of = [], [], functools.cache(code.on_disk)
     for job in jobs:
         try:
-            state, record = job_state(job)
+            state, record = job_state(job, code_of)
         except (UserError, OSError) as error:
             state, record = "refused", {}
             problems.append(str(error))
         states.append((job, state))
         if state == "finished":
             seconds.append(record["wall_seconds"])
-    for problem in problems:
+    for problem in dict.fromkeys(problems):
         print(f"error: {problem}", file=sys.stderr)
 
     pending = [job for job, state in states if state in ("new", "unfinished")]
@@ -150,10 +168,12 @@ def _survey(queue: Path, flags: Flags) -> int:
 def main(argv: Argv = None) -> int:
     flags = parse_flags(Flags, argv)
     queue = flags.queue
-    if queue == _DEFAULT_QUEUE and not queue.exists() and (_ROOT / queue).exists():
-        queue = _ROOT / queue
+    if queue == _DEFAULT_QUEUE and not queue.exists() and (code.ROOT / queue).exists():
+        queue = code.ROOT / queue
         print(f"using {queue}", file=sys.stderr)
     require(queue.is_file(), f"there is no queue file {queue}")
+    if flags.same_code:
+        _join_latest(parse_queue(read_text(queue), queue, _TRAINERS, flags.log_dir)[0])
     if flags.status or flags.dry_run or flags.slurm:
         return _survey(queue, flags)
     return Scheduler(queue, _TRAINERS, flags.log_dir, _slots(flags)).drain()

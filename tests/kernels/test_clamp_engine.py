@@ -17,8 +17,13 @@ from normlab.clamp.settings import ClampSettings
 from normlab.kernels.clamp import FastEngine, checked_engine
 
 
-def gradient(engine):
-    engine.backward()
+def plain_engine(model, exact_grad=False):
+    return PlainEngine(model, "ce", exact_grad)
+
+
+def gradient(engine, batch):
+    engine.model.zero_grad()
+    engine.backward(batch)
     return {name: w.grad.clone() for name, w in engine.model.named_parameters()}
 
 
@@ -42,8 +47,8 @@ def test_gradients_and_logits_match_autograd_on_odd_shapes(seed):
     )
     torch.manual_seed(seed)
     model, (train, test) = MLP(settings), make_task(settings, getattr(torch, settings.op))
-    fast, plain = checked_engine(model, train, exact_grad=seed % 2 == 1), PlainEngine(model, train)
-    torch.testing.assert_close(gradient(fast), gradient(plain), rtol=1e-4, atol=1e-6)
+    fast, plain = checked_engine(plain_engine(model, seed % 2 == 1), train, 1), plain_engine(model)
+    torch.testing.assert_close(gradient(fast, train), gradient(plain, train), rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(fast.logits(test.pairs), plain.logits(test.pairs))
 
 
@@ -55,7 +60,7 @@ def memorised():
     model, (train, _) = MLP(settings), make_task(settings, torch.add)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for _ in range(400):
-        PlainEngine(model, train).backward()
+        gradient(plain_engine(model), train)
         optimizer.step()
     return model, train
 
@@ -72,7 +77,7 @@ def sharpened(model, train, least_margin):
 def test_saturated_gradient_matches_autograd(memorised):
     model, train = sharpened(*memorised, least_margin=10), memorised[1]
     assert model(train.pairs).softmax(1).max(1).values.min() > 0.999
-    fast, plain = gradient(FastEngine(model, train)), gradient(PlainEngine(model, train))
+    fast, plain = gradient(FastEngine(model, False), train), gradient(plain_engine(model), train)
     # 1 - p has only a few bits left here, so the order of the softmax's sum shows.
     assert max(relative_error(fast[name], plain[name]) for name in plain) < 0.02
 
@@ -80,20 +85,20 @@ def test_saturated_gradient_matches_autograd(memorised):
 @pytest.mark.kernels
 def test_collapsed_gradient_keeps_float32_rounding(memorised):
     model, train = sharpened(*memorised, least_margin=22), memorised[1]
-    fast, plain = gradient(FastEngine(model, train)), gradient(PlainEngine(model, train))
-    exact = gradient(PlainEngine(copy.deepcopy(model).double(), train))
+    fast, plain = gradient(FastEngine(model, False), train), gradient(plain_engine(model), train)
+    exact = gradient(plain_engine(copy.deepcopy(model).double()), train)
     assert (fast["out.bias"] > 0).all()  # nothing pushes the true class up any more
     for name in plain:
         assert relative_error(fast[name], plain[name]) < 1e-4
         assert relative_error(fast[name], exact[name]) > 0.3
 
 
-@pytest.mark.parametrize("engine", [FastEngine, PlainEngine])
+@pytest.mark.parametrize("engine", [FastEngine, plain_engine])
 @pytest.mark.kernels
 def test_exact_grad_is_float64s_where_float32_has_collapsed(memorised, engine):
     model, train = sharpened(*memorised, least_margin=22), memorised[1]
-    got = gradient(engine(model, train, exact_grad=True))
-    exact = gradient(PlainEngine(copy.deepcopy(model).double(), train))
+    got = gradient(engine(model, exact_grad=True), train)
+    exact = gradient(plain_engine(copy.deepcopy(model).double()), train)
     assert max(relative_error(got[name], exact[name]) for name in exact) < 1e-3
 
 

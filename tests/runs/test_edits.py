@@ -1,32 +1,76 @@
-"""One log never holds two experiments, whatever was edited between a stop and the next start."""
+"""After an edit, a run is never skipped, continued or averaged with newer ones."""
 
 import json
-import random
+import linecache
+import os
+import runpy
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
-import torch
-from conftest import TINY, TINY_NGPT, edit_record, edited_main, snapshot, stop_at, train_until
-from torch.nn import functional as F
+from conftest import ROOT, TINY, edit_record, edited_main, snapshot, stop_at
 
 import clamp_gen
-import ngpt_train
-from normlab.clamp.model import MLP
-from normlab.ngpt import model as ngpt_model
-from normlab.runs.writer import LogWriter
+import fig_sweep
+import knee_find
+import normlab
+import width_summarize
+from examples import own_task
+from normlab import read_runs
 from normlab.support.cli import UserError
+from normlab.support.syntax import meaning_hash
+from normlab.sweeps import worker
 
-CLAMP = f"{TINY} --clamp total --norm 9 --steps 120"
-NGPT = f"{TINY_NGPT} --epochs 12 --log_dir logs"
-TRAINERS = {"clamp_gen.py": (clamp_gen.main, CLAMP), "ngpt_train.py": (ngpt_train.main, NGPT)}
-ONE_MORE_VALUE = ("run.log(row)", "run.log({**row, 'mine': torch.tensor(step)})")
+CLAMP = f"{TINY} --clamp total --norm 9 --steps 40"
+SCRIPT = """
+import sys
+from dataclasses import dataclass
+import normlab
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(normlab.RunSettings):
+    steps: int = 9
+
+def train(settings, run):
+    for step in run.steps():
+        # early
+        from parts.task import value
+        run.log(loss=value + 0)
+
+@normlab.command
+def main(argv=None):
+    return normlab.execute(normlab.parse_flags(Settings, argv), train)
+
+if __name__ == "__main__":
+    sys.exit(main())
+"""
 
 
-def the_log(folder="logs"):
-    (path,) = Path(folder).glob("*.csv")
-    return path
+@pytest.fixture
+def mine(monkeypatch):
+    """Runs train.py as a new process would. It imports two modules, late and in a function."""
+    Path("parts").mkdir()
+    Path("parts/task.py").write_text("from .base import one\nvalue = one")
+    Path("parts/base.py").write_text("one = 1")
+    Path("train.py").write_text(SCRIPT)
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def main(argv, script="train.py"):
+        try:
+            return runpy.run_path(script)["main"](argv)
+        finally:
+            for name in [name for name in sys.modules if name.startswith("parts")]:
+                del sys.modules[name]
+
+    return main
+
+
+def edit(path, old, new):
+    assert old in Path(path).read_text()
+    Path(path).write_text(Path(path).read_text().replace(old, new))
 
 
 def assert_refused(main, flags, capsys, *words):
@@ -37,165 +81,200 @@ def assert_refused(main, flags, capsys, *words):
     assert snapshot() == before
 
 
-@pytest.mark.parametrize("engine", ["fast", "plain"])
+@pytest.mark.parametrize("is_finished", [False, True])
 @pytest.mark.parametrize(
-    ("script", "old", "new"),
-    [
-        ("clamp_gen.py", "a + b", "a + 2 * b"),
-        ("clamp_gen.py", ": settings.lr", ": settings.lr * 1.01"),
-        ("clamp_gen.py", "settings.beta2)", "0.999)"),
-        ("clamp_gen.py", "fused=", "amsgrad=True, fused="),
-        ("clamp_gen.py", "settings.eps_at(step)", "1e-7"),
-        ("clamp_gen.py", "held, settings.norm", "held, settings.norm * 1.01"),
-        ("clamp_gen.py", "settings.eps_at(step)", "1e-8 if step < 80 else 1e-6"),
-        ("clamp_gen.py", "step += 1", "step += 1; model.out.bias.data.zero_()"),
-        ("clamp_gen.py", "step >= settings.clamp_from", "step < 50"),
-        ("ngpt_train.py", "(0.9, 0.95)", "(0.9, 0.99)"),
-        ("ngpt_train.py", "settings.seed, step)", "settings.seed + 1, step)"),
-        ("ngpt_train.py", "(1 + math.cos(", "(1 + math.sin("),
-        ("ngpt_train.py", "model.normalize_weights()", "pass"),
-    ],
+    ("file", "old", "new"), [("train.py", "+ 0", "+ 1"), ("parts/base.py", "1", "2")]
 )
-def test_an_edited_trainer_is_refused_until_forced(script, old, new, engine, capsys):
-    main, flags = TRAINERS[script]
-    flags += f" --engine {engine}"
-    stop_at(105, main, flags)
-    edited = edited_main(script, (old, new))
-    assert_refused(edited, flags, capsys, "code has changed")
-    assert edited([*flags.split(), "--force"]) == 0
+def test_an_edit_is_refused_and_kept_apart(mine, file, old, new, is_finished, capsys):
+    assert mine(["--seed", 1]) == 0
+    assert mine([]) == 0 if is_finished else not stop_at(4, mine, "")
+    edit(file, old, new)
+    assert_refused(mine, "", capsys, "code has changed", file, "--same_code")
+    assert mine(["--force"]) == 0
+    runs = read_runs()
+    assert runs["final_loss"].tolist() == [2, 1] and runs["code"].nunique() == 2
+    assert Path("logs/code", runs["code"][0], file).read_text() == Path(file).read_text()
+    assert fig_sweep.main(["--y", "final_loss", "--x", "seed", "--out_dir", "out"]) == 0
+    assert pd.read_csv("out/fig_sweep.csv")["code"].nunique() == 2
 
 
-@pytest.mark.parametrize("script", TRAINERS)
-@pytest.mark.parametrize("edit", ["loss", "model", "optimiser"])
-def test_an_edited_part_is_refused(script, edit, monkeypatch, capsys):
-    main, flags = TRAINERS[script]
-    flags += " --engine plain" + (" --wd 1" if script == "clamp_gen.py" else " --arch gpt")
-    stop_at(35, main, flags)
-    cross_entropy = F.cross_entropy
-    if edit == "loss":
-        monkeypatch.setattr(F, "cross_entropy", lambda *a: cross_entropy(*a, label_smoothing=0.02))
-    elif edit == "model":
-        monkeypatch.setattr(F, "relu", F.leaky_relu)
-        monkeypatch.setattr(F, "gelu", F.silu)
-    else:
-        monkeypatch.setattr(torch.optim, "AdamW", torch.optim.Adam)
-    assert_refused(main, flags, capsys)
+def test_comments_docstrings_and_formatting_are_no_edit(mine, capsys):
+    stop_at(4, mine, "")
+    edit(
+        "train.py", "run.log(loss=value + 0)", '"""Why."""\n        run.log(\nloss=(value+0))  # x'
+    )
+    assert mine([]) == 0 and "going on from step 4" in capsys.readouterr().out
 
 
-def test_a_run_that_used_up_its_budget_is_checked_too(capsys):
-    assert clamp_gen.main(f"{CLAMP} --steps 50".split()) == 0
-    assert_refused(edited_main("clamp_gen.py", ("a + b", "a * b")), CLAMP, capsys)
+def test_the_hash_is_the_same_in_every_python():
+    source = b'def f(a, /, *b, c=None):\n  "Doc."\n  return f"{a:>{c}}!", lambda: [x for x in b]'
+    assert meaning_hash(source) == "edffcbbccd22b840"
+    others = ["c=0", "c=False", "c=0.0", "c=''", "c=[]", "c=()", "c"]
+    assert len({meaning_hash(source.replace(b"c=None", one.encode())) for one in others}) == 7
 
 
-def test_a_released_checkpoint_is_checked_once_it_has_gone_on(capsys):
-    stop_at(20, clamp_gen.main, CLAMP)
-    path = the_log().with_suffix(".ckpt")
-    content = torch.load(path)
-    del content["witnesses"], content["random"]
-    torch.save(content, path)
-    stop_at(20, clamp_gen.main, CLAMP)
-    assert_refused(edited_main("clamp_gen.py", ("a + b", "a * b")), CLAMP, capsys)
+def test_two_scripts_of_one_name_are_never_one(mine, capsys):
+    Path("b").mkdir()
+    Path("b/train.py").write_text(SCRIPT.replace("+ 0", "+ 5"))
+    assert mine([]) == mine(["--seed", 1], "b/train.py") == 0
+    assert_refused(lambda argv: mine(argv, "b/train.py"), "", capsys, "train.py")
+    assert read_runs()["code"].nunique() == 2
 
 
-@pytest.mark.parametrize("script", TRAINERS)
-def test_a_comment_other_threads_and_foreach_go_on(script, capsys):
-    main, flags = TRAINERS[script]
-    stop_at(105, main, f"{flags} --engine plain")
-    edited = edited_main(script, ("import sys", "import sys  # why"), ("fused=", "foreach=1 or "))
-    assert edited(f"{flags} --engine plain --threads 2".split()) == 0
-    assert "going on from step 105" in capsys.readouterr().out
+def test_same_code_joins_just_the_latest_two_versions_and_only_once(mine, capsys):
+    for seed in range(2):
+        assert mine(["--seed", seed]) == 0
+        edit("parts/base.py", "= ", "= 1 * ")
+    capsys.readouterr()
+    assert mine(["--seed", 2, "--same_code"]) == 0
+    assert "-one = 1 * 1\n+one = 1 * 1 * 1" in capsys.readouterr().out
+    assert mine(["--seed", 1, "--same_code"]) == mine(["--seed", 1]) == 0
+    first, second, third = read_runs()["code"]
+    assert first != second == third
+    assert_refused(mine, "--same_code", capsys, "would not reach")
 
 
-@pytest.mark.parametrize("flags", ["--eps 1e-16", "--eps 1e-8", "--temp 0.1"])
-def test_a_saturated_run_goes_on_with_other_rounding(flags, monkeypatch, capsys):
-    flags = f"--p 13 --clamp total --norm 200 --beta2 0.9 --engine plain --steps 400 {flags}"
-    assert clamp_gen.main(flags.split()) == 0
-    assert pd.read_csv(the_log())["grad_rms"].iloc[-1] < 1e-7
-    forward = MLP.forward
-    monkeypatch.setattr(MLP, "forward", lambda self, pairs: forward(self, pairs) * 3.3 / 3.3)
-    assert clamp_gen.main([*flags.split(), "--steps", "410"]) == 0
-    assert "going on from step 400" in capsys.readouterr().out
+def test_the_code_is_what_the_process_loaded(mine):
+    meddling = 'open("parts/base.py", "w").write("one = 77"); open("train.py", "w").close()'
+    edit("train.py", "# early", meddling)
+    edit("train.py", "@normlab.command", 'open("train.py", "w").close()\n@normlab.command')
+    source = Path("train.py").read_text()
+    assert mine([]) == 0
+    (run,) = read_runs().itertuples()
+    assert run.final_loss == 1 and Path("logs/code", run.code, "train.py").read_text() == source
 
 
-def test_a_model_with_dropout_goes_on_byte_for_byte(monkeypatch):
-    monkeypatch.setattr(ngpt_model.MLP, "forward", lambda m, h: m.write(F.dropout(m.read(h))))
-    flags = f"{NGPT} --engine plain"
-    stop_at(55, ngpt_train.main, flags)
-    assert ngpt_train.main(flags.split()) == 0
-    assert ngpt_train.main(f"{flags} --log_dir twin".split()) == 0
-    assert the_log().read_bytes() == the_log("twin").read_bytes()
+@pytest.mark.parametrize("file", ["train.py", "parts/base.py"])
+def test_an_edit_before_normlab_is_imported_is_not_taken_for_the_loaded_code(mine, file):
+    meddling = f'import parts.task; open("{file}", "a").write("\\none = 5")\nimport normlab'
+    edit("train.py", "import normlab", meddling)
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}
+    done = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, env=env)
+    assert done.returncode == 2 and f"{file} was edited while" in done.stderr
 
 
-def test_the_check_leaves_a_trainers_own_files_alone():
-    note = "print(step, file=open(settings.log_dir / 'steps.txt', 'a')); step += 1"
-    main = edited_main("clamp_gen.py", ("step += 1", note))
-    assert main(f"{CLAMP} --steps 60".split()) == main(CLAMP.split()) == 0
-    assert Path("logs/steps.txt").read_text().split() == [str(step) for step in range(120)]
+def test_the_worker_says_an_edit_once_and_takes_same_code(mine, capsys):
+    assert mine([]) == mine(["--seed", 1]) == 0
+    edit("train.py", "+ 0", "- 0")
+    Path("queue").write_text("train.py --seed {0,1}")
+    capsys.readouterr()
+    assert worker.main(["queue"]) == 1 and capsys.readouterr().err.count("code has changed") == 1
+    Path("queue").write_text("train.py --seed 2\ntrain.py --same_code")
+    assert worker.main(["queue", "--same_code"]) == 2
+    out, error = capsys.readouterr()
+    assert "+        run.log(loss=value - 0)" in out and "line 2: --same_code" in error
+    assert read_runs()["code"].nunique() == 1 and len(read_runs()) == 3
+
+
+def in_a_cell(source, has_source=True):
+    names, file = {"normlab": normlab}, f"<cell {hash(source)}>"
+    source += "\ntrain = lambda settings, run: run.log(loss=helper())"
+    source += "\nstart = lambda **flags: normlab.execute(normlab.RunSettings(**flags), train)"
+    if has_source:  # as IPython keeps it
+        linecache.cache[file] = len(source), None, source.splitlines(True), file
+    exec(compile(source, file, "exec"), names)
+    return names["start"]
+
+
+def test_a_notebooks_code_is_its_functions():
+    assert in_a_cell("def helper(): return 1")() == 0
+    assert in_a_cell("other = 2\ndef helper():\n  return 1  # the same")() == 0
+    with pytest.raises(UserError, match="code has changed"):
+        in_a_cell("def helper(): return 2")()
+
+
+def test_with_no_source_skipping_needs_same_code():
+    start = in_a_cell("def helper(): return 3", has_source=False)
+    assert start() == 0
+    with pytest.raises(UserError, match="--same_code"):
+        start()
+    assert start(same_code=True) == 0
+
+
+def test_a_users_run_of_version_0_1_is_kept_apart_until_same_code():
+    shutil.copytree(ROOT / "tests/format_1/0.1/stopped", "logs")
+    flags = f"{TINY} --power 3 --steps 60".split()
+    assert own_task.main(flags) == own_task.main([*flags, "--seed", 1]) == 0
+    codes = read_runs().groupby("script")["code"].agg(list)
+    assert codes["clamp_gen.py"] == codes["ngpt_train.py"] == ["unedited"]
+    assert codes["own_task.py"][0] == "unknown" != codes["own_task.py"][1]
+    assert own_task.main([*flags, "--same_code"]) == 0
+    assert read_runs().query("power == 3")["code"].nunique() == 1
+
+
+def test_an_edited_trainer_is_kept_apart_from_ours(capsys):
+    assert clamp_gen.main(CLAMP.split()) == 0
+    edited = edited_main("clamp_gen.py", ("manual_seed(settings.seed)", "manual_seed(7)"))
+    assert_refused(edited, CLAMP, capsys, "clamp_gen.py")
+    assert edited(f"{CLAMP} --seed 1".split()) == width_summarize.main([]) == 0
+    assert len(pd.read_csv("results/width_knees.csv")) == 2
 
 
 def test_an_edited_default_is_not_already_finished(capsys):
     assert clamp_gen.main(CLAMP.split()) == 0
-    config = json.loads(the_log().with_suffix(".json").read_text())["config"]
-    edit_record(the_log(), config=config | {"beta2": 0.99})  # as if that had been the default
+    (record,) = Path("logs").glob("*.json")
+    config = json.loads(record.read_text())["config"]
+    edit_record(record, config=config | {"beta2": 0.99})  # as if that had been the default
     assert_refused(clamp_gen.main, CLAMP, capsys, "beta2")
     del config["beta2"]
-    edit_record(the_log(), config=config | {"threads": 4, "engine": "plain", "device": "cuda"})
+    edit_record(record, config=config | {"threads": 4, "engine": "plain", "device": "cuda"})
     assert clamp_gen.main(CLAMP.split()) == 0
     assert "already finished" in capsys.readouterr().out
 
 
-def test_another_scripts_run_is_refused(capsys):
-    assert clamp_gen.main(CLAMP.split()) == 0
-    copy = edited_main("clamp_gen.py", name="mine.py")
-    assert_refused(copy, CLAMP, capsys, "clamp_gen.py", "mine.py")
-    edit_record(the_log(), script=None)
-    assert copy(CLAMP.split()) == 0
+def test_an_unfinished_run_keeps_its_engine_unless_another_is_named(capsys):
+    stop_at(15, clamp_gen.main, f"{CLAMP} --engine plain")
+    stop_at(25, clamp_gen.main, CLAMP)
+    assert read_runs()["engine"].item() == "plain" and "from step 15" in capsys.readouterr().out
+    assert clamp_gen.main(f"{CLAMP} --engine fast".split()) == 0
+    assert read_runs()["engine"].item() == "fast" and "starting again" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_one_more_logged_value_widens_the_log(killed, monkeypatch, capsys):
-    stop_at(35, ngpt_train.main, NGPT)
-    wider = edited_main("ngpt_train.py", ONE_MORE_VALUE)
-    if killed:  # after the log was widened, and before a checkpoint knows of it
-        with pytest.raises(ZeroDivisionError):
-            train_until(55, lambda: 1 / 0, wider, NGPT)
-    assert wider(NGPT.split()) == 0 and "starting again" not in capsys.readouterr().out
-    assert ngpt_train.main(f"{NGPT} --log_dir twin".split()) == 0
-    log = pd.read_csv(the_log())
-    assert log.pop("mine").fillna(0).tolist() == [0, 0, 0, *range(40, 121, 10)]
-    pd.testing.assert_frame_equal(log, pd.read_csv(the_log("twin")))
-
-
-def test_scalars_and_bools_are_numbers():
-    values = "{'a': torch.tensor(0.5), 'b': np.float32(2), 'c': True, 'd': np.bool_(0)}"
-    main = edited_main(
-        "ngpt_train.py",
-        ("run.log(row)", f"run.log(row | {values})"),
-        ("**geometry}", f"**{values}}}"),
+def test_a_study_refuses_the_runs_of_other_code_but_reports_on_them(capsys):
+    flags = f"{TINY} --steps 20 --predict_only".split()
+    assert knee_find.main([*flags, "--dry_run"]) == 0
+    edited = edited_main("clamp_gen.py", ("import sys", "import sys, os"))
+    for line in capsys.readouterr().out.splitlines():
+        assert edited(line.split()) == 0
+    assert knee_find.main([*flags, "--dry_run"]) == 2
+    assert "code has changed" in capsys.readouterr().err
+    assert knee_find.main([*flags, "--report_only"]) == 0
+    assert knee_find.main([*flags, "--report_only", "--same_code"]) == 0
+    assert (
+        knee_find.main([*flags, "--dry_run"]) == 0 and "none" not in capsys.readouterr().out[-99:]
     )
-    assert main(NGPT.split()) == 0
-    assert the_log().read_text().endswith(",0.5,2,1,0\n")
-    outcome = json.loads(the_log().with_suffix(".json").read_text())["outcome"]
-    assert [outcome[name] for name in "abcd"] == [0.5, 2, True, False]
 
 
-@pytest.mark.parametrize("row", [{"a": "text"}, {"a": np.ones(2)}, {"a,b": 1}, {"a": 1, "A": 2}])
-def test_what_a_log_cannot_hold_is_refused(row):
-    with pytest.raises(UserError, match="`[aA]"):
-        LogWriter(Path("log.csv")).append(row)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_rows_are_written_by_name(seed):
-    rng, writer = random.Random(seed), LogWriter(Path("log.csv"))
-    rows = [
-        {"step": step} | {name: rng.randrange(99) for name in rng.sample("abcdef", k=3)}
-        for step in range(8)
+def test_an_edited_model_is_the_one_that_trains_until_same_code():
+    shutil.copytree(ROOT / "normlab", "normlab")
+    shutil.copy(ROOT / "clamp_gen.py", ".")
+    flags = [
+        "--p",
+        "13",
+        "--d_hid",
+        "16",
+        "--d_emb",
+        "8",
+        "--clamp",
+        "total",
+        "--norm",
+        "40",
+        "--lr",
+        "0.01",
+        "--steps",
+        "300",
     ]
-    for row in rows[:4]:
-        writer.append(row)
-    mark, lines = writer.mark(5), list(writer.lines)
-    for row in rows[4:]:
-        writer.append(row)
-    pd.testing.assert_frame_equal(pd.read_csv("log.csv"), pd.DataFrame(rows))
-    assert writer.go_back_to(mark) and writer.lines == lines
+    assert clamp_gen.main(flags) == 0
+    edit("normlab/clamp/model.py", "F.relu", "F.relu6")
+    script = f"""
+import clamp_gen
+from normlab.sweeps import worker
+assert worker.main(["queue", "--status"]) == 2
+for more in ("--seed 1", "--log_dir edited", "--seed 2 --same_code"):
+    assert clamp_gen.main({flags} + more.split()) == 0
+"""
+    Path("queue").write_text(" ".join(flags))
+    subprocess.run([sys.executable, "-c", script], check=True)
+    ours, edited = read_runs(), read_runs("edited").iloc[0]
+    assert ours["engine"].tolist() == ["fast", "plain", "fast"] and edited["engine"] == "plain"
+    assert abs(edited["final_test_loss"] - ours["final_test_loss"][0]) > 3

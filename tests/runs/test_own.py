@@ -2,6 +2,8 @@
 
 import ast
 import importlib
+import inspect
+import json
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -86,7 +88,8 @@ def test_an_extra_loss_is_trained_on_and_logged_apart():
     def extra_loss(model, pairs, labels, logits):
         return 1000 * model.out.bias.sum()
 
-    assert clamp_gen.train(settings, extra_loss=extra_loss) == 0 and settings.engine == "plain"
+    assert clamp_gen.train(settings, extra_loss=extra_loss) == 0
+    assert read_runs()["engine"].item() == "plain"
     torch.manual_seed(0)
     start, log = MLP(CLAMP).out.bias.sum().item(), log_of(settings)
     assert log["extra_loss"].tolist() == pytest.approx([1000 * start, 1000 * start - 7], abs=1e-3)
@@ -167,7 +170,9 @@ def test_a_subclass_that_is_no_dataclass_is_refused():
         clamp_gen.train(Forgotten())
 
 
-@pytest.mark.parametrize(("name", "most_lines"), [("anchor.py", 100), ("own_task.py", 40)])
+@pytest.mark.parametrize(
+    ("name", "most_lines"), [("anchor.py", 100), ("own_task.py", 40), ("own_loop.py", 70)]
+)
 def test_an_example_is_short_has_help_and_uses_public_names(name, most_lines, capsys):
     source = (ROOT / "examples" / name).read_text()
     imported = [n.module for n in ast.walk(ast.parse(source)) if isinstance(n, ast.ImportFrom)]
@@ -246,8 +251,8 @@ def test_scripts_that_share_a_helper_or_a_name_do_not_share_runs(script, capsys)
     flags = f"{TINY} --steps 9".split()
     assert script("plus.py")["main"](flags) == script("times.py")["main"](flags) == 0
     assert read_runs()["script"].tolist() == ["plus.py", "times.py"]
-    assert script("other/plus.py", "# another task")["main"](flags) == 2
-    assert "written by plus.py" in capsys.readouterr().err
+    assert script("other/plus.py", "another_task = True")["main"](flags) == 2
+    assert "the code has changed since plus.py" in capsys.readouterr().err
 
 
 def test_a_scripts_own_defaults_reach_older_runs_and_suggestions(script, capsys):
@@ -255,8 +260,123 @@ def test_a_scripts_own_defaults_reach_older_runs_and_suggestions(script, capsys)
     assert script("mine.py")["main"](flags.split()) == 0
     later = script("mine.py", "smooth: float = 0.5")
     assert later["main"](f"{flags} --seed 1".split()) == 0
+    assert read_runs()["smooth"].isna().tolist() == [True, False]
+    assert later["main"](f"{flags} --same_code".split()) == 0
     assert read_runs()["smooth"].tolist() == [0.5, 0.5]
     capsys.readouterr()
     assert width_summarize.main(["--suggest"]) == 0
     again = parse_flags(later["Settings"], shlex.split(capsys.readouterr().out.splitlines()[2])[1:])
     assert (again.lr, again.clip, again.kind.name, again.p) == (0.001, None, "l2", 7)
+
+
+def clamp_main(**parts):
+    @command
+    def main(argv):
+        return clamp_gen.train(parse_flags(ClampSettings, argv), **parts)
+
+    return main
+
+
+def the_log(folder="logs"):
+    (path,) = Path(folder).glob("*.csv")
+    return path
+
+
+def test_a_part_that_asks_for_the_step_keeps_its_schedule_over_a_resume():
+    main = clamp_main(
+        extra_loss=lambda step, model, pairs, labels, logits: step + 0 * logits.sum(),
+        measure=lambda model, *, step: {"seen": step},
+    )
+    stop_at(15, main, f"{TINY} --steps 30")
+    assert main(f"{TINY} --steps 30".split()) == 0
+    log = pd.read_csv(the_log())
+    assert log["extra_loss"].tolist() == log["seen"].tolist() == [0, 10, 20, 30]
+
+
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_frozen_layers_and_hooks_on_gradients_hold(engine):
+    def optimizer(model):
+        model.emb.requires_grad_(False)
+        model.out.weight.register_hook(torch.zeros_like)
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+    settings = replace(CLAMP, engine=engine)
+    assert clamp_gen.train(settings, optimizer=optimizer) == 0
+    torch.manual_seed(0)
+    start, (end, _) = MLP(CLAMP), load_weights(the_log().with_suffix(".weights.pt"))
+    assert end.emb.weight.equal(start.emb.weight) and end.out.weight.equal(start.out.weight)
+    assert not end.hidden.weight.equal(start.hidden.weight)
+
+
+def test_a_parameter_outside_the_model_settles_and_is_resumed():
+    @command
+    def main(argv):
+        w = nn.Parameter(torch.zeros(()))
+        return clamp_gen.train(
+            parse_flags(ClampSettings, argv),
+            optimizer=lambda model: torch.optim.SGD([*model.parameters(), w], 0.05),
+            extra_loss=lambda *_: (w - 1) ** 2,
+            measure=lambda _: {"w": w},
+        )
+
+    stop_at(15, main, f"{TINY} --steps 60")
+    assert main(f"{TINY} --steps 60".split()) == 0
+    by_hand = [1 - 0.9**step for step in range(0, 61, 10)]
+    assert pd.read_csv(the_log())["w"].tolist() == pytest.approx(by_hand, abs=1e-6)
+
+
+@pytest.mark.parametrize("flag", ["lr", "wd", "beta1", "beta2"])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_an_optimiser_may_not_ignore_what_was_asked_for(flag, kind):
+    with pytest.raises(UserError, match=f"ignores --{flag}"):
+        clamp_gen.train(replace(CLAMP, **{flag: 0.1}), optimizer=lambda m: kind(m.parameters()))
+
+
+def test_the_optimisers_real_settings_are_recorded():
+    settings = replace(CLAMP, lr=0.1, beta1=0.5)
+
+    def optimizer(model):
+        return torch.optim.SGD(model.parameters(), settings.lr / 2, momentum=settings.beta1)
+
+    assert clamp_gen.train(settings, optimizer=optimizer) == 0
+    real = json.loads(the_log().with_suffix(".json").read_text())["optimizers"]["optimizer"]
+    assert (real["class"], real["groups"][0]["lr"]) == ("SGD", 0.05)
+
+
+def test_measuring_does_not_change_the_run():
+    quiet, noisy = replace(CLAMP), replace(CLAMP, log_dir="b")
+    assert clamp_gen.train(quiet, model=with_dropout) == 0
+    assert clamp_gen.train(noisy, model=with_dropout, measure=lambda _: {"x": torch.rand(())}) == 0
+    assert log_of(noisy).drop(columns="x").equals(log_of(quiet))
+
+
+def test_a_longer_budget_with_dropout_and_batch_norm_gives_the_unbroken_run():
+    main = clamp_main(model=with_dropout)
+    for flags in ("--steps 25", "--steps 60", "--steps 60 --log_dir twin"):
+        assert main(f"{TINY} {flags}".split()) == 0
+    assert the_log().read_bytes() == the_log("twin").read_bytes()
+
+
+def test_a_model_of_another_vocabulary_is_refused():
+    assert ngpt_train.train(ngpt()) == 0
+    (weights,) = Path("logs").glob("*.weights.pt")
+    Path("other.txt").write_text(SQUARES.read_text().replace("0", "z"))
+    other = replace(ngpt(), text=Path("other.txt"))
+    assert len(other.characters) == len(ngpt().characters)
+    for model in (lambda: load_weights(weights)[0], lambda: NGPT(99, **SMALL)):
+        with pytest.raises(UserError, match="vocabulary"):
+            ngpt_train.train(other, model=model)
+    assert ngpt_train.train(ngpt(seed=1), model=lambda: load_weights(weights)[0]) == 0
+
+
+def test_a_missing_decorator_is_found_however_python_keeps_annotations(monkeypatch):
+    """Python 3.14 no longer has them in a class's `__dict__`."""
+
+    class Lazy(ClampSettings):
+        strength = 1
+
+    real = inspect.get_annotations
+    lazily = lambda kind, **how: {"strength": float} if kind is Lazy else real(kind, **how)  # noqa: E731
+    monkeypatch.setattr(inspect, "get_annotations", lazily)
+    with pytest.raises(UserError, match="@dataclass"):
+        clamp_gen.train(Lazy(p=7, steps=1))

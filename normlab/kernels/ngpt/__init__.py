@@ -47,8 +47,8 @@ def _mean_grad(weight: Tensor, sums: Sequence[Matrix], tokens: int) -> Tensor:
     return grad.div_(tokens)
 
 
-class FastEngine:
-    """A stand-in for `PlainEngine` on the same model."""
+class FastEngine(PlainEngine):
+    """The same, on the same model's parameters."""
 
     def __init__(self, model: NGPT, threads: int) -> None:
         self.model, self._thread_count = model, threads
@@ -65,12 +65,10 @@ class FastEngine:
         return self._mean_loss(windows, fold.weights(self.model), backward=False)
 
     def backward(self, windows: Tensor) -> Tensor:
-        """Set every parameter's `.grad`, and return the loss."""
         weights, tokens = fold.weights(self.model), windows[:, 1:].numel()
         loss = self._mean_loss(windows, weights, backward=True)
         sums = zip(*(thread.matrices for thread in self._threads_for(windows)), strict=True)
         learned = [pair for pair in zip(weights, sums, strict=True) if pair[0].requires_grad]
-        self.model.zero_grad()
         torch.autograd.backward(
             [w for w, _ in learned], [_mean_grad(*pair, tokens) for pair in learned]
         )

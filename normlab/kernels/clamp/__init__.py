@@ -6,7 +6,7 @@ softmax over blocks of rows that stay in cache.
 """
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -141,14 +141,15 @@ def _backward(pairs: Indices, labels: Indices, buf: _Buffers, options: _Options)
                 store(d_table, b, j, load(d_table, b, j) + d)
 
 
-class FastEngine:
-    """A stand-in for `PlainEngine` that works on the same model's parameters."""
+class FastEngine(PlainEngine):
+    """The same, on the same model's parameters."""
 
-    def __init__(self, model: MLP, train: Split, exact_grad: bool = False) -> None:
-        self.model = model
+    model: MLP
+
+    def __init__(self, model: MLP, exact_grad: bool) -> None:
+        super().__init__(model, "ce", exact_grad)
         self._options = _Options(float(model.temp), model.activation == "gelu", exact_grad)
-        by_a = train.pairs[:, 0].argsort(stable=True)  # so that a row of A stays in cache
-        self._pairs, self._labels = train.pairs[by_a].numpy(), train.labels[by_a].numpy()
+        self._batch: Split | None = None
         self._weights = {name: w.detach().numpy() for name, w in model.named_parameters()}
         p, d_hid = model.out.weight.shape
         # The first layer's weight as (a or b, d_hid, d_emb).
@@ -167,7 +168,8 @@ class FastEngine:
             logits=padded(_BLOCK, p),
         )
         self._buf.b_out[:] = -np.inf  # the classes that padding adds get probability 0
-        compile_kernels(lambda: (self.logits(train.pairs[:1]), self.backward()))
+        one = Split(torch.zeros(1, 2, dtype=torch.long), torch.zeros(1, dtype=torch.long))
+        compile_kernels(lambda: (self.logits(one.pairs), self.backward(one)))
 
     def _read_weights(self) -> None:
         weights, buf = self._weights, self._buf
@@ -187,8 +189,11 @@ class FastEngine:
         return out
 
     @np.errstate(all="ignore")
-    def backward(self) -> None:
-        """Set every parameter's `.grad`."""
+    def backward(self, batch: Split) -> None:
+        if batch is not self._batch:
+            by_a = batch.pairs[:, 0].argsort(stable=True)  # so that a row of A stays in cache
+            self._pairs, self._labels = batch.pairs[by_a].numpy(), batch.labels[by_a].numpy()
+            self._batch = batch
         buf, emb = self._buf, self._weights["emb.weight"]
         p, d_hid = self.model.out.weight.shape
         self._read_weights()
@@ -202,16 +207,18 @@ class FastEngine:
             "out.weight": buf.d_w_out[:, :d_hid].copy(),
             "out.bias": buf.d_b_out[0, :p].copy(),
         }
-        for name, weight in self.model.named_parameters():
-            weight.grad = torch.from_numpy(grads[name])
+        # Through autograd, which knows of frozen layers and of hooks on gradients.
+        learned = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
+        torch.autograd.backward([*learned.values()], [torch.from_numpy(grads[n]) for n in learned])
 
 
 @fitting()
-def checked_engine(model: MLP, train: Split, exact_grad: bool = False) -> FastEngine:
+def checked_engine(plain: PlainEngine, train: Split, threads: int) -> FastEngine:
     """The fast engine, once it has matched the plain one both fresh and saturated."""
-    engine, plain = FastEngine(model, train, exact_grad), PlainEngine(model, train, exact_grad)
-    check_gradients(model, engine.backward, plain.backward)
-    logits = plain.logits(train.pairs)
+    model: Any = plain.model
+    engine = FastEngine(model, plain.exact_grad)
+    check_gradients(model, engine.backward, plain.backward, train)
+    logits = plain.logits(train.pairs).detach()
     if not (engine.logits(train.pairs) - logits).norm() <= 1e-4 * logits.norm():
         raise ValueError("its logits are not the model's")
 
@@ -224,6 +231,9 @@ def checked_engine(model: MLP, train: Split, exact_grad: bool = False) -> FastEn
         probe, clear = copy.deepcopy(model), Split(train.pairs[rows], top.indices[rows, 0])
         for weight in probe.out.parameters():
             weight.data *= stretch
-        steps = [kind(probe, clear, exact_grad).backward for kind in (FastEngine, PlainEngine)]
-        check_gradients(probe, steps[0], steps[1])
+        fast_probe, plain_probe = (
+            FastEngine(probe, plain.exact_grad),
+            PlainEngine(probe, "ce", plain.exact_grad),
+        )
+        check_gradients(probe, fast_probe.backward, plain_probe.backward, clear)
     return engine

@@ -1,0 +1,145 @@
+"""Before the loop: is this run due, is it ours to train, and which engine and threads has it?"""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from filelock import Timeout
+from threadpoolctl import threadpool_limits
+
+from normlab.runs import checkpoint, code, files, standing, versions
+from normlab.runs.code import Code
+from normlab.runs.files import Record
+from normlab.runs.recorder import Recorder
+from normlab.runs.run import Run, Stopped
+from normlab.runs.settings import DESCRIBE, Settings, described, users_script
+from normlab.support import sources
+from normlab.support.cli import UserError, is_out_of_memory, require
+from normlab.support.disk import make_folder
+from normlab.support.terminal import on_stop_signal
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def execute(settings: AnySettings, train: Callable[[AnySettings, Run], object]) -> int:
+    """Call `train(settings, run)`, unless the run is done or another process has it.
+
+    Returns an exit status.
+    """
+    return execute_with(settings, train, functions=[train], uncovered=None)
+
+
+def execute_with(
+    settings: AnySettings,
+    train: Callable[[AnySettings, Run], object],
+    functions: Iterable[Any],
+    uncovered: str | None,
+) -> int:
+    """`functions` are the run's code. `uncovered` names a part that the fast engine lacks."""
+    require(isinstance(settings, Settings), "settings must be a subclass of normlab.RunSettings")
+    script = users_script()
+    settings.belong_to(script.name)
+    today, by_path = code.loaded(script, settings.experiment, functions)
+    if answer := os.environ.get(DESCRIBE):
+        Path(answer).write_bytes(pickle.dumps((described(settings), today)))
+        sys.exit(0)
+    _check_device(settings.device)
+    if settings.same_code:
+        versions.join_latest(settings.log_dir, today)
+
+    with ExitStack() as stack:
+        found, record = _look_at(settings, today)
+        if found in ("new", "unfinished"):
+            engine = _engine(settings, today, record, uncovered)
+            settings.fetch()
+            make_folder(settings.log_dir, "--log_dir")
+            try:  # a worker that only looks at the lock holds it for a moment
+                stack.enter_context(files.run_lock(settings).acquire(timeout=1))
+            except Timeout:
+                print(f"{settings.tag}: another process is training it")
+                return files.BUSY
+            found, record = _look_at(settings, today)
+        if found in ("finished", "diverged"):
+            advice = "use --force or another --log_dir to run it again"
+            print(f"{settings.tag}: already {found}; {advice}")
+            return 0
+
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(threadpool_limits(settings.threads, user_api="blas"))
+        stack.enter_context(sources.pinned(by_path))
+        torch.set_num_threads(settings.threads)
+        torch.set_float32_matmul_precision("highest")  # no TF32
+        checkpoint.seed_everything(settings.seed)
+        run = Run(settings, Recorder(settings, script, today, engine, record), record)
+        return _train_or_stop(settings, run, train)
+
+
+def _look_at(settings: Settings, today: Code) -> tuple[files.State, Record]:
+    found, record = ("new", {}) if settings.force else standing.inspect(settings, today)
+    require(
+        found == "new" or today.has_source or settings.same_code,
+        f"{settings.tag} exists, and Python has not kept the source that would show whether this "
+        "code made it; say so with --same_code, or use --force or another --log_dir",
+    )
+    return found, record
+
+
+def _engine(settings: Any, today: Code, earlier: Record, uncovered: str | None) -> str | None:
+    if not settings.definition_files:  # a user's loop, which calls whatever it likes
+        return None
+    if settings.engine == "fast":
+        require(not uncovered, f"--engine fast does not cover {uncovered}; leave the flag out")
+    if settings.engine == "plain" or uncovered or settings.device != "cpu":
+        return "plain"
+    if earlier.get("device") == "cpu" and not settings.engine:
+        return earlier["engine"]
+    if edited := _edited_definition(settings, today):
+        if not settings.engine:
+            print(f"{edited} is edited, so this takes the plain engine (see --same_code)")
+            return "plain"
+        print(f"{edited} is edited, and --engine fast may still train the unedited model")
+    return "fast"
+
+
+def _edited_definition(settings: Settings, today: Code) -> str | None:
+    """A file that the kernels copy, unless --same_code has said that its edit changes nothing."""
+    folder, definition = settings.log_dir, set(settings.definition_files)
+    for other in versions.same_as(today.script, today.version, versions.joins(folder)):
+        own = today.own_files if other == today.version else versions.files_of(folder, other)
+        if other == code.UNEDITED or not definition & own.keys():
+            return None
+    return min(definition & today.own_files.keys())
+
+
+def _train_or_stop(settings: Any, run: Run, train: Callable[[Any, Run], object]) -> int:
+    try:
+        with on_stop_signal(run.stop):
+            last_words = train(settings, run)
+            run.finish()
+    except Stopped:
+        return 128 + run.stop_signal
+    except (MemoryError, RuntimeError, OSError) as error:
+        if is_out_of_memory(error):
+            raise UserError(f"out of memory; lower {settings.size_flags}") from None
+        raise
+    if run.has_diverged:
+        last_words = f"diverged by step {run.step} (the loss is not finite); try a lower --lr"
+    elif not isinstance(last_words, str):
+        last_words = f"finished at step {run.step}"
+        last_words += f", with T = {run.outcome['T']}" if "T" in run.outcome else ""
+    print(f"{settings.tag}: {last_words}")
+    return int(run.has_diverged)
+
+
+def _check_device(name: str) -> None:
+    if name != "cpu":
+        kind, _, index = name.partition(":")
+        backend = getattr(torch, kind, None)
+        count = backend.device_count() if backend and backend.is_available() else 0
+        message = f"--device {name}: PyTorch finds no such device here; use --device cpu"
+        require(int(index or 0) < count, message)

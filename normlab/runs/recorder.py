@@ -1,0 +1,120 @@
+"""Write a run's record: its settings, its code, where it ran and how it ended."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from llvmlite import binding
+
+from normlab.runs import files, versions
+from normlab.runs.code import ROOT, SHIPPED, Code
+from normlab.runs.files import Record
+from normlab.runs.settings import Settings, stored_defaults
+from normlab.support.cli import require
+from normlab.support.disk import write_atomically
+from normlab.support.syntax import meaning_hash
+
+
+class Recorder:
+    def __init__(
+        self, settings: Settings, script: Path, code: Code, engine: str | None, earlier: Record
+    ) -> None:
+        self.engine = engine
+        self.budget = max(settings.steps, earlier.get("config", {}).get("steps", 0))
+        self._settings, self._code, self._began = settings, code, time.monotonic()
+        self._was_unknown = earlier.get("code") == files.UNKNOWN
+
+        config = settings.config()
+        config |= {
+            name: v for name, v in dict(steps=self.budget, engine=engine).items() if name in config
+        }
+        libraries = {name: version(name) for name in ("torch", "numpy", "numba")}
+        self._about: Record = {
+            "format": files.FORMAT,
+            "experiment": settings.experiment,
+            "recipe": settings.recipe,
+            "script": script.name,
+            "code": code.version,
+            "config": config,
+            "engine": engine,
+            "device": settings.device,
+            "versions": {"python": platform.python_version(), **libraries},
+            "commit": _commit(),
+        }
+        if script.name != type(settings).script:  # so that a queue line can name it again
+            self._about["script_path"] = os.path.relpath(script)
+            self._about["defaults"] = stored_defaults(settings)
+
+        # While all this is the same, so is the rounding of every sum.
+        processor = binding.get_host_cpu_name(), torch.backends.cpu.get_cpu_capability()
+        ours = code.version, meaning_hash(SHIPPED.read_bytes())
+        self.arithmetic = repr([*processor, settings.threads, libraries, *ours])
+
+    def begin(self, parts: Mapping[str, Any], seconds_so_far: float) -> None:
+        self._began -= seconds_so_far
+        if seconds_so_far and self._was_unknown:  # today's code did not make its earlier steps
+            self._about["code"] = files.UNKNOWN
+        else:
+            versions.keep(self._settings.log_dir, self._code)
+        self._about["optimizers"] = {
+            name: _real_settings(part)
+            for name, part in parts.items()
+            if isinstance(part, torch.optim.Optimizer)
+        }
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def write(self, status: str, step: int, outcome: dict[str, Any], lines: list[str]) -> None:
+        """`lines` are the log's, with its header."""
+        has_ended = status != "running"
+        record = self._about | {
+            "status": status,
+            "last_step": step,
+            "outcome": outcome if has_ended else {},
+            "rows": len(lines[1:]),
+            "last_row": lines[-1] if has_ended and lines else None,
+            "wall_seconds": round(self.seconds, 1),
+        }
+        text = json.dumps(record, indent=2, default=_as_json) + "\n"
+        write_atomically(files.run_file(self._settings, ".json"), text.encode())
+
+
+def _real_settings(optimizer: torch.optim.Optimizer) -> Record:
+    """As the loop begins, and so before any schedule."""
+    plain = int | float | str | tuple | None
+    groups = [
+        {name: value for name, value in group.items() if isinstance(value, plain)}
+        for group in optimizer.param_groups
+    ]
+    return {
+        "class": type(optimizer).__name__,
+        "groups": json.loads(json.dumps(groups, default=str)),
+    }
+
+
+def _as_json(value: Any) -> Any:
+    require(hasattr(value, "tolist"), f"a run's record cannot hold a {type(value).__name__}")
+    return value.tolist()  # of torch or NumPy
+
+
+def _commit() -> str | None:
+    """Of the checkout that this code runs from, with `-dirty` if its Python files differ."""
+    git = ["git", "--no-optional-locks", "-C", str(ROOT)]
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        return None
+    status = ["status", "--porcelain", "--", "*.py", ":!logs"]
+    head, edits = (
+        subprocess.run([*git, *question], capture_output=True, text=True)
+        for question in (["rev-parse", "HEAD"], status)
+    )
+    return None if head.returncode else head.stdout.strip() + ("-dirty" if edits.stdout else "")

@@ -1,0 +1,267 @@
+"""A user's own loop under `execute`: it ends as the same loop in plain PyTorch would."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+from collections import deque
+from dataclasses import dataclass, make_dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from conftest import ROOT, TINY, stop_at
+from torch import nn
+
+import clamp_gen
+import fig_sweep
+import normlab
+from examples import own_loop
+from normlab.support.cli import UserError
+from normlab.sweeps.scheduler import job_environment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(normlab.RunSettings):
+    steps: int = 20
+    lr: float = 0.1
+
+
+def main_of(train):
+    @normlab.command
+    def main(argv):
+        return normlab.execute(normlab.parse_flags(Settings, argv), train)
+
+    return main
+
+
+def the(suffix, folder="logs"):
+    (path,) = Path(folder).glob(f"*{suffix}")
+    return path
+
+
+def assert_resumes_exactly(train, stops=(0, 7, 18)):
+    main = main_of(train)
+    for step in stops:
+        stop_at(step, main, "")
+    assert main([]) == main(["--log_dir", "twin"]) == 0
+    assert the(".csv").read_bytes() == the(".csv", "twin").read_bytes()
+    outcomes = [json.loads(the(".json", one).read_text())["outcome"] for one in ("logs", "twin")]
+    assert outcomes[0] == outcomes[1]
+
+
+def fit(settings, run):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model.parameters(), settings.lr)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, settings.lr, settings.steps)
+    own = dict(t=torch.Generator().manual_seed(1), n=np.random.default_rng(1), r=random.Random(1))
+    mean, recent = torch.zeros(()), deque(maxlen=3)
+    run.log(before=1)
+    for step in run.steps(model=model, opt=optimizer, lr=schedule, mean=mean, recent=recent, **own):
+        noise = random.random() + np.random.rand() + own["n"].random() + own["r"].random()
+        loss = (model(torch.randn(5, 3, generator=own["t"])) - noise).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        recent.append(np.float32(loss.item()))
+        run.outcome["sum"] = run.outcome.get("sum", 0) + step
+        if step % 6 == 0:
+            run.log(loss=loss, mean=mean.lerp_(loss.detach(), 0.1), recent=sum(recent))
+    run.outcome["last_loss"] = loss.item()  # which a resumed loop must have set too
+
+
+def test_every_kind_of_part_resumes_exactly():
+    assert_resumes_exactly(fit)
+    assert torch.load(the(".ckpt"), weights_only=True)["step"] == 20
+    run = normlab.read_runs().iloc[0]
+    assert (run["status"], run["sum"], run["last_step"]) == ("finished", 190, 18)
+    assert (run["tag"], run["script"], run["final_before"]) == (
+        "seed0_test_loop",
+        "test_loop.py",
+        1,
+    )
+
+
+def test_the_loop_is_the_textbooks():
+    class Bare:
+        outcome, rows = {}, []
+
+        def steps(self, **_):
+            return range(20)
+
+        def log(self, **row):
+            self.rows.append(row)
+
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(3)
+    fit(Settings(), Bare())
+    assert normlab.execute(Settings(seed=3), fit) == 0
+    expected = [row["loss"].item() for row in Bare.rows[1:]]
+    assert normlab.read_logs()["loss"].tolist() == pytest.approx(expected, rel=1e-8)
+
+
+def test_another_steps_is_another_run(capsys):
+    main = main_of(fit)
+    assert main([]) == main(["--steps", 30]) == main([]) == 0
+    assert normlab.read_runs()["sum"].tolist() == [435, 190]
+    assert "already finished" in capsys.readouterr().out
+
+
+def groks(settings, run):
+    run.outcome["T"] = None
+    for step in run.steps():
+        run.log(loss=1 / (settings.lr - 0.3) if settings.lr != 0.3 else float("inf"))
+        if step * settings.lr >= 2:
+            run.outcome["T"] = step
+            break
+
+
+def test_a_break_a_censored_run_and_a_diverged_one_reach_the_figure():
+    statuses = [main_of(groks)(["--lr", lr]) for lr in (0.01, 0.3, 0.5)]
+    runs = normlab.read_runs().set_index("lr")
+    assert statuses == [0, 1, 0] and runs["status"].tolist() == ["finished", "diverged", "finished"]
+    assert runs["censored"].tolist() == [True, False, False] and runs["T"][0.5] == 4
+    assert runs["last_step"].tolist() == [19, 0, 4]
+    assert fig_sweep.main(["--y", "T", "--out_dir", "out"]) == 0
+    assert len(pd.read_csv("out/fig_sweep.csv")) == 3
+
+
+@pytest.mark.parametrize("has_loop", [False, True])
+def test_a_run_that_logs_nothing_is_finished(has_loop, capsys):
+    main = main_of(lambda settings, run: run.outcome.update(n=has_loop and len([*run.steps()])))
+    assert main([]) == main([]) == 0 and "already finished" in capsys.readouterr().out
+    assert normlab.read_runs()[["status", "n"]].values.tolist() == [["finished", 20 * has_loop]]
+
+
+def test_values_that_are_logged_apart_share_a_row_and_each_has_its_last():
+    def train(settings, run):
+        for step in run.steps():
+            run.log(loss=step)
+            if step % 8 == 0:
+                run.log(test_acc=step / 100)
+
+    assert main_of(train)([]) == 0 and len(normlab.read_logs()) == 20
+    assert normlab.read_runs()[["final_loss", "final_test_acc"]].values.tolist() == [[19, 0.16]]
+
+
+@pytest.mark.parametrize("last", [19, 5])
+def test_a_run_that_finishes_as_a_signal_arrives_exits_0(last):
+    def train(settings, run):
+        for step in run.steps():
+            if step == last:
+                signal.raise_signal(signal.SIGTERM)
+                if last < 19:
+                    break
+
+    assert main_of(train)([]) == 0 and normlab.read_runs()["status"].item() == "finished"
+
+
+class Grokfast(torch.optim.SGD):
+    """It adds a running mean of the gradient, which it keeps where torch saves nothing."""
+
+    def __init__(self, weights):
+        super().__init__(weights, 0.01)
+        self.slow = {}
+
+    def step(self):
+        for n, weight in enumerate(self.param_groups[0]["params"]):
+            self.slow[n] = 0.9 * self.slow.get(n, 0) + 0.1 * weight.grad
+            weight.grad += 2 * self.slow[n]
+        super().step()
+
+
+class Windowed(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            window = self.state[weight].setdefault("window", deque(maxlen=9))
+            window.append(weight.grad.clone())
+            weight.grad += sum(window)
+        super().step()
+
+
+def with_optimizer(kind):
+    def train(settings, run):
+        model = nn.Linear(3, 1)
+        optimizer = kind(model.parameters())
+        for _ in run.steps(model=model, optimizer=optimizer):
+            optimizer.zero_grad()
+            (loss := model(torch.randn(4, 3)).square().mean()).backward()
+            optimizer.step()
+            run.log(loss=loss)
+
+    return train
+
+
+def test_a_deque_in_an_optimisers_state_resumes_with_its_limit():
+    assert_resumes_exactly(with_optimizer(Windowed))
+
+
+def test_state_outside_the_checkpoint_is_named_every_time(capsys):
+    main = main_of(with_optimizer(Grokfast))
+    stop_at(7, main, "")
+    for _ in range(2):
+        assert main([]) == 2
+        error = capsys.readouterr().err
+        assert "optimizer.slow" in error and "state_dict" in error and "code has" not in error
+    assert main(["--threads", 2]) == 0  # which may round differently
+    assert "optimizer.slow" in capsys.readouterr().out
+
+
+def test_state_outside_the_checkpoint_also_stops_a_longer_budget():
+    def train(steps):
+        settings = normlab.parse_flags(normlab.ClampSettings, f"{TINY} --steps {steps}".split())
+        return clamp_gen.train(settings, optimizer=lambda model: Grokfast(model.parameters()))
+
+    assert train(20) == 0
+    with pytest.raises(UserError, match="optimizer.slow"):
+        train(40)
+
+
+@pytest.mark.parametrize(
+    ("train", "cause"),
+    [
+        (lambda _, run: [*run.steps(best=0.5)], "`best`"),
+        (lambda _, run: [*run.steps(means={torch.ones(1): 0})], "keys are tensors"),
+        (lambda _, run: [*run.steps(), *run.steps()], "once"),
+        (lambda _, run: run.log(loss=torch.ones(2)), "`loss`"),
+    ],
+)
+def test_what_a_run_cannot_keep_is_refused(train, cause):
+    with pytest.raises(UserError, match=cause):
+        normlab.execute(Settings(), train)
+
+
+def test_a_flag_may_not_take_a_name_of_ours_and_any_other_is_in_the_tag():
+    def settings_with(name):
+        return make_dataclass("S", [(name, str, "a")], bases=(Settings,), frozen=True, kw_only=True)
+
+    with pytest.raises(UserError, match="`code`"):
+        settings_with("code")()
+    assert "engineb" in settings_with("engine")(engine="b").tag
+
+
+def test_the_example_groks():
+    assert own_loop.main([]) == 0
+    log = normlab.read_logs()
+    memorised = log["step"][log["train_acc"] == 1].min()
+    assert log["test_acc"][log["step"] == memorised].item() < 0.8
+    assert normlab.read_runs()["T"].item() > 3 * memorised
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot register a device from Python",
+)
+def test_both_trainers_and_the_example_stop_and_resume_on_another_device():
+    done = subprocess.run(
+        [sys.executable, ROOT / "tests/stand_in.py"],
+        capture_output=True,
+        text=True,
+        env=job_environment(),
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("going on from step 7") == 4
