@@ -19,7 +19,7 @@ import normlab
 class Settings(normlab.RunSettings):
     """Train an MLP on the parity of the first 3 of 30 random bits."""
 
-    examples: int = 500
+    examples: int = 800
     """The size of the training set."""
     batch_size: int = 64
     lr: float = 3e-3

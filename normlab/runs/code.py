@@ -105,7 +105,8 @@ def _with_imports(files: dict[str, Path], read: Callable[[Path], bytes]) -> dict
 
 def _add_imports(files: dict[str, Path], source: bytes, folder: Path) -> None:
     for name, path in syntax.imported_files(source, folder):
-        if not sources.is_installed(path):
+        if not sources.is_installed(path) and path not in files.values():
+            sources.forget_unless_imported(path)
             _add(files, name, path)
 
 

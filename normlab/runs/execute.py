@@ -131,7 +131,8 @@ def _train_or_stop(settings: Any, run: Run, train: Callable[[Any, Run], object])
         last_words = f"diverged by step {run.step} (the loss is not finite); try a lower --lr"
     elif not isinstance(last_words, str):
         last_words = f"finished at step {run.step}"
-        last_words += f", with T = {run.outcome['T']}" if "T" in run.outcome else ""
+        if "T" in run.outcome:
+            last_words += ", censored" if run.outcome["T"] is None else f", T = {run.outcome['T']}"
     print(f"{settings.tag}: {last_words}")
     return int(run.has_diverged)
 

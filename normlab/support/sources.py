@@ -28,11 +28,21 @@ def as_loaded(path: Path) -> bytes | None:
     return _loaded[path] if path in _loaded else path.read_bytes()
 
 
+def forget_unless_imported(path: Path) -> None:
+    """A module that has left `sys.modules` will be loaded afresh."""
+    files = filter(None, map(_file_of, list(sys.modules.values()))) if path in _loaded else []
+    if not any(file.endswith(path.name) and Path(file).resolve() == path for file in files):
+        _loaded.pop(path, None)
+
+
+def _file_of(module: object) -> str | None:
+    return vars(module).get("__file__") if isinstance(module, ModuleType) else None
+
+
 def watch_imports() -> None:
     """Keep the user's modules that are loaded by now, and each one that is loaded later."""
     for module in list(sys.modules.values()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if file and (path := _keep(file)) and _was_edited(module, path):
+        if (file := _file_of(module)) and (path := _keep(file)) and _was_edited(module, path):
             _loaded[path] = None
     sys.addaudithook(_on_audit_event)
 

@@ -16,7 +16,7 @@ import ngpt_sample
 from normlab import MLP, ClampSettings, load_weights
 from normlab.clamp.atan2 import AdamAtan2
 from normlab.clamp.diagnostics import fourier_gini
-from normlab.clamp.model import make_task, mean_loss
+from normlab.clamp.model import make_task, mean_loss, operation
 from normlab.clamp.transformer import Transformer
 from normlab.studies.clamp import where_the_knee_exists
 
@@ -83,7 +83,7 @@ def test_the_logged_losses_are_those_of_the_flag(loss):
 
 def test_division_undoes_multiplication():
     settings = ClampSettings(p=11, op="div")
-    train, test = make_task(settings, clamp_gen._operation(settings))
+    train, test = make_task(settings, operation(settings))
     (a, b), labels = torch.cat([train.pairs, test.pairs]).T, torch.cat([train.labels, test.labels])
     assert (len(train.labels), len(test.labels)) == (55, 55) and b.all()
     assert (labels * b % 11).equal(a) and len(set((11 * a + b).tolist())) == 110
@@ -118,7 +118,9 @@ def test_snapshots_are_in_no_tag_and_are_set_aside_with_their_run(capsys):
         )
     assert ngpt_sample.main([path]) == 2 and "clamp run" in capsys.readouterr().err
     assert clamp_gen.main([*flags[:-2], "--force"]) == 0
-    assert not list(Path("logs").glob("*.pt")) and len(list(Path("logs/old").glob("*.pt"))) == 4
+    assert (
+        len(list(Path("logs").glob("*.pt"))) == 1 and len(list(Path("logs/old").glob("*.pt"))) == 4
+    )
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,7 @@ def test_the_record_is_whole_and_names_no_place(tmp_path):
     assert (record["status"], record["last_step"], record["engine"]) == ("finished", 20, "fast")
     assert record["outcome"] == {"T": None, "censored": True}
     assert ClampSettings(**record["config"]) == parse_flags(
-        ClampSettings, f"{TINY} --steps 20".split()
+        ClampSettings, f"{TINY} --steps 20 --engine fast".split()
     )
     assert record["commit"] is None or re.fullmatch("[0-9a-f]{40}(-dirty)?", record["commit"])
     assert "torch" in record["versions"] and "/" not in json.dumps(record)

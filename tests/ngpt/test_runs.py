@@ -13,7 +13,7 @@ from typing import get_args
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, edit_record
+from conftest import ROOT, edit_record, stop_at
 
 import fig_curves
 import ngpt_grid
@@ -21,7 +21,6 @@ import ngpt_sample
 import ngpt_train
 from normlab import read_logs
 from normlab.ngpt.settings import Arch
-from normlab.runs.run import Run
 from normlab.weights import load_weights
 
 TEXT = "the naïve cat sat on a mat.\n" * 40
@@ -82,8 +81,8 @@ def test_a_killed_run_resumes_to_the_same_bytes_in_an_ascii_locale(capsys):
     code = """
 import os, sys, ngpt_train
 from normlab.runs import run
-run.CHECKPOINT_SECONDS, reached = 0, run.Run.reached
-run.Run.reached = lambda self, step: os.kill(os.getpid(), 9) if step == 14 else reached(self, step)
+run.CHECKPOINT_SECONDS, before = 0, run.Run._before_step
+run.Run._before_step = lambda r, **k: os.kill(os.getpid(), 9) if r.step == 14 else before(r, **k)
 ngpt_train.main(sys.argv[1:])
 """
     env = os.environ | {
@@ -100,17 +99,9 @@ ngpt_train.main(sys.argv[1:])
 
 
 @pytest.mark.parametrize("arch", get_args(Arch)[1:])
-def test_each_arch_resumes_to_the_same_bytes_and_samples(arch, monkeypatch, capsys):
-    twin, reached = train(f"--arch {arch}", "twin"), Run.reached
-
-    def interrupt(run, step):
-        if step == 14:
-            signal.raise_signal(signal.SIGINT)
-        reached(run, step)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Run, "reached", interrupt)
-        assert len(pd.read_csv(train(f"--arch {arch}", status=130))) == 4
+def test_each_arch_resumes_to_the_same_bytes_and_samples(arch, capsys):
+    twin = train(f"--arch {arch}", "twin")
+    stop_at(14, ngpt_train.main, " ".join(argv(f"--arch {arch}")), signal.SIGINT)
     resumed = train(f"--arch {arch}")
     for suffix in (".csv", ".weights.pt"):
         assert resumed.with_suffix(suffix).read_bytes() == twin.with_suffix(suffix).read_bytes()

@@ -64,7 +64,9 @@ def test_a_signal_between_any_two_lines_leaves_a_checkpoint(lines_before):
         return trace
 
     def trace_methods(frame, *rest):
-        is_ready = hasattr(frame.f_locals.get("self"), "step")
+        is_ready = isinstance(run := frame.f_locals.get("self"), run_module.Run) and hasattr(
+            run, "step"
+        )
         return trace(frame, *rest) if is_ready else None
 
     tracer_before = sys.gettrace()
