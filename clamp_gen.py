@@ -16,7 +16,15 @@ from torch.optim import Optimizer
 
 from normlab.clamp import diagnostics
 from normlab.clamp.atan2 import AdamAtan2
-from normlab.clamp.model import PlainEngine, biases, clamp_norm, make_task, matrices, operation
+from normlab.clamp.model import (
+    PlainEngine,
+    biases,
+    clamp_norm,
+    draw_batch,
+    make_task,
+    matrices,
+    operation,
+)
 from normlab.clamp.own import CHECKS, PARTS
 from normlab.clamp.settings import ClampSettings
 from normlab.clamp.weights import build_model, save_weights
@@ -46,15 +54,16 @@ def train(settings: ClampSettings, run: Run, own: Parts) -> str:
         if settings.eps_switch_step:
             for group in optimizer.param_groups:
                 group["eps"] = settings.eps_at(step)
+        batch = draw_batch(train_set, settings, step)
         model.zero_grad()
         optimizer.zero_grad()
         extra = {}
         if own.extra_loss:
-            logits = engine.logits(train_set.pairs)
-            extra["extra_loss"] = own.extra_loss(model, *train_set, logits)
-            (engine.loss_of(logits, train_set.labels) + extra["extra_loss"]).backward()
+            logits = engine.logits(batch.pairs)
+            extra["extra_loss"] = own.extra_loss(model, *batch, logits)
+            (engine.loss_of(logits, batch.labels) + extra["extra_loss"]).backward()
         else:
-            engine.backward(train_set)
+            engine.backward(batch)
 
         if settings.save_every and step % settings.save_every == 0:
             save_weights(settings, model, step, is_own=bool(own.model))

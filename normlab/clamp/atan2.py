@@ -8,7 +8,11 @@ import torch
 
 
 class AdamAtan2(torch.optim.Optimizer):
-    """AdamW, with (4 / pi) atan2(m, sqrt(v)) in place of m / (sqrt(v) + eps)."""
+    """AdamW, with (4 / pi) atan2(m, sqrt(v)) in place of m / (sqrt(v) + eps).
+
+    The two agree where m is as large as sqrt(v). It is mostly smaller, so at the same rate this
+    takes steps about 1.2 times as long as AdamW's, and at most 4 / pi times.
+    """
 
     def __init__(
         self, params: Iterable[Any], lr: float, betas: tuple[float, float], weight_decay: float

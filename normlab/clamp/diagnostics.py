@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from normlab.clamp.model import PlainEngine, Split, log_probabilities, mean_loss, weight_norm
 from normlab.runs.own import logged_step_share
@@ -47,6 +48,13 @@ def fourier_gini(model: nn.Module, p: int) -> float | None:
     return float(ranks @ power / (len(power) * power.sum()))
 
 
+def exact_cross_entropy(logits: Tensor, labels: Tensor) -> float:
+    """As log(1 + the odds against the true class), which keeps its digits however small it is."""
+    logits, labels = logits.cpu().double(), labels.cpu()[:, None]
+    margins = (logits - logits.gather(1, labels)).scatter(1, labels, -math.inf)
+    return float(F.softplus(margins.logsumexp(dim=1)).mean())
+
+
 @torch.no_grad()
 @np.errstate(all="ignore")  # the trainer reports a diverged run
 def measure(
@@ -64,7 +72,7 @@ def measure(
     grad = torch.cat([w.grad.flatten() for w in model.parameters() if w.grad is not None])
     # On the CPU in float64, where the squares of a saturated run's gradient cannot underflow.
     grad_norm = float(grad.cpu().double().norm())
-    return {
+    row = {
         "train_loss": float(train_loss) + 0.0,
         "train_acc": _share(logits.argmax(1) == train.labels),
         "test_loss": float(mean_loss(test_logits, test.labels, loss)),
@@ -81,3 +89,6 @@ def measure(
         "step_share": logged_step_share(optimizer),
         "fourier_gini": fourier_gini(model, p=logits.shape[1]),
     }
+    if engine.exact_grad:  # whose runs go on to losses that `train_loss` rounds to 0
+        row["exact_train_loss"] = exact_cross_entropy(logits, train.labels)
+    return row

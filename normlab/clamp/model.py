@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -37,6 +38,15 @@ def make_task(
     return Split(pairs[:cut], labels[:cut]), Split(pairs[cut:], labels[cut:])
 
 
+def draw_batch(train: Split, settings: ClampSettings, step: int) -> Split:
+    """Distinct pairs, set by the seed and the step alone, so that resuming needs no state."""
+    if settings.batch_size is None:
+        return train
+    generator = np.random.default_rng([settings.seed, step])
+    rows = torch.from_numpy(generator.choice(len(train.labels), settings.batch_size, replace=False))
+    return Split(train.pairs[rows], train.labels[rows])
+
+
 class MLP(nn.Module):
     def __init__(self, settings: ClampSettings) -> None:
         super().__init__()
@@ -44,16 +54,24 @@ class MLP(nn.Module):
         self.emb = nn.Embedding(settings.p, settings.d_emb)
         self.hidden = nn.Linear(2 * settings.d_emb, settings.d_hid)
         self.out = nn.Linear(settings.d_hid, settings.p)
-        if settings.init == "fan_in":
-            for matrix in matrices(self):
-                nn.init.normal_(matrix, std=matrix.shape[1] ** -0.5)
-            for bias in biases(self):
-                nn.init.zeros_(bias)
+        initialize(self, settings)
 
     def forward(self, pairs: Tensor) -> Tensor:
         both = self.emb(pairs).flatten(1)
         activate = F.gelu if self.activation == "gelu" else F.relu
         return self.out(activate(self.hidden(both))) / self.temp
+
+
+def initialize(model: nn.Module, settings: ClampSettings) -> None:
+    """`width` is how TransformerLens starts a model."""
+    if settings.init != "torch":
+        for matrix in matrices(model):
+            by_width = 0.8 * settings.d_emb**-0.5
+            nn.init.normal_(
+                matrix, std=by_width if settings.init == "width" else matrix.shape[1] ** -0.5
+            )
+        for bias in biases(model):
+            nn.init.zeros_(bias)
 
 
 def matrices(model: nn.Module) -> list[nn.Parameter]:
@@ -77,7 +95,10 @@ def clamp_norm(weights: list[nn.Parameter], norm: float) -> None:
 
 
 def log_probabilities(logits: Tensor, loss: str) -> Tensor:
-    """By the softmax, or by StableMax (arXiv 2501.04697), which has s(z) in place of exp(z)."""
+    """By the softmax, or by StableMax (arXiv 2501.04697), which has s(z) in place of exp(z).
+
+    This is in float32, like the rest, where StableMax's authors compute it in float64.
+    """
     if loss != "stablemax":
         return logits.log_softmax(1)
     s = torch.where(logits >= 0, logits + 1, 1 / (1 - logits.clamp(max=0)))

@@ -88,8 +88,8 @@ class ClampSettings(Settings):
     """The size of each number's embedding, and the transformer's width."""
     activation: Literal["relu", "gelu"] = "relu"
     """Of the hidden layer."""
-    init: Literal["torch", "fan_in"] = "torch"
-    """PyTorch's default; or weights N(0, 1/fan_in), embedding N(0, 1/d_emb) and zero biases."""
+    init: Literal["torch", "fan_in", "width"] = "torch"
+    """PyTorch's default; or zero biases, and matrices from N(0, 1/fan_in) or N(0, 0.64/d_emb)."""
     temp: float = 1.0
     """Logits are divided by this."""
     clamp: Literal["none", "total", "matrices"] = "none"
@@ -100,8 +100,10 @@ class ClampSettings(Settings):
     """Train freely for this many steps first."""
     loss: Literal["ce", "mse", "stablemax"] = "ce"
     """Cross-entropy, squared error against the one-hot label, or cross-entropy with StableMax."""
+    batch_size: int | None = None
+    """Training pairs in a step, drawn afresh at each. Unless given: all of them."""
     optimizer: Literal["adamw", "atan2"] = "adamw"
-    """AdamW, or the same with atan2 in place of its quotient, and so with no eps."""
+    """AdamW, or the same with atan2 for its quotient: no eps, and steps about 1.2 times as long."""
     wd: float | None = None
     """AdamW's weight decay. Unless given: 1 when free, 0 when clamped."""
     no_decay_biases: bool = False
@@ -179,6 +181,7 @@ class ClampSettings(Settings):
             f"p² (p + d_hid + 2 d_emb) is past the limit of {_MOST_ACTIVATIONS:,}; "
             "lower --p, --d_hid or --d_emb",
         )
+        check_ranges(self, {"batch_size": (1, self.n_train)})
         self._check_choices_fit()
         _ = self.tag  # which checks its length
 
@@ -221,7 +224,12 @@ class ClampSettings(Settings):
     @property
     def work(self) -> float:
         """Roughly in proportion to the run's time, so that long runs can start first."""
-        return self.n_train * self.d_hid * self.p * (3 if self.needs_autograd else 1)
+        return (
+            (self.batch_size or self.n_train)
+            * self.d_hid
+            * self.p
+            * (3 if self.needs_autograd else 1)
+        )
 
     def eps_at(self, step: int) -> float:
         """Of the update that follows `step` others."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from normlab.clamp.model import initialize
 from normlab.clamp.settings import HEADS, ClampSettings
 
 
@@ -22,10 +23,9 @@ class Transformer(nn.Module):
         self.hidden = nn.Linear(width, settings.d_hid, bias=False)
         self.back = nn.Linear(settings.d_hid, width, bias=False)
         self.out = nn.Linear(width, p, bias=False)
-        if settings.init == "fan_in":
-            for matrix in self.parameters():
-                nn.init.normal_(matrix, std=matrix.shape[1] ** -0.5)
-        self.positions.weight.data /= 10
+        initialize(self, settings)
+        if settings.init != "width":
+            self.positions.weight.data /= 10
 
     def forward(self, pairs: Tensor) -> Tensor:
         # Only 2p + 1 distinct vectors enter attention, and only the query of = matters.
