@@ -21,8 +21,10 @@ from matplotlib.lines import Line2D
 
 from normlab.clamp.outcomes import complete_columns
 from normlab.reports import plot
+from normlab.reports.output import output_for
 from normlab.reports.reader import settings_of
 from normlab.runs.logs import Log, load
+from normlab.runs.settings import Settings
 from normlab.support.cli import Argv, UserError, command, parse_flags, require, suggestion
 
 
@@ -47,6 +49,7 @@ _PANELS = {
         _Panel("the epoch's largest gradient norm", "log", "max_grad_norm"),
     ],
 }
+_MOST_PANELS = 12
 _IN_WORDS = {"test_acc": "test accuracy", "step_share": "step share"}
 # Their axes start at zero, or else a clamped norm's rounding would fill the panel.
 _FROM_ZERO = ("norm_total", "lr", "step_share")
@@ -62,8 +65,8 @@ class Flags:
     """Draw these logged columns, a panel each, in place of the usual ones."""
     labels: tuple[str, ...] = ()
     """The runs' names in the legend, in order. Unless given: their tags."""
-    out_dir: Path = Path("results")
-    """Where the figure goes."""
+    out_dir: Path | None = None
+    """Where the figure goes. Unless given: reports/ beside the first log."""
     format: plot.Format = "png"
     """The figure's file format."""
 
@@ -73,8 +76,10 @@ class Flags:
         require(len(self.labels) in (0, len(self.logs)), message)
 
 
-def _kind(logs: list[Log]) -> str:
-    """The key of `_PANELS` that fits them all."""
+def _kind(logs: list[Log]) -> str | None:
+    """The key of `_PANELS` that fits them all. A user's own loop has none."""
+    if any(log.record and log.record["experiment"] == Settings.experiment for log in logs):
+        return None
     kinds = set()
     for log in logs:
         fitting = {kind for kind, panels in _PANELS.items() if panels[0].solid in log.rows}
@@ -86,8 +91,10 @@ def _kind(logs: list[Log]) -> str:
 
 
 def _chosen_panels(columns: tuple[str, ...], logs: list[Log]) -> list[_Panel]:
-    logged = {name for log in logs for name in log.rows}
+    logged = list(dict.fromkeys(name for log in logs for name in log.rows))
     names = [column.lower().replace(" ", "_") for column in columns]  # as a log is read
+    names = names or [name for name in logged if name != "step"][:_MOST_PANELS]
+    require(names, "these logs have no rows yet")
     for name in names:
         require(name in logged, f"--columns: no log has `{name}`{suggestion(name, logged)}")
     return [
@@ -102,10 +109,9 @@ def _draw(ax: Axes, panel: _Panel, curves: list[tuple[pd.DataFrame, str]]) -> No
     for rows, colour in curves:
         for column, style in ((panel.solid, "-"), (panel.dashed, "--")):
             if column in rows:
-                shown = rows[column].where(rows[column] > 0) if scale == "log" else rows[column]
-                ax.plot(
-                    rows["step"], shown, style, color=colour, marker="." if len(rows) < 3 else ""
-                )
+                logged = rows.set_index("step")[column].dropna()  # it may not be in every row
+                shown = logged.where(logged > 0) if scale == "log" else logged
+                ax.plot(shown, style, color=colour, marker="." if len(shown) < 3 else "")
     is_drawn = any(pd.notna(line.get_ydata()).any() for line in ax.lines)
     ax.set(xlabel="step", ylabel=panel.label, yscale=scale if is_drawn else "linear")
     if not is_drawn:
@@ -132,8 +138,8 @@ def main(argv: Argv = None) -> None:
     for log, label, colour in zip(logs, labels, plot.colours(len(logs)), strict=True):
         rows = log.rows
         with contextlib.suppress(UserError):  # a renamed log still has curves
-            if "eps" in (config := settings_of(log)):
-                rows = complete_columns(rows, config)
+            if not log.record or log.record["experiment"] == "clamp":
+                rows = complete_columns(rows, config := settings_of(log))
                 eps_values.add(config["eps"])
         curves.append((rows, colour))
         label += f" ({log.state})" if log.state in ("unfinished", "diverged") else ""
@@ -146,15 +152,14 @@ def main(argv: Argv = None) -> None:
             for eps in eps_values:
                 _mark_eps(ax, eps)
     if kind:
-        keys = [
-            Line2D([], [], color=plot.GREY, label=kind),
-            Line2D([], [], color=plot.GREY, linestyle="--", label="train"),
-        ]
-        axes[0].legend(handles=keys, loc="lower right" if kind == "test" else "upper right")
+        handles.append(Line2D([], [], color=plot.GREY, label=kind))
+        handles.append(Line2D([], [], color=plot.GREY, linestyle="--", label="train"))
     # The legend gets room of its own, however many runs there are.
     ncols = min(2, len(panels))
     figure.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=ncols)
-    plot.save(figure, flags.out_dir, "fig_curves", flags.format)
+    choices = {"logs": [path.name for path in flags.logs], "columns": flags.columns}
+    output = output_for(flags.out_dir, [path.parent for path in flags.logs], None, choices)
+    output.save(figure, "fig_curves", flags.format)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Show the knee, and whether the moment at which the gradient sinks under eps explains it.
 
-    python fig_width_knee.py --out_dir results --format pdf
+    python fig_width_knee.py --format pdf
 
 Reads the tables that width_summarize.py wrote, and draws fig_width_knee and fig_width_timing.
 """
@@ -24,11 +24,12 @@ from normlab.knee.figures import draw_seeds, key, knee_figure, label_variant
 from normlab.knee.intervals import SCALES, Interval
 from normlab.knee.sweep import read_result
 from normlab.reports import plot
+from normlab.reports.output import beside
 from normlab.reports.plot import BLUE, GREY, ORANGE
 from normlab.support.cli import Argv, command, parse_flags, require
 
 _RUN_COLUMNS = ["N", "eps", "seed", "T", "censored", "min_grad_rms", "step_grad_cross"]
-_KNEE_COLUMNS = ["d_hid", "d_emb", "init_norm", "wc_50", "wc_99", "knee", "provisional"]
+_KNEE_COLUMNS = ["d_hid", "d_emb", "init_norm", "wc_50", "wc_99", "grid_knee", "provisional"]
 _KNEE_COLUMNS += [column for name in ("knee", *SCALES) for column in Interval().columns(name)]
 
 
@@ -36,8 +37,10 @@ _KNEE_COLUMNS += [column for name in ("knee", *SCALES) for column in Interval().
 class Flags:
     """Draw the width sweep's figures from its tables."""
 
-    out_dir: Path = Path("results")
-    """Where width_summarize.py wrote its tables, and where the figures go."""
+    log_dir: tuple[Path, ...] = ()
+    """The folders that width_summarize.py was given. Unless given: logs."""
+    out_dir: Path | None = None
+    """Where the figures go. Unless given: beside the summary's tables, which may lie here."""
     format: plot.Format = "png"
     """The figures' file format."""
 
@@ -50,8 +53,8 @@ def _timing_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline
         own = runs[runs["variant"] == variant.variant]
         crossed = own[knee.at_eps(own, eps) & own["step_grad_cross"].notna()]
         base = own[knee.at_eps(own, baseline)]
-        draw_seeds(ax, base["N"], base["T"], base["censored"] == 1, ORANGE)
-        draw_seeds(ax, crossed["N"], crossed["step_grad_cross"], crossed["N"].isna(), BLUE)
+        draw_seeds(ax, base, "T", ORANGE)
+        draw_seeds(ax, crossed.assign(censored=0), "step_grad_cross", BLUE)
         label_variant(
             ax,
             variant,
@@ -120,13 +123,14 @@ def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
 @command
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
-    runs = read_result(flags.out_dir / "width_dose_response.csv", _RUN_COLUMNS)
-    knees = read_result(flags.out_dir / "width_knees.csv", [*_KNEE_COLUMNS, "eps", "baseline_eps"])
+    source, output = beside("width_knees.csv", flags.out_dir, flags.log_dir)
+    runs = read_result(source / "width_dose_response.csv", _RUN_COLUMNS)
+    knees = read_result(source / "width_knees.csv", [*_KNEE_COLUMNS, "eps", "baseline_eps"])
     knees = knees[knees["variant"].isin(runs["variant"])]  # a free run alone has nothing to draw
-    require(len(knees), f"the tables in {flags.out_dir} hold no finished clamped run")
+    require(len(knees), f"the tables in {source} hold no finished clamped run")
     eps, baseline = knees.iloc[0][["eps", "baseline_eps"]]
     for name, draw in (("fig_width_knee", knee_figure), ("fig_width_timing", _timing_figure)):
-        plot.save(draw(runs, knees, eps, baseline), flags.out_dir, name, flags.format)
+        output.save(draw(runs, knees, eps, baseline), name, flags.format)
 
 
 if __name__ == "__main__":

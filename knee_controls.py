@@ -17,12 +17,12 @@ from typing import Any
 from normlab.clamp.settings import ClampSettings
 from normlab.knee.conditions import Condition
 from normlab.knee.variants import NAMED_VARIANTS
+from normlab.reports.output import Output, output_for
 from normlab.studies.clamp import original_claims, predicting_the_knee, where_the_knee_exists
 from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.clamp.what_moves_the_knee import Arm, knees, times
 from normlab.studies.clamp.where_the_knee_exists import SetUp
 from normlab.studies.runner import Runner, Runs, StudyFlags
-from normlab.support import tables
 from normlab.support.cli import Argv, command, parse_flags
 
 _FOLDER = "knee_controls"
@@ -147,7 +147,7 @@ class Flags(StudyFlags):
     """The width sweep's logs, which the studies reuse. Their own go in folders under it."""
 
 
-def _score_claims(so_far: Runs, path: Path) -> None:
+def _score_claims(so_far: Runs, output: Output) -> None:
     def without_ref(conditions: list[Condition]) -> list[Condition]:
         return [condition for condition in conditions if not condition.is_ref]
 
@@ -161,24 +161,23 @@ def _score_claims(so_far: Runs, path: Path) -> None:
         "exact_grad": without_ref(_EXACT_GRAD),
         "other wd": without_ref(_WD),
     }
-    tables.write_page(path, [original_claims.markdown(sweep_of(so_far), groups)])
-    print(f"wrote {path}", file=sys.stderr)
+    output.write_page("claims.md", [original_claims.markdown(sweep_of(so_far), groups)])
 
 
 @command
 def main(argv: Argv = None) -> int:
     flags = parse_flags(Flags, argv)
-    out_dir = flags.out_dir / _FOLDER
+    output = output_for(flags.out_dir, [flags.log_dir], Path("logs"), {}).under(_FOLDER)
     runner = Runner(
         script="knee_controls.py",
         studies=_STUDIES,
         flags=flags,
         kind=ClampSettings,
         log_dir=flags.log_dir / _FOLDER,
-        out_dir=out_dir,
+        output=output,
         reused=[flags.log_dir],
     )
-    return runner.run(flags.studies, then=lambda runs: _score_claims(runs, out_dir / "claims.md"))
+    return runner.run(flags.studies, then=lambda runs: _score_claims(runs, output))
 
 
 if __name__ == "__main__":

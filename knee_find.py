@@ -26,7 +26,9 @@ from normlab.knee.conditions import Condition
 from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.search import FREE_STEPS, Changes
 from normlab.knee.sweep import DOSE_COLUMNS, finished
+from normlab.reports.output import RESULTS, Output
 from normlab.runs.code import Code
+from normlab.runs.settings import spell
 from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.runner import Report, Runner, Runs, Study, StudyFlags
 from normlab.support.cli import (
@@ -42,6 +44,7 @@ from normlab.support.tables import Row, cell
 from normlab.sweeps.describe import describe, stand_in
 
 _CAP = 2  # a run stops at this many times its baseline's T, which is enough to call it slowed
+_KNEE_FILES = ["width_knees*.csv", "width_dose_response.csv", "fig_width_knee.*"]
 _REACH = 2  # the search gives up at this many times the expected knee
 
 
@@ -57,8 +60,8 @@ class Flags(StudyFlags):
     """A script of your own, such as examples/own_task.py. Unless given: clamp_gen.py."""
     log_dir: Path = Path("logs/knee_find")
     """Where the runs go. Several set-ups can share it."""
-    out_dir: Path = Path("results/knee_find")
-    """Where the tables and the figure go."""
+    out_dir: Path | None = None
+    """Unless given: a folder for the set-up in reports/ of --log_dir; with no flags, in results."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,7 +104,6 @@ def _set_up(flags: Flags, passed_on: list[str]) -> tuple[Condition, Code | None]
 class _Finder:
     set_up: Condition
     script: str
-    out_dir: Path
 
     def pilots(self, so_far: Runs) -> list[Changes]:
         return [run for run in self.set_up.pilots(self._runs(so_far)) if "norm" in run]
@@ -146,11 +148,7 @@ class _Finder:
         # A pilot has no baseline, and would pass for an undecided norm.
         runs = pd.concat([clamped[clamped["N"].isin(pairs["N"])], free])
         if pairs.empty:
-            tables = ("width_knees.csv", "width_knees_to_quote.csv", "width_dose_response.csv")
-            for pattern in (*tables, "fig_width_knee.*"):
-                for stale in self.out_dir.glob(pattern):  # it would pass for this set-up's
-                    stale.unlink()
-            return Report(pd.concat([clamped, free]), page, page_name="knee")
+            return Report(pd.concat([clamped, free]), page, page_name="knee", stale=_KNEE_FILES)
         knees = pd.DataFrame([summary.of_variant(runs, self.set_up.eps, BASELINE_EPS)[0]])
         page.append(sweep_tables.bracket_rows(finished(runs), self.set_up.eps, BASELINE_EPS))
         figure = figures.knee_figure(finished(clamped), knees, self.set_up.eps, BASELINE_EPS)
@@ -218,13 +216,23 @@ class _Finder:
         return None
 
 
+def _output(flags: Flags, set_up: Condition) -> Output:
+    name = set_up.variant + ("" if set_up.eps == ClampSettings.eps else f"_eps{spell(set_up.eps)}")
+    choices = {"set-up": name, "seeds": flags.seeds}
+    is_usual = choices == {"set-up": "ref", "seeds": Flags.seeds}
+    if is_usual and flags.log_dir.resolve() == Flags.log_dir.resolve():
+        folder = RESULTS / "knee_find"
+    else:
+        folder = flags.log_dir / "reports" / name
+    return Output(flags.out_dir or folder, [flags.log_dir], choices)
+
+
 @command
 def main(argv: Argv = None) -> int:
     flags, passed_on = parse_own_flags(Flags, argv)
     set_up, code = _set_up(flags, passed_on)
-    finder = _Finder(
-        set_up, flags.trainer.name if flags.trainer else ClampSettings.script, flags.out_dir
-    )
+    finder = _Finder(set_up, flags.trainer.name if flags.trainer else ClampSettings.script)
+    output = _output(flags, set_up)
 
     def run(stage: Study, answer: Callable[[Runs], str], flags: Flags = flags) -> int:
         runner = Runner(
@@ -233,10 +241,15 @@ def main(argv: Argv = None) -> int:
             flags=flags,
             kind=set_up.make,
             log_dir=flags.log_dir,
-            out_dir=flags.out_dir,
+            output=output,
             trainer=(flags.trainer.resolve(), code) if flags.trainer and code else None,
         )
-        return runner.run([""], then=lambda so_far: print(answer(so_far), flush=True))
+
+        def conclude(so_far: Runs) -> None:
+            output.set_aside(["knee.md", *_KNEE_FILES], even_if_ours=False)
+            print(answer(so_far), flush=True)
+
+        return runner.run([""], then=conclude)
 
     predict = Study("Where should the knee be?", finder.pilots, finder.prediction_report)
     measure = Study("Where is the knee?", finder.searches, finder.report)

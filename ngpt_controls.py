@@ -20,6 +20,7 @@ import pandas as pd
 
 from normlab.ngpt.settings import Arch, NGPTSettings
 from normlab.ngpt.text import datasets
+from normlab.reports.output import Output, output_for
 from normlab.studies.ngpt import (
     beside_nanogpt,
     best_rate,
@@ -33,7 +34,6 @@ from normlab.studies.ngpt import (
 )
 from normlab.studies.ngpt.well_behaved import MEASURES
 from normlab.studies.runner import Changes, Runner, Runs, Study, StudyFlags
-from normlab.support import tables
 from normlab.support.cli import Argv, command, parse_each_flag, parse_own_flags, require
 
 _FOLDER = "ngpt_controls"
@@ -109,7 +109,7 @@ def _on_other_texts(shakespeare: Path | None) -> dict[str, Study]:
 
 
 def _has_usual_text(base: Changes) -> bool:
-    if base.keys() & {"text", "dataset", "val_frac", "keep_boilerplate"}:
+    if base.keys() & {"text", "val_text", "dataset", "val_frac", "keep_boilerplate"}:
         return False
     return NGPTSettings().text_sha256 == datasets.NOVEL[False].sha256
 
@@ -126,15 +126,15 @@ class Flags(StudyFlags):
     """The grid's logs, which the studies reuse, are in ngpt under it. Their own go beside that."""
 
 
-def _write_all_runs(so_far: Runs, studies: dict[str, Study], chosen: list[str], path: Path) -> None:
-    """It serves every study, so it keeps the runs of those that were not asked for."""
+def _write_all_runs(so_far: Runs, studies: dict[str, Study], output: Output) -> None:
+    """Of every study, whichever were asked for."""
     parts = []
     for name, one in studies.items():
         runs = reports.judged(one.needs(so_far), so_far)
-        parts.append(runs if name in chosen else runs[runs["status"] != "missing"])
+        parts.append(runs if name in _STUDIES else runs[runs["status"] != "missing"])
     runs = pd.concat(parts).drop_duplicates("tag")
     names = ["arch", "width", "depth", "seed", *MEASURES, "over_simple", "lr", "alpha_init", "tag"]
-    tables.write_csv(path, runs[list(dict.fromkeys(names + reports.varying(runs)))])
+    output.write_csv(f"{_FOLDER}.csv", runs[list(dict.fromkeys(names + reports.varying(runs)))])
 
 
 @command
@@ -161,6 +161,7 @@ def main(argv: Argv = None) -> int:
         "yardstick" not in chosen or flags.shakespeare or flags.report_only,
         f"`yardstick` needs --shakespeare with the file {datasets.SHAKESPEARE_SOURCE}",
     )
+    output = output_for(flags.out_dir, [flags.log_dir], Path("logs"), reports.choices(base))
     runner = Runner(
         script="ngpt_controls.py",
         studies=studies,
@@ -168,11 +169,10 @@ def main(argv: Argv = None) -> int:
         kind=NGPTSettings,
         base=base,
         log_dir=flags.log_dir / _FOLDER,
-        out_dir=flags.out_dir / _FOLDER,
+        output=output.under(_FOLDER),
         homes={flags.log_dir / "ngpt": _GRID},
     )
-    path = flags.out_dir / f"{_FOLDER}.csv"
-    return runner.run(chosen, then=lambda so_far: _write_all_runs(so_far, studies, chosen, path))
+    return runner.run(chosen, then=lambda so_far: _write_all_runs(so_far, studies, output))
 
 
 if __name__ == "__main__":

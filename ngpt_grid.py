@@ -13,9 +13,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from normlab.ngpt.outcomes import CONVERGED_EPOCHS
 from normlab.ngpt.settings import NGPTSettings
-from normlab.studies.ngpt import figures, well_behaved
+from normlab.reports.output import changed, output_for
+from normlab.studies.ngpt import figures, reports, well_behaved
 from normlab.studies.runner import Changes, Report, Runner, Runs, Study, StudyFlags
 from normlab.support import tables
 from normlab.support.cli import Argv, command, parse_each_flag, parse_own_flags, require
@@ -88,7 +88,7 @@ def _report(cells: list[Changes], so_far: Runs) -> Report:
     page: list[str | list[Row]] = [
         f"The runs have {shared}, on the text with SHA-256 "
         f"{base.text_sha256[:12]}. Losses are in nats per character. Converged loss is the mean "
-        f"`val_loss` of the last {CONVERGED_EPOCHS} epochs, and held-out loss is "
+        "`val_loss` over the last tenth of the steps, and held-out loss is "
         "over the whole held-out text at the end.",
         [_run_row(run) for run in runs.itertuples()],
         "## Verdicts",
@@ -117,14 +117,16 @@ def main(argv: Argv = None) -> int:
         for width, depth, seed in itertools.product(*axes)
     ]
     grid = Study("The nGPT grid", lambda _: cells, lambda so_far: _report(cells, so_far))
+    log_dir = base.get("log_dir", NGPTSettings.log_dir)
+    choices = changed(flags, ["widths", "depths", "seeds"]) | reports.choices(base)
     runner = Runner(
         script="ngpt_grid.py",
         studies={"": grid},  # with no name, it gets no folders of its own
         flags=flags,
         kind=NGPTSettings,
         base=base,
-        log_dir=base.get("log_dir", NGPTSettings.log_dir),
-        out_dir=flags.out_dir,
+        log_dir=log_dir,
+        output=output_for(flags.out_dir, [log_dir], NGPTSettings.log_dir, choices),
     )
     return runner.run([""])
 

@@ -19,6 +19,7 @@ from normlab.kernels.ngpt import checked_engine
 from normlab.ngpt import diagnostics
 from normlab.ngpt.data import Data
 from normlab.ngpt.model import NGPT, PlainEngine, cross_entropy
+from normlab.ngpt.outcomes import overfitting_note
 from normlab.ngpt.own import CHECKS, PARTS
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.weights import build_model, save_weights
@@ -31,7 +32,7 @@ from normlab.support.cli import Argv, command, parse_flags
 @trainer(PARTS, CHECKS)
 def train(settings: NGPTSettings, run: Run, own: Parts) -> str:
     """Call it as `train(settings, **parts)`, for an exit status. docs/own.md has the parts."""
-    data = Data(settings.read_text(), settings.context, settings.val_frac)
+    data = Data(*settings.read_split(), settings.context)
     for note in settings.notes_on_text():
         print(note)
     validation = data.validation_windows().to(settings.device)
@@ -96,7 +97,7 @@ def train(settings: NGPTSettings, run: Run, own: Parts) -> str:
         run.outcome |= diagnostics.at_the_end(engine, data, validation, settings.batch_size)
     config = settings.config() | ({"own_model": True} if own.model else {})
     save_weights(path := run_file(settings, WEIGHTS), model, data.vocabulary, config)
-    note = diagnostics.overfitting_note(read_log(run_file(settings, ".csv")))
+    note = overfitting_note(read_log(run_file(settings, ".csv")))
     return f"held-out loss {run.outcome['heldout_loss']:.4f}{note}; wrote {path}"
 
 
@@ -116,8 +117,8 @@ def _make_optimizer(model: NGPT, settings: NGPTSettings, engine: str | None) -> 
         {"params": [w for w in model.parameters() if w.ndim != 2], "weight_decay": 0},
     ]
     fused = True if engine == "fast" else None  # False would also bar a GPU's foreach
-    shared: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": model.weight_decay}
-    return torch.optim.AdamW(groups, settings.lr, **shared, fused=fused)
+    shared: dict[str, Any] = {"lr": settings.lr, "betas": (0.9, 0.95), "eps": settings.eps}
+    return torch.optim.AdamW(groups, **shared, weight_decay=model.weight_decay, fused=fused)
 
 
 @command

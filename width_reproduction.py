@@ -18,6 +18,7 @@ import pandas as pd
 from normlab.knee import knee
 from normlab.knee.sweep import read_result
 from normlab.knee.sweep_tables import time_cell
+from normlab.reports.output import beside
 from normlab.studies import clamp
 from normlab.support import tables
 from normlab.support.cli import Argv, command, parse_flags
@@ -33,8 +34,10 @@ _SLACK_STEPS, _SLACK_SHARE = 100, 0.1
 class Flags:
     """Set the width sweep beside the original study's, run by run."""
 
-    out_dir: Path = Path("results")
-    """Where width_summarize.py wrote its tables, and where the comparison goes."""
+    log_dir: tuple[Path, ...] = ()
+    """The folders that width_summarize.py was given. Unless given: logs."""
+    out_dir: Path | None = None
+    """Where the page goes. Unless given: beside the summary's tables, which may lie here."""
     table_format: str = "simple"
     """Of the printed table: one of tabulate's, such as github or latex_booktabs."""
 
@@ -98,14 +101,15 @@ def _origin(out_dir: Path) -> str:
 @command
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
+    source, output = beside("width_knees.csv", flags.out_dir, flags.log_dir)
     runs = _read_runs(_ORIGINAL / "width_runs.csv").merge(
-        _read_runs(flags.out_dir / "width_dose_response.csv"),
+        _read_runs(source / "width_dose_response.csv"),
         how="left",
         on=["variant", "N", "eps_name", "seed"],
         suffixes=("_original", ""),
     )
     originals = read_result(_ORIGINAL / "width_variants.csv", ["knee"])
-    ours = read_result(flags.out_dir / "width_knees.csv", ["wc_50", "wc_99"])
+    ours = read_result(source / "width_knees.csv", ["wc_50", "wc_99"])
     ours = ours.set_index("variant").reindex(originals["variant"])
     knee_rows = [
         _knee_row(original, runs[runs["variant"] == original.variant], ours.loc[original.variant])
@@ -119,7 +123,7 @@ def main(argv: Argv = None) -> None:
         verdict += f" {missing} have not been run."
     parts = [
         "# Our width sweep beside the original study's",
-        f"Written by `width_reproduction.py`{_origin(flags.out_dir)}",
+        f"Written by `width_reproduction.py`{_origin(source)}",
         f"{verdict} A run agrees if our T is within "
         f"{_SLACK_STEPS} steps or {_SLACK_SHARE:.0%} of the original's, whichever is more; "
         "a run that the original censored agrees if ours lasts as long.",
@@ -131,10 +135,9 @@ def main(argv: Argv = None) -> None:
         "## All runs",
         tables.render(run_rows),
     ]
-    path = flags.out_dir / "width_reproduction.md"
-    tables.write_page(path, parts)
+    output.write_page("width_reproduction.md", parts)
     print(tables.render(knee_rows, flags.table_format), flush=True)
-    print("", verdict, f"wrote {path}", sep="\n", file=sys.stderr)
+    print("", verdict, sep="\n", file=sys.stderr)
 
 
 if __name__ == "__main__":

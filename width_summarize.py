@@ -1,6 +1,6 @@
 """Where is each architecture's knee, and which of its norms does the knee follow?
 
-    python width_summarize.py --log_dir logs --out_dir results
+    python width_summarize.py --log_dir mine
 
 Prints the knees, and writes width_knees_to_quote.csv, width_knees.csv, width_dose_response.csv and
 width_tables.md. With --suggest it prints the queue lines that would narrow each knee most.
@@ -22,11 +22,11 @@ from normlab.knee import intervals, knee, summary, sweep_tables
 from normlab.knee.search import Changes, Search, complete
 from normlab.knee.sweep import DOSE_COLUMNS, by_variant, finished
 from normlab.knee.variants import WITHIN_A_VARIANT, differences
+from normlab.reports.output import changed, output_for
 from normlab.reports.reader import run_table
 from normlab.runs.settings import as_words, spell
 from normlab.support import tables
 from normlab.support.cli import Argv, command, parse_flags, require
-from normlab.support.disk import make_folder
 
 _LAST_COLUMNS = "The last two columns give the value below the knee, then at it."
 
@@ -37,8 +37,8 @@ class Flags:
 
     log_dir: tuple[Path, ...] = (Path("logs"),)
     """One or more folders of logs."""
-    out_dir: Path = Path("results")
-    """Where the tables go."""
+    out_dir: Path | None = None
+    """Unless given: results for the default report, and else reports/ in the first log folder."""
     eps: float = 1e-8
     """The eps under study."""
     baseline_eps: float = knee.BASELINE_EPS
@@ -72,11 +72,11 @@ def _queue_line(like: Any, run: Changes) -> str:
     if like.script != ClampSettings.script:
         script = [like.log.record.get("script_path") or like.script]
         # Its defaults may not be ours, so compare with its own.
-        defaults = like.log.record.get("defaults") or {}
+        defaults, recorded = like.log.record.get("defaults") or {}, like.log.record["config"]
         for name in sorted(defaults.keys() - WITHIN_A_VARIANT - {"clamp", "clamp_from", "wd"}):
             clamped.pop(name, None)
-            if like.config[name] != defaults[name]:
-                clamped[name] = like.config[name]
+            if recorded[name] != defaults[name]:
+                clamped[name] = recorded[name]
     return shlex.join([*script, *as_words(complete(run, clamped))])
 
 
@@ -159,8 +159,7 @@ def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flag
         "## Knees",
         f"Each seed's own ratio reaches {knee.KNEE_RATIO} between two norms that were run. The "
         "knee is the mean over seeds, with a 95% interval that covers both their spread and those "
-        "gaps. W_c is from the same seeds' free runs. These are the knees to quote. In "
-        "`width_knees.csv` they are `knee_mean`, while its `knee` is the grid knee further down.",
+        "gaps. W_c is from the same seeds' free runs. These are the knees to quote.",
         tables.render(map(sweep_tables.interval_row, knees.itertuples())),
         "### By seed",
         tables.render(sweep_tables.bracket_rows(finished(runs), flags.eps, flags.baseline_eps)),
@@ -215,11 +214,12 @@ def main(argv: Argv = None) -> None:
     notes += [note for _, variant_notes in summaries for note in variant_notes]
     page = _page(runs, knees, notes, flags)
 
-    make_folder(flags.out_dir, "--out_dir")
+    choices = changed(flags, ["eps", "baseline_eps"])
+    output = output_for(flags.out_dir, flags.log_dir, Path("logs"), choices)
     for name, table in (("dose_response", finished(runs)[DOSE_COLUMNS]), ("knees", knees)):
-        tables.write_csv(flags.out_dir / f"width_{name}.csv", table, "%.13g")
-    tables.write_csv(flags.out_dir / "width_knees_to_quote.csv", summary.to_quote(knees), "%.4g")
-    tables.write_page(flags.out_dir / "width_tables.md", page)
+        output.write_csv(f"width_{name}.csv", table, "%.13g")
+    output.write_csv("width_knees_to_quote.csv", summary.to_quote(knees), "%.4g")
+    output.write_page("width_tables.md", page)
 
     # Only tables go to stdout, so that it can be piped into a paper.
     if knees["knee_mean"].notna().any():
@@ -231,9 +231,7 @@ def main(argv: Argv = None) -> None:
         tables.render(map(sweep_tables.main_row, knees.itertuples()), flags.table_format),
         flush=True,
     )
-    print(
-        "", _LAST_COLUMNS, *notes, f"wrote the tables to {flags.out_dir}", sep="\n", file=sys.stderr
-    )
+    print("", _LAST_COLUMNS, *notes, sep="\n", file=sys.stderr)
 
 
 if __name__ == "__main__":

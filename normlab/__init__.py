@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from normlab.clamp.settings import ClampSettings
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
+    from normlab.reports.paired import compare
     from normlab.reports.reader import read_logs, read_runs
     from normlab.runs.execute import execute
     from normlab.runs.run import Run
@@ -40,6 +41,7 @@ _MODULES = {
     "NGPTSettings": "ngpt.settings",
     "load_weights": "weights",
     "read_logs": "reports.reader",
+    "compare": "reports.paired",
     "read_runs": "reports.reader",
 }
 __all__ = list(_MODULES)

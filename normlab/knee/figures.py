@@ -29,12 +29,12 @@ def knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: f
             ax.plot(ends, [height] * 2, "|-", color=colour, transform=ax.get_xaxis_transform())
         for value, colour in ((baseline, ORANGE), (eps, BLUE)):
             arm = own[knee.at_eps(own, value)]
-            draw_seeds(ax, arm["N"], arm["T"], arm["censored"] == 1, colour)
+            draw_seeds(ax, arm, "T", colour)
         label_variant(ax, variant, "steps to grok, T", runs["T"])
     keys: list[Line2D | Patch] = [
-        Line2D([], [], color=BLUE, label=f"eps {eps:g}, mean over seeds"),
-        Line2D([], [], color=ORANGE, label=f"eps {baseline:g}, mean over seeds"),
-        key("o", "one seed"),
+        Line2D([], [], color=BLUE, label=f"eps {eps:g}, a line for each seed"),
+        Line2D([], [], color=ORANGE, label=f"eps {baseline:g}, a line for each seed"),
+        key("o", "one run"),
     ]
     if (runs["censored"] == 1).any():
         keys.append(key("^", "censored: T is larger"))
@@ -51,11 +51,11 @@ def knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: f
     return figure
 
 
-def draw_seeds(
-    ax: Axes, norms: pd.Series, steps: pd.Series, censored: pd.Series, colour: str
-) -> None:
-    # Where every run is censored, the line would show only the budget.
-    ax.plot(steps.groupby(norms).mean().mask(censored.groupby(norms).all()), color=colour)
+def draw_seeds(ax: Axes, runs: pd.DataFrame, column: str, colour: str) -> None:
+    """A line for each seed. Each has norms of its own, so a mean would join different seeds."""
+    norms, steps, censored = runs["N"], runs[column], runs["censored"] == 1
+    for _, own in runs[~censored].sort_values("N").groupby("seed"):
+        ax.plot(own["N"], own[column], color=colour, linewidth=0.9, alpha=0.7)
     ax.plot(norms[~censored], steps[~censored], "o", color=colour, markersize=3)
     size = 10 if colour == ORANGE else 6  # both show where both arms use up one budget
     ax.plot(norms[censored], steps[censored], "^", color=colour, markersize=size)
@@ -64,7 +64,7 @@ def draw_seeds(
 def _headline(variant: Any, name: str) -> float:
     """The mean over seeds, where they give an interval."""
     mean = getattr(variant, f"{name}_mean")
-    return mean if pd.notna(mean) else getattr(variant, name)
+    return mean if pd.notna(mean) else getattr(variant, "grid_knee" if name == "knee" else name)
 
 
 def label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> None:
@@ -73,8 +73,8 @@ def label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> 
     found = "knee undecided" if variant.provisional else "no knee"
     if pd.notna(variant.knee_mean):
         found = f"knee {interval_cell(variant, 'knee')}"
-    elif pd.notna(variant.knee):
-        found = f"grid knee {variant.knee:g}" + ("?" if variant.provisional else "")
+    elif pd.notna(variant.grid_knee):
+        found = f"grid knee {variant.grid_knee:g}" + ("?" if variant.provisional else "")
     gap = " " if len(variant.variant) <= 8 else "\n"
     sizes = f"(d_hid {variant.d_hid}, d_emb {variant.d_emb})"
     title = f"{plot.wrapped(variant.variant, 32)}{gap}{sizes}\n{found}"

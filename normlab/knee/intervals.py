@@ -1,26 +1,14 @@
 """Error bars on the knee: pure functions over tables of runs, or of pairs of runs."""
 
-import math
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
 
 from normlab.knee.knee import KNEE_RATIO
+from normlab.reports.paired import Interval, mean_interval
 
 LEAST_SEEDS = 3  # two that fall between the same norms would pass for no spread at all
 SCALES = ("wc_50", "wc_99", "init_norm")  # a free run's norms, which the knee might follow
-
-
-class Interval(NamedTuple):
-    mean: float = math.nan
-    low: float = math.nan
-    high: float = math.nan
-
-    def columns(self, name: str) -> dict[str, float]:
-        return {f"{name}_{end}": value for end, value in self._asdict().items()}
 
 
 def t_interval(lows: ArrayLike, highs: ArrayLike) -> Interval:
@@ -29,12 +17,10 @@ def t_interval(lows: ArrayLike, highs: ArrayLike) -> Interval:
     A value that lacks either leaves no interval: dropping it would drop the extremes.
     """
     ends = np.array([lows, highs], dtype=float)
-    count = ends.shape[1]
-    if count < LEAST_SEEDS or np.isnan(ends).any():
+    if ends.shape[1] < LEAST_SEEDS or np.isnan(ends).any():
         return Interval()
-    means = ends.mean(axis=1)
-    margins = stdtrit(count - 1, 0.975) * ends.std(axis=1, ddof=1) / math.sqrt(count)
-    return Interval(means.mean(), means[0] - margins[0], means[1] + margins[1])
+    low, high = mean_interval(ends[0]), mean_interval(ends[1])
+    return Interval((low.mean + high.mean) / 2, low.low, high.high)
 
 
 def sides(pairs: pd.DataFrame, threshold: float = KNEE_RATIO) -> tuple[pd.Series, pd.Series]:

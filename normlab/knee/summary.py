@@ -8,8 +8,6 @@ import pandas as pd
 from normlab.knee import intervals, knee
 from normlab.knee.sweep import FREE_COLUMNS, finished
 
-_NOTE = "quote knee_mean with knee_low and knee_high; the column knee is the cruder grid knee"
-
 
 def of_variant(
     runs: pd.DataFrame, eps: float, baseline_eps: float
@@ -23,7 +21,7 @@ def of_variant(
     # The free run of the lowest seed with wd 1, or NaNs.
     free_run = free[free["wd"] == 1].reset_index().reindex([0]).iloc[0]
     row = {**runs.iloc[0][["variant", "d_hid", "d_emb", "nparam"]], **free_run[FREE_COLUMNS]}
-    row |= {"knee": found.norm, "last_below": found.last_below}
+    row |= {"grid_knee": found.norm, "last_below": found.last_below}
     row["provisional"] = int(bool(found.undecided))
     for side, norm in (("knee", found.norm), ("below", found.last_below)):
         means = knee.seed_means(clamped[(clamped["N"] == norm) & (clamped["eps"] == eps)])
@@ -37,7 +35,7 @@ def of_variant(
     row |= {"eps": eps, "baseline_eps": baseline_eps}
     by_seed = intervals.brackets(knee.pair_runs(clamped, eps, baseline_eps))
     row |= intervals.estimates(by_seed, free[free["wd"] == 1])
-    return row | {"note": _NOTE}, found, by_seed
+    return row, found, by_seed
 
 
 def to_quote(knees: pd.DataFrame) -> pd.DataFrame:

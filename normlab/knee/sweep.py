@@ -133,7 +133,10 @@ def finished(runs: pd.DataFrame, *, free: bool = False) -> pd.DataFrame:
 
 def read_result(path: Path, columns: Iterable[str]) -> pd.DataFrame:
     """A table of variants or of runs: one that the summary wrote, or the original study's."""
-    require(path.exists(), f"{path} is missing; run width_summarize.py with the same --out_dir")
+    require(
+        path.exists(),
+        f"{path} is missing; run width_summarize.py with the same --log_dir or --out_dir",
+    )
     table = parse_csv(*csv_lines(read_text(path), "variant", path), path)
     table = table.rename(columns={"n": "N", "t": "T"})
     for name in columns:

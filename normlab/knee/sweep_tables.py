@@ -81,8 +81,8 @@ def sensitivity_rows(runs: pd.DataFrame, eps: float, baseline_eps: float) -> lis
 
 def main_row(variant: Any) -> Row:
     """From a row of width_knees.csv."""
-    found, below = pd.notna(variant.knee), pd.notna(variant.last_below)
-    at_knee = f"{cell(variant.knee)} ({ratio_cell(variant.knee_ratio, variant.knee_bound)})"
+    found, below = pd.notna(variant.grid_knee), pd.notna(variant.last_below)
+    at_knee = f"{cell(variant.grid_knee)} ({ratio_cell(variant.knee_ratio, variant.knee_bound)})"
     at_below = (
         f"{cell(variant.last_below)} ({ratio_cell(variant.below_ratio, variant.below_bound)})"
     )

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normlab.ngpt.text.corpus import training_length
 from normlab.support.cli import require
 
 _VALIDATION_WINDOWS = 64
@@ -35,10 +34,10 @@ class Vocabulary:
 
 
 class Data:
-    def __init__(self, text: str, context: int, val_frac: float) -> None:
-        self.vocabulary, self.context = Vocabulary("".join(sorted(set(text)))), context
-        tokens, cut = self.vocabulary.encode(text), training_length(len(text), val_frac)
-        self.train, self.held_out = tokens[:cut], tokens[cut:]
+    def __init__(self, train: str, held_out: str, context: int) -> None:
+        self.vocabulary = Vocabulary("".join(sorted({*train, *held_out})))
+        self.train, self.held_out = map(self.vocabulary.encode, (train, held_out))
+        self.context = context
 
     def batch(self, size: int, seed: int, step: int) -> Tensor:
         """Random windows, set by the seed and the step alone, so that resuming needs no state."""

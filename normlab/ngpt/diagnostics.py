@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,8 +11,6 @@ from torch.optim import Optimizer
 from normlab.ngpt.data import Data
 from normlab.ngpt.model import NGPT, Gain, PlainEngine, norm
 from normlab.runs.own import logged_step_share
-
-_OVERFITTED = 0.05  # nats above the least val_loss
 
 
 def measure(
@@ -52,17 +49,6 @@ def mean_loss(engine: PlainEngine, groups: Iterable[Tensor], batch_size: int) ->
     batches = [batch for windows in groups for batch in windows.split(batch_size)]
     total = sum(float(engine.loss(batch)) * batch[:, 1:].numel() for batch in batches)
     return total / sum(batch[:, 1:].numel() for batch in batches)
-
-
-def overfitting_note(rows: pd.DataFrame) -> str:
-    """Empty, unless the log's `val_loss` rose again while its training loss kept falling."""
-    best, last = rows.loc[rows["val_loss"].idxmin()], rows.iloc[-1]
-    if last.val_loss <= best.val_loss + _OVERFITTED or last.train_loss >= best.train_loss:
-        return ""
-    return (
-        f"; it overfitted from epoch {best.epoch:.0f}, where val_loss was {best.val_loss:.4f} "
-        "(try more text or fewer --epochs, unless the text's held-out end is unlike the rest)"
-    )
 
 
 @torch.no_grad()

@@ -9,8 +9,8 @@ from normlab.runs.logs import Log
 from normlab.support.cli import require
 
 LOSSES = ["train_loss", "val_loss", "max_train_loss"]
-CONVERGED_EPOCHS = 10
-VAL_RISE_EPOCHS = 3
+_OVERFITTED = 0.05  # nats above the least val_loss
+_RISE_STRETCHES = 3  # within which a rise of `val_loss` counts toward a spike
 
 
 def outcome(log: Log) -> dict[str, Any]:
@@ -28,11 +28,39 @@ def outcome(log: Log) -> dict[str, Any]:
 
 def measure(rows: pd.DataFrame) -> dict[str, float]:
     """A finished run's converged loss, and how near it came to a spike."""
-    recent_best = rows["val_loss"].shift().rolling(VAL_RISE_EPOCHS, min_periods=1).min()
+    late = rows[rows["step"] > 0.9 * rows["step"].max()]
+    stretches, length = _in_stretches(rows), _stretch_length(rows)
+    row_gap = rows["step"].max() / len(rows)
+    recent = max(1, int(_RISE_STRETCHES * min(1, length / row_gap)))
+    recent_best = stretches["val_loss"].shift().rolling(recent, min_periods=1).min()
     return {
-        "converged_loss": rows["val_loss"].tail(CONVERGED_EPOCHS).mean(skipna=False),
-        "converged_train_loss": rows["train_loss"].tail(CONVERGED_EPOCHS).mean(skipna=False),
-        "least_val_loss": rows["val_loss"].min(),
-        "val_rise": (rows["val_loss"] - recent_best).max(),
-        "train_jump": (rows["max_train_loss"] - rows["train_loss"].shift()).max(),
+        "converged_loss": late["val_loss"].mean(skipna=False),
+        "converged_train_loss": late["train_loss"].mean(skipna=False),
+        "least_val_loss": stretches["val_loss"].min(),
+        "val_rise": (stretches["val_loss"] - recent_best).max(),
+        "train_jump": (stretches["max_train_loss"] - stretches["train_loss"].shift()).max(),
+        "could_miss_a_spike": row_gap > _RISE_STRETCHES * length,
     }
+
+
+def overfitting_note(rows: pd.DataFrame) -> str:
+    """Empty, unless the log's `val_loss` rose again while its training loss kept falling."""
+    rows = _in_stretches(rows)
+    best, last = rows.loc[rows["val_loss"].idxmin()], rows.iloc[-1]
+    if last.val_loss <= best.val_loss + _OVERFITTED or last.train_loss >= best.train_loss:
+        return ""
+    return (
+        f"; it overfitted from epoch {best.epoch:.0f}, where val_loss was {best.val_loss:.4f} "
+        "(try more text or fewer --epochs, unless the text's held-out end is unlike the rest)"
+    )
+
+
+def _stretch_length(rows: pd.DataFrame) -> float:
+    return max(10, rows["step"].max() / 100)
+
+
+def _in_stretches(rows: pd.DataFrame) -> pd.DataFrame:
+    """A row for each hundredth of the run, or ten steps, so that denser logs say the same."""
+    stretch = np.ceil(rows["step"] / _stretch_length(rows)).rename("stretch")
+    how = dict.fromkeys(rows, "last") | {"train_loss": "mean", "max_train_loss": "max"}
+    return rows.groupby(stretch).agg(how).reset_index(drop=True)

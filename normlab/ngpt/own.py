@@ -22,6 +22,9 @@ def _check_model(settings: NGPTSettings, model: object) -> None:
 def _check_optimizer(settings: NGPTSettings, optimizer: Optimizer) -> None:
     rates = {float(group["lr"]) for group in optimizer.param_groups}
     require(len(rates) == 1, "the schedule gives all of the optimiser's groups one learning rate")
+    if settings.eps != NGPTSettings.eps:
+        all_eps = {group.get("eps") for group in optimizer.param_groups}
+        require(all_eps == {settings.eps}, "your optimiser ignores --eps; give it settings.eps")
     for group in optimizer.param_groups:
         group["lr"] = settings.lr  # the schedule's peak, for the record
 

@@ -30,11 +30,12 @@ _LIMITS = {
     "batch_size": (1, 65_536),
     "alpha_init": (1e-6, 1),
     "lr": (1e-12, 1e6),
+    "eps": (1e-36, 1e9),
     "epochs": (1, 10**7),
     "steps_per_epoch": (1, 10**7),
     "seed": (0, 2**32 - 1),
 }
-TEXT_FLAGS = ("text", "dataset", "encoding")  # the hash of the text stands for these
+TEXT_FLAGS = ("text", "val_text", "dataset", "encoding")  # the texts' hashes stand for these
 _MOST_PARAMETERS = 2 * 10**9
 _MOST_ACTIVATIONS = 5 * 10**10
 
@@ -76,10 +77,12 @@ class NGPTSettings(Settings):
     """Windows in a step."""
     lr: float = 1e-2
     """The peak learning rate. The schedule starts and ends at a hundredth of it."""
+    eps: float = 1e-8
+    """AdamW's eps."""
     epochs: int = 100
-    """Rows of the log."""
+    """The run's length: it takes this many times --steps_per_epoch steps."""
     steps_per_epoch: int = 10
-    """Steps between the log's rows."""
+    """Steps in an epoch, which is one row of the log and not a pass over the text."""
     seed: int = 0
     """Sets the initial weights and the batches."""
     text: Path | None = None
@@ -87,9 +90,11 @@ class NGPTSettings(Settings):
     dataset: datasets.Name | None = None
     """A study's text: Austen's six novels, or tiny shakespeare, whose file you give as --text."""
     val_frac: float = 0.2
-    """The share of the text, at its end, that is held out."""
+    """The share that is held out, at the end of each file."""
+    val_text: Path | None = None
+    """A file or folder to hold out instead. All of the text is then trained on."""
     encoding: str = "utf-8-sig"
-    """Of --text."""
+    """Of --text and --val_text."""
     keep_boilerplate: bool = False
     """Keep Project Gutenberg's header, credits and licence."""
     engine: Literal["fast", "plain"] | None = None
@@ -113,7 +118,12 @@ class NGPTSettings(Settings):
         if text and not self.text:
             require(Path(text).exists(), f"NORMLAB_CORPUS names {text}, which does not exist")
         object.__setattr__(self, "text", Path(text) if text else None)
-        for name in ("lr", "alpha_init", "val_frac"):
+        if self.val_text:
+            object.__setattr__(self, "val_text", Path(self.val_text))
+            require(
+                self.val_frac == NGPTSettings.val_frac, "give --val_frac or --val_text, not both"
+            )
+        for name in ("lr", "eps", "alpha_init", "val_frac"):
             object.__setattr__(self, name, float(getattr(self, name)))
         check_ranges(self, _LIMITS)
         require(0 < self.val_frac < 1, f"--val_frac must lie between 0 and 1, not {self.val_frac}")
@@ -139,9 +149,11 @@ class NGPTSettings(Settings):
             <= _MOST_ACTIVATIONS,
             f"past the limit of {_MOST_ACTIVATIONS:,} activations; lower --batch_size or --context",
         )
-        _ = self.tag  # which reads a user's text, and checks it
+        if self.text or self.val_text:
+            self.read_split()  # which checks them
+        _ = self.tag  # which checks its length
 
-    def read_text(self) -> str:
+    def _read_text(self) -> str:
         if self.text:
             text = corpus.read_corpus(self.text, self.encoding, self.keep_boilerplate)
         elif self.dataset:
@@ -151,24 +163,51 @@ class NGPTSettings(Settings):
         if self.dataset:
             is_known = corpus.sha256(text) == self._known.sha256
             require(is_known, f"{self.text} is not the text of --dataset {self.dataset}")
-        trained = corpus.training_length(len(text), self.val_frac)
-        short = f"{self.text_name} is too short for --context {self.context}: at --val_frac"
-        short += f" {self.val_frac:g} it holds out {len(text) - trained} of {len(text)} characters"
-        require(trained > self.context and len(text) - trained >= self.context, short)
         return text
+
+    def read_split(self) -> tuple[str, str]:
+        """The text to train on, and the held-out text."""
+        text, how = self._read_text(), (self.encoding, self.keep_boilerplate)
+        if self.val_text:
+            train, held_out = text, corpus.read_corpus(self.val_text, *how)
+            for file, one in corpus.read_files(self.val_text, *how).items():
+                message = f"--val_text {file} is also in {self.text_name}; take it out of there"
+                require(one not in train, message)
+        elif len(self._files) > 1:
+            train, held_out = corpus.split_each_file(self._files, self.val_frac)
+        else:
+            cut = corpus.training_length(len(text), self.val_frac)
+            train, held_out = text[:cut], text[cut:]
+        short = f"{self.text_name} is too short for --context {self.context}: it leaves "
+        short += f"{len(train)} characters to train on, and {len(held_out)} held out"
+        require(len(train) > self.context and len(held_out) >= self.context, short)
+        return train, held_out
+
+    @property
+    def _files(self) -> list[str]:
+        """The text of each, if they are the user's."""
+        if not self.text or self.dataset:
+            return []
+        return list(corpus.read_files(self.text, self.encoding, self.keep_boilerplate).values())
+
+    @functools.cached_property
+    def held_out_sha256(self) -> str | None:
+        """None where the held-out text is simply the text's end."""
+        is_apart = self.val_text or len(self._files) > 1
+        return corpus.sha256(self.read_split()[1]) if is_apart else None
 
     def notes_on_text(self) -> list[str]:
         notes = []
         if self.text_sha256 not in corpus.NOVEL_SHA256.values():
             notes.append(f"training on {self.text_name}, which is not the default text")
-        if self.text and self.text.is_dir():
-            how = self.encoding, self.keep_boilerplate, self.val_frac
-            notes += corpus.folder_notes(self.text, *how)
+        for path in (self.text, self.val_text):
+            if path and path.is_dir():
+                notes += corpus.unread_note(path)
         return notes
 
     def fetch(self) -> None:
         if not self.text:
-            self.read_text()
+            self.read_split()
 
     @property
     def text_name(self) -> str:
@@ -183,16 +222,16 @@ class NGPTSettings(Settings):
 
     @functools.cached_property
     def text_sha256(self) -> str:
-        return corpus.sha256(self.read_text()) if self.text else self._known.sha256
+        return corpus.sha256(self._read_text()) if self.text else self._known.sha256
 
     @property
     def vocabulary_size(self) -> int:
-        return len(self.characters) if self.text else self._known.vocabulary_size
+        return len(self.characters) if self.text or self.val_text else self._known.vocabulary_size
 
     @functools.cached_property
     def characters(self) -> str:
         """The vocabulary: token n stands for `characters[n]`."""
-        return "".join(sorted(set(self.read_text())))
+        return "".join(sorted(set("".join(self.read_split()))))
 
     @property
     def steps(self) -> int:
@@ -214,9 +253,12 @@ class NGPTSettings(Settings):
             if self.text_sha256 == corpus.NOVEL_SHA256[False]
             else f"_text{self.text_sha256[:12]}"
         )
+        if self.held_out_sha256:
+            text += f"_val{self.held_out_sha256[:12]}"
         return make_tag(prefix, self, leave_out=["width", "depth", "seed", *TEXT_FLAGS]) + text
 
     def config(self) -> dict[str, Any]:
         """The settings as the record holds them."""
         flags = {name: v for name, v in stored_flags(self).items() if name not in TEXT_FLAGS}
-        return flags | {"text_sha256": self.text_sha256}
+        flags["text_sha256"] = self.text_sha256
+        return flags | ({"held_out_sha256": self.held_out_sha256} if self.held_out_sha256 else {})

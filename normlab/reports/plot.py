@@ -16,7 +16,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from normlab.support.disk import make_folder, write_atomically
+from normlab.support.disk import write_atomically
 
 Format = Literal["png", "pdf", "svg"]
 
@@ -102,10 +102,8 @@ def wrapped(text: str, width: int) -> str:
     return literal(textwrap.fill(pieces, width).replace("\0 ", "").replace("\0", ""))
 
 
-def save(figure: Figure, out_dir: Path, name: str, file_format: Format) -> None:
-    make_folder(out_dir, "--out_dir")
-    path = out_dir / f"{name}.{file_format}"
-    image, metadata = io.BytesIO(), _NO_DATE[file_format]
+def save(figure: Figure, path: Path) -> None:
+    image, file_format = io.BytesIO(), path.suffix.removeprefix(".")
+    metadata = _NO_DATE[file_format]
     figure.savefig(image, format=file_format, dpi=160, metadata=metadata, bbox_inches="tight")
     write_atomically(path, image.getvalue())
-    print(f"wrote {path}")

@@ -36,7 +36,7 @@ def read_runs(*folders: str | Path) -> pd.DataFrame:
     left_out = list(runs.attrs["left_out"].values())
     require(len(runs), "; ".join(["no readable logs", *left_out]))
     runs = runs.drop(columns=["log", "config"])
-    runs.attrs = {"left_out": left_out}
+    runs.attrs["left_out"] = left_out
     return runs
 
 
@@ -51,16 +51,51 @@ def run_table(folders: Iterable[Path]) -> pd.DataFrame:
     defaults: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
     for log in logs:
         if log.record and log.record["code"] != UNKNOWN:
-            defaults[labels[log]] |= log.record.get("defaults") or {}
+            defaults[labels[log]] |= _frozen(log.record.get("defaults") or {})
     rows = []
     for log in logs:
         try:
             rows.append(_row(log, *labels[log], defaults[labels[log]]))
         except UserError as error:
             left_out[log.path] = f"{log.path.name} {error}"
+    settings: dict[str, None] = {}
+    for row in rows:
+        settings |= dict.fromkeys(_telling(_KINDS.get(row["experiment"], Settings), row["config"]))
     runs = pd.DataFrame(rows, columns=None if rows else [*_LEADING, *_OUTCOMES])
-    runs.attrs = {"left_out": left_out}
+    runs.attrs = {"left_out": left_out, "settings": list(settings)}
     return runs
+
+
+def set_up_columns(runs: pd.DataFrame, y: str) -> list[str]:
+    """Those of its columns in which two runs must agree, for their `y` to be seeds of one thing."""
+    ours = [name for kind in _KINDS.values() for name in _telling(kind, kind.__dataclass_fields__)]
+    names = [*runs.attrs.get("settings", []), *ours, "text_sha256", "held_out_sha256", "recipe"]
+    names += ["script", "code"]
+    if "experiment" in runs and not runs["experiment"].isin(_KINDS).all():
+        names.append("steps")
+    if y != "T":  # which is the same wherever a run ends after it, unlike a last value
+        names.append("stop_after")
+    names = [name for name in dict.fromkeys(names) if name in runs]
+    if y != "T" and "steps" not in names and _has_uneven_budgets(runs, names):
+        names.append("steps")
+    return names
+
+
+def _has_uneven_budgets(runs: pd.DataFrame, names: list[str]) -> bool:
+    """Whether a budget cut one seed off before the step that another reached."""
+    if not names or not {"steps", "last_step", "status"} <= set(runs.columns):
+        return False
+    ended = runs[runs["status"] == "finished"]
+    longest = ended.groupby(names, dropna=False, sort=False)["last_step"].transform("max")
+    is_repeat = ended.sort_values("last_step").duplicated([*names, "seed"], keep="last")
+    was_cut = (ended["last_step"] == ended["steps"]) & ~is_repeat
+    return bool((was_cut & (ended["last_step"] < longest)).any())
+
+
+def _telling(kind: type[Settings], names: Iterable[str]) -> list[str]:
+    """Of these settings, all but the seed, the machine's, and those that only end a run."""
+    others = {"seed", *kind.machine_flags, *(("steps", "stop_after") if kind.can_extend else ())}
+    return [name for name in names if name not in others]
 
 
 def _code_labels(logs: list[Log]) -> dict[Log, tuple[str, str]]:
@@ -84,7 +119,14 @@ def settings_of(log: Log) -> dict[str, Any]:
     kind = _KINDS.get(log.record["experiment"])
     flags = fields(kind) if kind else ()
     defaults = {flag.name: flag.default for flag in flags if flag.name not in _NOT_RECORDED}
-    return defaults | log.record["config"] | {"recipe": log.record["recipe"]}
+    return defaults | _frozen(log.record["config"]) | {"recipe": log.record["recipe"]}
+
+
+def _frozen(value: Any) -> Any:
+    """With tuples, which JSON has made lists, and which pandas can group by."""
+    if isinstance(value, dict):
+        return {name: _frozen(one) for name, one in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def _row(log: Log, script: str, code: str, script_defaults: dict[str, Any]) -> dict[str, Any]:

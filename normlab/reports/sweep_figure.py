@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from normlab.reports import plot
+from normlab.reports import paired, plot
 from normlab.runs.settings import spell
 
 _LABELS = {
@@ -40,30 +40,44 @@ class Axes(NamedTuple):
 
 
 def value_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(value_text, value))
     if pd.isna(value):
         return "none"
-    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
-    if is_number:
+    if isinstance(value, float | np.floating):
         return spell(float(value))
     return re.sub(r"^([0-9a-f]{12})[0-9a-f]{52}$", r"\1", str(value))  # a text's hash, as in tags
 
 
 def in_order(values: pd.Series) -> pd.Series:
-    """A key for sorting: numbers by size, and anything else as text."""
-    return values if _is_numeric(values) else values.map(value_text)
+    """A key for sorting: none, then numbers by size, and then words; tuples item by item."""
+    texts = values.map(value_text)
+    ranks = sorted(set(texts), key=lambda text: ([*map(_rank, text.split())], text))
+    return texts.map(ranks.index)
+
+
+def _rank(word: str) -> tuple[int, float, str]:
+    if word == "none":
+        return 0, 0, ""
+    number = pd.to_numeric(word, errors="coerce")
+    return (2, 0, word) if pd.isna(number) else (1, number, "")
 
 
 def means(runs: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     """Over seeds. A censored run makes the mean a bound, and a diverged one leaves none."""
-    table = runs.groupby(keys, dropna=False)[["value", "is_bound", "diverged"]].mean()
-    table["value"] = table["value"].where(table["diverged"] == 0)
-    return table.assign(is_bound=table["is_bound"] > 0)
+    groups = runs.groupby(keys, dropna=False, sort=False)
+    table = groups[["is_bound", "diverged"]].any().assign(seeds=groups.size())
+    table[["value", "low", "high"]] = groups["value"].agg(paired.mean_interval).tolist()
+    table.loc[table["is_bound"], ["low", "high"]] = np.nan
+    return table
 
 
 def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
-    runs = _with_values(runs, axes)
+    runs = with_values(runs, axes)
     words = None if _is_numeric(runs[axes.x]) else _distinct(runs[axes.x])
-    runs["place"] = runs[axes.x].map(value_text).map(words.index) if words else runs[axes.x]
+    runs["place"] = (
+        runs[axes.x].map(value_text).map(words.index) if words else runs[axes.x].astype(float)
+    )
     lines = _distinct(runs[axes.by]) if axes.by else [""]
     runs["line"] = runs[axes.by].map(value_text) if axes.by else ""
     colours = dict(zip(lines, plot.colours(len(lines)), strict=True))
@@ -72,8 +86,9 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     first = panels[0][0]
     for panel, own in panels:
         for line, some in own.groupby("line"):
-            if not words:  # which have nothing between them
-                panel.plot(means(some, ["place"])["value"], color=colours[line])
+            numbers = some[some[axes.x].map(_is_number)]  # words have nothing between them
+            if len(numbers):
+                panel.plot(means(numbers, ["place"])["value"].sort_index(), color=colours[line])
             _draw_points(panel, some, colours[line], lines.index(line), len(lines))
         panel.set_ylabel(_label(axes.y))
         if panel is not first:
@@ -86,12 +101,18 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     plot.scale_axis(first.yaxis, runs["value"], is_outcome=True)
     first.margins(0.08, 0.2 if runs["diverged"].any() else 0.08)
     first.autoscale()
+    first.set_ylim(first.get_ylim())  # the interval of two seeds would dwarf the points
+    for panel, own in panels:
+        for line, some in own.groupby("line"):
+            mean = means(some, ["place"])
+            panel.vlines(mean.index, mean["low"], mean["high"], colours[line], alpha=0.35, lw=3)
 
     keys = [
         _key("o", f"{axes.by} {line}", colours[line], linestyle="-") for line in lines if axes.by
     ]
     if runs["seed"].nunique() > 1:
         keys += [_key("o", "mean over seeds", linestyle="-"), _key(".", "one seed", alpha=0.5)]
+        keys.append(_key("|", "95% interval of the mean", alpha=0.35, markeredgewidth=3))
     if runs["is_bound"].any():
         keys.append(_key("^", "censored: T is larger", fillstyle="none"))
     if runs["diverged"].any():
@@ -117,7 +138,7 @@ def _draw_points(panel: Panel, runs: pd.DataFrame, colour: str, rank: int, lines
 
 
 def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
-    runs = _with_values(runs, axes)
+    runs = with_values(runs, axes)
     rows = _distinct(runs[axes.by])
     runs["column"] = runs[axes.x].map(value_text)
     runs["row"] = runs[axes.by].map(value_text).map(rows.index)
@@ -130,14 +151,17 @@ def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
     norm = scale(every.min(), every.max()) if len(every) else scale(0, 1)
 
     # A search tries other values in each panel, so each has only its own columns.
-    widest = runs.groupby([*axes.panels, "experiment"], dropna=False)[axes.x].nunique().max()
+    widest = (
+        runs.groupby([*axes.panels, "experiment"], dropna=False)[axes.x].nunique(dropna=False).max()
+    )
     size = max(3.2, 1 + 0.62 * widest), max(2.4, 1.1 + 0.35 * len(rows))
     figure, panels = _panels(runs, axes, size)
     for panel, own in panels:
         columns = _distinct(own[axes.x])
         own = own.assign(column=own["column"].map(columns.index))
         grid = np.full((len(rows), len(columns)), np.nan)
-        for (row, column), value, is_bound, diverged in means(own, ["row", "column"]).itertuples():
+        cells = means(own, ["row", "column"])[["value", "is_bound", "diverged"]]
+        for (row, column), value, is_bound, diverged in cells.itertuples():
             grid[row, column] = value
             words = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
             words = "diverged" if diverged else f">{words}" if is_bound else words
@@ -159,12 +183,9 @@ def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
     return figure
 
 
-def _with_values(runs: pd.DataFrame, axes: Axes) -> pd.DataFrame:
-    """A censored run's T is at least its last step."""
-    is_bound = runs["censored"] & (axes.y == "T")
-    values = runs[axes.y].astype(float).mask(is_bound, runs["last_step"])
-    diverged = (runs["status"] == "diverged") | ~np.isfinite(values)
-    return runs.assign(value=values.mask(diverged), is_bound=is_bound, diverged=diverged)
+def with_values(runs: pd.DataFrame, axes: Axes) -> pd.DataFrame:
+    runs = paired.with_values(runs, axes.y)
+    return runs.assign(diverged=runs["value"].isna())
 
 
 def _panels(
@@ -175,9 +196,9 @@ def _panels(
         ordered = runs.sort_values(axes.panels, key=in_order)
         groups = list(ordered.groupby(axes.panels, dropna=False, sort=False))
     implied = []  # a text's hash says nothing more, where the other settings tell the panels apart
-    others = [name for name in axes.panels if name != "text_sha256"]
+    others = [name for name in axes.panels if not name.endswith("_sha256")]
     if others and len(runs[others].drop_duplicates()) == len(groups):
-        implied = ["text_sha256"]
+        implied = ["text_sha256", "held_out_sha256"]
     figure, panels = plot.panels(len(groups), max(1, min(3, int(14 / size[0]))), size)
     for panel, (values, _) in zip(panels, groups, strict=True):
         named = zip(axes.panels, map(value_text, values), strict=True)
@@ -187,7 +208,12 @@ def _panels(
 
 
 def _is_numeric(values: pd.Series) -> bool:
-    return values.dtype.kind in "iuf"
+    return all(map(_is_number, values))
+
+
+def _is_number(value: Any) -> bool:
+    is_numeric = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    return is_numeric and bool(np.isfinite(value))
 
 
 def _distinct(values: pd.Series) -> list[str]:

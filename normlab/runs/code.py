@@ -75,7 +75,7 @@ def loaded(
             _add(files, path.name, path)
     notebook = {"notebook_cells.py": cells.encode()} if cells else {}
     for source in notebook.values():
-        _add_imports(files, source, Path.cwd())
+        _add_imports(files, source, Path.cwd(), "")
     texts = _with_imports(files, _as_loaded)
     named = set().union(*map(syntax.names_in, [*texts.values(), *notebook.values()]))
     for name, models in _PUBLIC_MODELS.items():
@@ -99,12 +99,12 @@ def _with_imports(files: dict[str, Path], read: Callable[[Path], bytes]) -> dict
         for name, path in unread:
             texts[path] = read(path)
             if not is_shipped(name, texts[path]):
-                _add_imports(files, texts[path], path.parent)
+                _add_imports(files, texts[path], path.parent, str(Path(name).parent))
     return texts
 
 
-def _add_imports(files: dict[str, Path], source: bytes, folder: Path) -> None:
-    for name, path in syntax.imported_files(source, folder):
+def _add_imports(files: dict[str, Path], source: bytes, folder: Path, package: str) -> None:
+    for name, path in syntax.imported_files(source, folder, package):
         if not sources.is_installed(path) and path not in files.values():
             sources.forget_unless_imported(path)
             _add(files, name, path)

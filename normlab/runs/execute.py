@@ -74,6 +74,7 @@ def execute_with(
         stack.enter_context(sources.pinned(by_path))
         torch.set_num_threads(settings.threads)
         torch.set_float32_matmul_precision("highest")  # no TF32
+        torch.backends.cudnn.allow_tf32 = False
         checkpoint.seed_everything(settings.seed)
         run = Run(settings, Recorder(settings, script, today, engine, record), record)
         return _train_or_stop(settings, run, train)

@@ -127,6 +127,12 @@ def set_aside(settings: Settings) -> None:
             run_file(settings, suffix).replace(old / (name + suffix))
 
 
+def keep_as_snapshot(settings: Settings, step: int) -> None:
+    """Once a finished run is extended, its weights are no longer the final ones."""
+    if run_file(settings, WEIGHTS).exists():
+        run_file(settings, WEIGHTS).replace(run_file(settings, f".step{step}{WEIGHTS}"))
+
+
 def run_lock(settings: Settings) -> FileLock:
     return lock(run_file(settings, ".lock"), "use a --log_dir")
 

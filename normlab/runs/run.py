@@ -38,6 +38,7 @@ class Run:
         self._settings, self._recorder = settings, recorder
         self._log = LogWriter(run_file(settings, ".csv"))
         self._resumed = self._load_checkpoint() if earlier else {}
+        self._is_extended = settings.can_extend and earlier.get("status") == "finished"
         self._parts: Parts = {}
         self._has_begun = False
         self._early_rows: list[dict[str, Any]] = []
@@ -109,6 +110,8 @@ class Run:
         if self._resumed:
             checkpoint.restore(self._parts, self.outcome, self._settings.device, self._resumed)
             self.step = self._resumed["step"]
+            if self._is_extended:
+                files.keep_as_snapshot(self._settings, self.step)
             print(f"{self._settings.tag}: going on from step {self.step}")
         else:
             files.set_aside(self._settings)

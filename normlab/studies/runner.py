@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from normlab.reports import plot
+from normlab.reports.output import Output
 from normlab.reports.reader import run_table
 from normlab.runs import code, versions
 from normlab.runs.code import Code
@@ -19,8 +20,8 @@ from normlab.runs.settings import Planned, Settings
 from normlab.runs.standing import check_origin, check_settings
 from normlab.support import tables
 from normlab.support.cli import UserError, require
-from normlab.support.disk import make_folder
 from normlab.sweeps import worker
+from normlab.sweeps.warm import warm_processes
 
 Changes = Mapping[str, Any]  # a run's settings by name, where they are not the command line's
 
@@ -41,8 +42,8 @@ class StudyFlags:
     """Runs at a time. Unless given: one per core, or per entry of --gpus."""
     gpus: str | None = None
     """A GPU for each run at a time, such as 0,1."""
-    out_dir: Path = Path("results")
-    """The tables and figures go in it, or in folders under it."""
+    out_dir: Path | None = None
+    """Unless given: results for the default report, and else reports/ in the log folder."""
     format: plot.Format = "png"
     """The figures' file format."""
     table_format: str = "simple"
@@ -60,6 +61,7 @@ class Report(NamedTuple):
     figures: Mapping[str, Figure] = {}  # each by its file's name
     csv: Mapping[str, pd.DataFrame] = {}
     page_name: str = "table"
+    stale: Sequence[str] = ()  # patterns of files that it has at other times
 
 
 class Study(NamedTuple):
@@ -76,7 +78,7 @@ class Runner:
     flags: StudyFlags
     kind: type[Settings]
     log_dir: Path  # each study has a folder of its name in both of these
-    out_dir: Path
+    output: Output
     base: Changes = field(default_factory=dict)  # the settings that every run starts from
     reused: Sequence[Path] = ()  # other folders, whose runs count too
     homes: Mapping[Path, Sequence[Changes]] = field(default_factory=dict)  # of runs that have one
@@ -89,20 +91,13 @@ class Runner:
         studies = {name: self.studies[name] for name in names}
         if self.flags.same_code:
             self._join_latest(names)
-        runs, status, tried, rounds = self._read(studies), 0, None, 0
         if self.flags.dry_run:
-            for planned in self._plan(studies, runs):
+            for planned in self._plan(studies, self._read(studies)):
                 print(worker.queue_line(planned))
             return 0
-        # The same runs twice over are runs that fail.
-        while not self.flags.report_only and (due := self._plan(studies, runs)) not in ([], tried):
-            rounds += 1
-            print(f"round {rounds} of training; a search takes several", file=sys.stderr)
-            longest_first = sorted(due, key=lambda planned: -planned.settings.work)
-            status = max(status, worker.train(longest_first, self.flags.jobs, self.flags.gpus))
-            if status > 1:  # a failed run is shown as such; an interrupt just stops
-                return status
-            runs, tried = self._read(studies), due
+        runs, status = (self._read(studies), 0) if self.flags.report_only else self._train(studies)
+        if status > 1:  # a failed run is shown as such; an interrupt just stops
+            return status
 
         reports = {name: study.report(runs[name]) for name, study in studies.items()}
         require(
@@ -116,6 +111,18 @@ class Runner:
         for note in dict.fromkeys(note for own in runs.values() for note in own.notes):
             print(note, file=sys.stderr)
         return status
+
+    def _train(self, studies: Mapping[str, Study]) -> tuple[dict[str, "Runs"], int]:
+        runs, status, tried, rounds = self._read(studies), 0, None, 0
+        with warm_processes() as warm:
+            # The same runs twice over are runs that fail.
+            while status <= 1 and (due := self._plan(studies, runs)) not in ([], tried):
+                rounds += 1
+                print(f"round {rounds} of training; a search takes several", file=sys.stderr)
+                ordered = sorted(due, key=lambda planned: -planned.settings.work)
+                status = max(status, worker.train(ordered, self.flags.jobs, self.flags.gpus, warm))
+                runs, tried = self._read(studies), due
+        return runs, status
 
     def _code(self) -> Code:
         if self.trainer:
@@ -191,28 +198,25 @@ class Runner:
         return list(plan.values())
 
     def _write(self, name: str, question: str, report: Report, due: int) -> None:
-        out_dir = self.out_dir / name
-        make_folder(out_dir, "--out_dir")
         note = f" Incomplete: {due} {'run is' if due == 1 else 'runs are'} due next." if due else ""
         page = [
             f"# {question}",
             tables.provenance(self.script, report.runs["folder"].dropna()) + note,
         ]
         page += [part if isinstance(part, str) else tables.render(part) for part in report.page]
-        page_path = out_dir / f"{report.page_name}.md"
-        tables.write_page(page_path, page)
-        for stem, table in report.csv.items():
-            tables.write_csv(out_dir / f"{stem}.csv", table)
 
         # Only tables go to stdout, so that it can be piped into a paper.
         print(f"\n{question}{note}", file=sys.stderr, flush=True)
         for part in report.page:
             if isinstance(part, list):
                 print(tables.render(part, self.flags.table_format), end="\n\n", flush=True)
-        with contextlib.redirect_stdout(sys.stderr):
-            print(f"wrote {page_path}")
-            for stem, figure in report.figures.items():
-                plot.save(figure, out_dir, stem, self.flags.format)
+        output = self.output.under(name)
+        output.set_aside(report.stale, even_if_ours=True)
+        output.write_page(f"{report.page_name}.md", page)
+        for stem, table in report.csv.items():
+            output.write_csv(f"{stem}.csv", table)
+        for stem, figure in report.figures.items():
+            output.save(figure, stem, self.flags.format)
 
 
 class Runs:

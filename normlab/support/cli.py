@@ -42,6 +42,7 @@ def require(condition: object, message: str) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's allocators, and a thread with no room for its stack, say so only in words."""
     words = "out of memory|allocate memory|not enough memory|bad_alloc|start new thread"
+    words += "|STATUS_ALLOC_FAILED|Invalid buffer size"  # of cuBLAS and cuDNN, and of MPS
     return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 

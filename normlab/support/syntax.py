@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
+import os
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -48,8 +49,11 @@ def names_in(source: bytes) -> set[str]:
     return imported | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 
 
-def imported_files(source: bytes, folder: Path) -> Iterator[tuple[str, Path]]:
-    """Each module that a file in this folder imports, in functions too, without importing it."""
+def imported_files(source: bytes, folder: Path, package: str) -> Iterator[tuple[str, Path]]:
+    """Each module that a file in this folder imports, in functions too, without importing it.
+
+    `package` starts the names of those that it imports relatively.
+    """
     for node in ast.walk(_parsed(source)):
         match node:
             case ast.Import(names=names):
@@ -57,10 +61,13 @@ def imported_files(source: bytes, folder: Path) -> Iterator[tuple[str, Path]]:
                     yield from _find(alias.name, folder)
             case ast.ImportFrom(module=module, names=names, level=level):
                 start = [folder, *folder.parents][max(level - 1, 0)]
+                prefix = (
+                    os.path.normpath(os.path.join(package, "../" * (level - 1))) if level else ""
+                )
                 for alias in names:
-                    yield from _find(
-                        f"{module}.{alias.name}" if module else alias.name, start, level
-                    )
+                    dotted = f"{module}.{alias.name}" if module else alias.name
+                    for name, path in _find(dotted, start, level):
+                        yield Path(prefix.lstrip("./"), name).as_posix(), path
             case ast.Call(args=[ast.Constant(value=str(name))]):
                 if ast.unparse(node.func).endswith("import_module"):
                     yield from _find(name, folder)

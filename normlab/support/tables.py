@@ -1,5 +1,6 @@
 """Tables in and out: CSV files as spreadsheets save them, and text tables for people."""
 
+import csv
 import io
 import re
 from collections.abc import Iterable, Mapping
@@ -31,17 +32,24 @@ def parse_csv(lines: list[str], separator: str, source: object) -> pd.DataFrame:
     decimal_comma = '"0,' if separator == "," else ","  # between commas it has to be quoted
     has_decimal_comma = any(decimal_comma in line for line in lines[1:])
     has_decimal_comma &= not any(re.search(r"\d\.\d", line) for line in lines[1:])
+    width = len(next(csv.reader(lines, delimiter=separator)))
+    if any(line.count(separator) >= width for line in lines):  # empty cells at the end are harmless
+        beyond = [cell for row in csv.reader(lines, delimiter=separator) for cell in row[width:]]
+        require(not "".join(beyond).strip(), f"{source} has more cells than column names")
     try:
         table = pd.read_csv(
             io.StringIO("\n".join(lines)),
             sep=separator,
             decimal="," if has_decimal_comma else ".",
             skipinitialspace=True,
+            index_col=False,
+            usecols=range(width),
         )
     except ValueError as error:
         raise UserError(f"{source} cannot be read as a table ({str(error).strip()})") from None
-    # pandas would take the first cells of rows that are too long for an index, and shift the rest.
-    require(isinstance(table.index, pd.RangeIndex), f"{source} has more cells than column names")
+    unnamed = [name for name in table if name.startswith("Unnamed: ")]
+    if empty := [name for name in unnamed if table[name].isna().all()]:
+        table = table.drop(columns=empty)
     table.columns = [name.strip().lower().replace(" ", "_") for name in table.columns]
     require(table.columns.is_unique, f"{source} names a column twice")
     return table

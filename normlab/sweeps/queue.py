@@ -1,5 +1,6 @@
 """Read a queue: text in, checked jobs out. Nothing here, or after it, hands a line to a shell."""
 
+import dataclasses
 import functools
 import hashlib
 import os
@@ -9,10 +10,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import bracex
 
-from normlab.runs.settings import Settings
+from normlab.runs.settings import MACHINE_FLAGS, Settings, as_words
 from normlab.support.cli import UserError, flag_names, parse_each_flag, require
 
 MOST_RUNS = 100_000
@@ -83,13 +85,32 @@ def parse_queue(
     for number, lines in expanded.items():
         try:  # all or none: one bad expansion means that the others are not as meant either
             own = [_job(shlex.split(line), path.parent, trainers, log_dir) for line in lines]
+            merged: dict[Path, Job] = {}
+            for job in own:
+                twin = merged.get(job.console) or jobs.get(job.console)
+                merged[job.console] = _as_one(twin, job) if twin else job
+            jobs |= merged
         except (UserError, OSError, ValueError) as error:
             problems[number] = str(error)
-            continue
-        for job in own:
-            if job.console not in jobs or job.steps > jobs[job.console].steps:
-                jobs[job.console] = job
     return list(jobs.values()), [f"{path}, line {n}: {problems[n]}" for n in sorted(problems)]
+
+
+def _as_one(first: Job, second: Job) -> Job:
+    """Two lines for one run: the larger budget, and whatever else either asks for."""
+    longer, other = (second, first) if second.steps > first.steps else (first, second)
+    if longer.settings is None:
+        return longer
+    has, asked = (parse_each_flag(type(longer.settings), job.args) for job in (longer, other))
+    more: dict[str, Any] = {}
+    for name in sorted(asked.keys() & MACHINE_FLAGS - {"log_dir"}):
+        values = {one for one in (has.get(name), asked[name]) if one is not None}
+        if name == "save_every" and values and max(values) % min(values) == 0:
+            values = {min(values)}  # whose snapshots include the other's
+        require(len(values) < 2, f"{longer.name} is queued with two values of --{name}")
+        if values - {has.get(name)}:
+            more[name] = values.pop()
+    settings = dataclasses.replace(longer.settings, **more)
+    return Job(longer.script, (*longer.args, *as_words(more)), settings, longer.log_dir)
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, list[str]]]:

@@ -66,16 +66,21 @@ class _Child:
 
 class Scheduler:
     def __init__(
-        self, queue: Path, trainers: Trainers, log_dir: Path | None, gpus: Sequence[str | None]
+        self,
+        queue: Path,
+        trainers: Trainers,
+        log_dir: Path | None,
+        gpus: Sequence[str | None],
+        warm: dict[int, WarmProcess],
     ) -> None:
-        """`gpus` has an entry for each run at a time: its GPU, or None."""
+        """`gpus` has an entry for each run at a time: its GPU, or None. So may `warm`."""
         self._queue, self._trainers, self._log_dir, self._gpus = queue, trainers, log_dir, gpus
         self._text: str | None = None
         self._problems: list[str] = []  # with the queue as it stands
         self._pending: dict[Path, Job] = {}  # by console file; includes those that are running
         self._settled: dict[Path, int] = {}  # the budget up to which a run needs nothing more
         self._children: dict[int, _Child] = {}  # by slot
-        self._warm: dict[int, WarmProcess] = {}  # likewise
+        self._warm = warm
         self._elsewhere = 0  # pending runs that other processes have
         self._done, self._failed = 0, 0
         self._seconds: list[float] = []
@@ -92,8 +97,6 @@ class Scheduler:
                 self._work()
             finally:
                 self._stop_children()
-                for warm in self._warm.values():
-                    warm.close()
                 self._bar.close()
         if self._stop_signal:
             print("stopped; the same command goes on from here")

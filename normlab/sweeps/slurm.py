@@ -21,12 +21,13 @@ from normlab.sweeps.scheduler import job_environment
 
 # With exec, the SIGTERM that Slurm sends at a cancel or a time limit reaches the trainer itself.
 _JOB_SCRIPT = b'#!/bin/sh\nexec "$@"\n'
-_GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task")
+_GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task", "ntasks_per_gpu")
 
 
 def _requests(options: Sequence[str]) -> dict[str, str]:
     """Of the options that matter here, what sbatch will take from these and from its variables."""
     parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    parser.add_argument("--ntasks")  # or argparse would take it for short for --ntasks-per-gpu
     spellings = {"gpus": ["-G"], "clusters": ["-M"]}
     for name in ("gres", "tres_per_task", "cpus_per_gpu", "clusters", *_GPU_COUNTS):
         flags = [f"--{name.replace('_', '-')}", *spellings.get(name, [])]
@@ -40,7 +41,7 @@ def _requests(options: Sequence[str]) -> dict[str, str]:
 def asks_for_gpu(options: Sequence[str]) -> bool:
     asked = _requests(options)
     resources = f"{asked['gres']},{asked['tres_per_task']}".split(",")
-    gpus = [one for one in resources if re.match(r"(gres[/:])?gpu\b", one)]
+    gpus = [one for one in resources if re.match(r"(gres[/:])?(gpu|mps|shard)\b", one)]
     gpus += [one for name in _GPU_COUNTS for one in asked[name].split(",") if one]
     return any(re.split("[:=]", one)[-1] != "0" for one in gpus)  # each ends in its count, if any
 

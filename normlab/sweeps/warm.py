@@ -13,7 +13,7 @@ import runpy
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
@@ -90,6 +90,17 @@ class WarmProcess:
                 else:
                     self._status = number
         return self._status
+
+
+@contextlib.contextmanager
+def warm_processes() -> Iterator[dict[int, WarmProcess]]:
+    """To keep them in, by slot, for as many queues as their owner has."""
+    processes: dict[int, WarmProcess] = {}
+    try:
+        yield processes
+    finally:
+        for process in processes.values():
+            process.close()
 
 
 def _import_libraries() -> None:

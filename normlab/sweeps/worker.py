@@ -15,6 +15,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated
 
+import joblib
 import tyro
 
 from normlab.clamp.settings import ClampSettings
@@ -27,6 +28,7 @@ from normlab.sweeps import slurm
 from normlab.sweeps.describe import describe
 from normlab.sweeps.queue import Job, Trainers, parse_queue
 from normlab.sweeps.scheduler import Scheduler, job_state, progress
+from normlab.sweeps.warm import WarmProcess, warm_processes
 
 _TRAINERS: Trainers = {code.ROOT / kind.script: kind for kind in (ClampSettings, NGPTSettings)}
 _DEFAULT_QUEUE = Path("width_queue.txt")
@@ -84,8 +86,7 @@ class Flags:
 def _slots(flags: Flags) -> list[str | None]:
     """The GPU, or None, of each run at a time."""
     if not flags.gpus:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return [None] * (flags.jobs or cores or 1)
+        return [None] * (flags.jobs or joblib.cpu_count())  # which knows of a container's quota
     gpus = [gpu.strip() for gpu in flags.gpus.split(",")]
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:  # count within those
         visible = [gpu for gpu in allowed.split(",") if gpu]
@@ -176,7 +177,8 @@ def main(argv: Argv = None) -> int:
         _join_latest(parse_queue(read_text(queue), queue, _TRAINERS, flags.log_dir)[0])
     if flags.status or flags.dry_run or flags.slurm:
         return _survey(queue, flags)
-    return Scheduler(queue, _TRAINERS, flags.log_dir, _slots(flags)).drain()
+    with warm_processes() as warm:
+        return Scheduler(queue, _TRAINERS, flags.log_dir, _slots(flags), warm).drain()
 
 
 def queue_line(run: Planned) -> str:
@@ -187,14 +189,15 @@ def queue_line(run: Planned) -> str:
     return shlex.join([*script, *as_words(flags)])
 
 
-def train(runs: Sequence[Planned], jobs: int | None, gpus: str | None) -> int:
+def train(
+    runs: Sequence[Planned], jobs: int | None, gpus: str | None, warm: dict[int, WarmProcess]
+) -> int:
     """For scripts that plan their own runs. All output goes to stderr."""
-    given = {"jobs": jobs, "gpus": gpus}
-    options = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    slots = _slots(Flags(jobs=jobs, gpus=gpus))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         queue = Path(folder, "queue.txt")
         queue.write_text("\n".join(map(queue_line, runs)), encoding="utf-8")
-        return main([str(queue), *options])
+        return Scheduler(queue, _TRAINERS, None, slots, warm).drain()
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def test_ctrl_c_is_heard_in_the_last_held_out_pass(monkeypatch):
         def interrupt_the_next_pass():
             patch.setattr(Data, "held_out_windows", lambda _: signal.raise_signal(signal.SIGINT))
 
-        assert train_until(10, interrupt_the_next_pass, ngpt_train.main, " ".join(flags)) == 130
+        assert train_until(9, interrupt_the_next_pass, ngpt_train.main, " ".join(flags)) == 130
     assert Data.held_out_windows is windows and ngpt_train.main(flags) == 0
 
 

@@ -145,7 +145,9 @@ def test_real_runs_and_an_edited_copy_from_any_folder():
     for seed in "01":
         clamp_gen.main([*TINY.split(), "--steps", "30", "--seed", seed])
     twins = {log.name: log.read_bytes() for log in Path("logs").glob("*.csv")}
-    assert {log.name: log.read_bytes() for log in Path(folder).glob("*.csv")} == twins
+    assert {
+        log.name.replace("_edited", ""): log.read_bytes() for log in Path(folder).glob("*.csv")
+    } == twins
     again = run_worker("my queue", "--log_dir", folder)
     assert "skipped 1" in again.stdout and "already finished" in again.stdout
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 import unicodedata
+from collections.abc import Iterable
 from fractions import Fraction
 from pathlib import Path
 
@@ -32,24 +33,19 @@ def training_length(characters: int, val_frac: float) -> int:
 
 def read_corpus(path: Path, encoding: str, keep_boilerplate: bool) -> str:
     """A file, or a folder's *.txt, with LF line ends, composed accents and one final newline."""
-    return _BETWEEN_FILES.join(_texts(path, encoding, keep_boilerplate).values()) + "\n"
+    return _BETWEEN_FILES.join(read_files(path, encoding, keep_boilerplate).values()) + "\n"
 
 
-def folder_notes(folder: Path, encoding: str, keep_boilerplate: bool, val_frac: float) -> list[str]:
-    """What a run does not train on, which is easy to miss when files are joined."""
-    texts = _texts(folder, encoding, keep_boilerplate)
-    cut = training_length(len(read_corpus(folder, encoding, keep_boilerplate)), val_frac)
-    start, held_out = 0, []
-    for file, text in texts.items():
-        if start >= cut:
-            held_out.append(file)
-        start += len(text) + len(_BETWEEN_FILES)
-    notes = [f"its {len(texts)} texts are joined, and the last {100 * val_frac:g}% is held out"]
-    if held_out:
-        notes.append(f"held out whole, and so never trained on: {_some_names(held_out)}")
-    if unread := [entry for entry in _visible(folder) if not _is_text(entry)]:
-        notes.append(f"not read, since they are not *.txt files: {_some_names(unread)}")
-    return notes
+def split_each_file(texts: Iterable[str], val_frac: float) -> tuple[str, str]:
+    """To train on, and held out: the end of each file, so that every file is in both."""
+    cuts = [(text, training_length(len(text), val_frac)) for text in texts]
+    starts, ends = [text[:cut] for text, cut in cuts], [text[cut:] for text, cut in cuts]
+    return _BETWEEN_FILES.join(starts), _BETWEEN_FILES.join(ends) + "\n"
+
+
+def unread_note(folder: Path) -> list[str]:
+    unread = [entry for entry in _visible(folder) if not _is_text(entry)]
+    return [f"not read, since they are not *.txt files: {_some_names(unread)}"] if unread else []
 
 
 def _some_names(paths: list[Path]) -> str:
@@ -66,7 +62,7 @@ def _is_text(entry: Path) -> bool:
     return entry.suffix.lower() == ".txt" and not entry.is_dir()
 
 
-def _texts(path: Path, encoding: str, keep_boilerplate: bool) -> dict[Path, str]:
+def read_files(path: Path, encoding: str, keep_boilerplate: bool) -> dict[Path, str]:
     """Of each file that holds any."""
     files = [path]
     if path.is_dir():

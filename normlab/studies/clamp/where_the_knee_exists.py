@@ -158,9 +158,9 @@ def _report(set_ups: Sequence[SetUp], so_far: Runs) -> Report:
     ]
     table = pairs[["set_up", "N", "seed", "T", "censored", "T_base", "censored_base", "step_share"]]
     runs = pd.DataFrame({"folder": [*pairs["folder"], *pairs["folder_base"]]})
-    return Report(
-        runs, page, {"figure": _figure(by_norm)} if len(by_norm) else {}, {"table": table}
-    )
+    if by_norm.empty:
+        return Report(runs, page, csv={"table": table}, stale=["figure.*"])
+    return Report(runs, page, {"figure": _figure(by_norm)}, {"table": table})
 
 
 def _norm_row(row: Any) -> Row:

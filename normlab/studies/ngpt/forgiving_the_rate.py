@@ -82,17 +82,19 @@ def _figure(runs: pd.DataFrame) -> Figure:
     losses = runs["converged_loss"].mask(runs["status"] == "diverged", math.inf)
     runs = runs.assign(loss=losses.clip(upper=top), is_cut=losses > top)
     for ax, arch in zip(axes, _ARCHS, strict=True):
-        for (width, depth), colour in zip((*_SEARCHED, _LARGE), plot.PALETTE, strict=False):
+        for rank, (width, depth) in enumerate((*_SEARCHED, _LARGE)):
+            colour = plot.PALETTE[rank]
             own = runs[(runs["arch"] == arch) & (runs["width"] == width) & (runs["depth"] == depth)]
             ax.plot("lr", "loss", "-", data=own, color=colour, label="_")
             label = f"{width} x {depth}"
             ax.plot("lr", "loss", "o", data=own[~own["is_cut"]], color=colour, label=label)
-            ax.plot("lr", "loss", "^", data=own[own["is_cut"]], color=colour, label="_")
+            cut = own[own["is_cut"]]  # each size at a height of its own, or they would coincide
+            ax.plot(cut["lr"], cut["loss"] + 0.035 * rank, "^", color=colour)
         ax.set(title=arch, xlabel="peak learning rate")
         plot.scale_axis(ax.xaxis, runs["lr"], is_outcome=False)
         if not math.isnan(least):
-            ax.set_ylim(least - 0.03, top + 0.03)
+            ax.set_ylim(least - 0.03, top + 0.13)
     axes[0].set_ylabel("converged loss (nats per character)")
-    axes[0].plot([], [], "^", color=plot.GREY, label="this or worse")
+    axes[0].plot([], [], "^", color=plot.GREY, label=f"{top:.2f} or worse")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     return figure

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import pandas as pd
 
-from normlab.ngpt.settings import Arch
+from normlab.ngpt.settings import Arch, NGPTSettings
 from normlab.reports import plot
 from normlab.runs.settings import MACHINE_FLAGS, spell
 from normlab.studies.ngpt import best_rate, well_behaved
@@ -67,6 +67,13 @@ def varying(runs: pd.DataFrame) -> list[str]:
     """The settings that differ among these runs."""
     configs = pd.DataFrame(list(runs["config"])).drop(columns=MACHINE_FLAGS, errors="ignore")
     return [name for name in configs if configs[name].nunique() > 1]
+
+
+def choices(base: Changes) -> dict[str, str]:
+    """What sets a report on these runs apart from the default one, on the novel."""
+    like = NGPTSettings(**base)
+    is_usual = like.tag == f"ngpt_w{like.width}_d{like.depth}_seed{like.seed}"
+    return {} if is_usual else {"runs like": like.tag}
 
 
 def run_table(runs: pd.DataFrame, gap: str = "over_simple") -> list[str | list[Row]]:

@@ -113,7 +113,10 @@ def _spike(runs: pd.DataFrame) -> Verdict:
         f"the largest rise of val_loss is {rise} (limit {VAL_RISE}), "
         f"and of a step's loss {jump} (limit {TRAIN_JUMP})"
     )
-    return _unless_any("no spike", runs[spikes(runs)], evidence)
+    verdict = _unless_any("no spike", runs[spikes(runs)], evidence)
+    if verdict.result == "pass" and runs.filter(["could_miss_a_spike"]).eq(True).any(axis=None):
+        return Verdict("no spike", "inconclusive", f"the logs have too few rows; {evidence}")
+    return verdict
 
 
 def _stall(runs: pd.DataFrame) -> Verdict:
