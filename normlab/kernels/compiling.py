@@ -16,7 +16,7 @@ from normlab.support.disk import lock
 
 FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _PROCESSOR = f"{config.CPU_NAME or binding.get_host_cpu_name()} {FEATURES}"
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 _BUILD_HASH = zlib.crc32(_SOURCES + _PROCESSOR.encode())
 _CACHED_KERNELS: list[Any] = []
 # Kernels allocate nothing, so they can do without counting references to every array they pass.
@@ -28,7 +28,7 @@ inline: Callable[[Any], Any] = njit(forceinline=True, **_OPTIONS)
 def kernel(function: Any) -> Any:
     """Compile on first use and cache on disk."""
     # numba notices edits to a kernel's own file only, and a cluster's nodes share the cache but
-    # not the lock on it. So an entry is named after this folder's code and the processor.
+    # not the lock on it. So an entry is named after all of kernels/ and the processor.
     function.__qualname__ += f"_{_BUILD_HASH:x}"
     try:
         _CACHED_KERNELS.append(njit(cache=True, nogil=True, **_OPTIONS)(function))

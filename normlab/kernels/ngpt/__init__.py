@@ -1,105 +1,88 @@
 """nGPT's loss and gradient on the CPU: the plain model's parameters, through fused kernels.
 
 `fold.py` turns the parameters into matrices, and threads share out the windows for `passes.py`.
+Any other loss takes the same passes a layer at a time, in `layers.py`.
 """
 
 import copy
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from normlab.kernels.blueprint import Blueprint
 from normlab.kernels.check import check_gradients, fitting
 from normlab.kernels.compiling import compile_kernels
-from normlab.kernels.matrices import padded, transpose
 from normlab.kernels.ngpt import fold
-from normlab.kernels.ngpt.dense_kernels import Matrix
+from normlab.kernels.ngpt.layers import NGPTKernels
 from normlab.kernels.ngpt.passes import Packing, Passes, Workspace, best_packing
-from normlab.kernels.simd import Array
-from normlab.ngpt.model import NGPT, Gain, PlainEngine
-
-
-def _zeros(rows: int, columns: int) -> Array:
-    """Of this very shape, with room beyond each row for the kernels."""
-    return padded(rows, columns)[:, :columns]
-
-
-def _copy_in(weight: Array, matrix: Matrix) -> None:
-    """`weight` may be a transposed view."""
-    if weight.flags.c_contiguous:
-        matrix.read[:] = weight
-        transpose(matrix.read, matrix.write)
-    else:
-        matrix.write[:] = weight.T
-        transpose(matrix.write, matrix.read)
-
-
-def _mean_grad(weight: Tensor, sums: Sequence[Matrix], tokens: int) -> Tensor:
-    """Laid out as `weight` is, which spares autograd a slow copy."""
-    total, grad = sums[0].grad, torch.empty_like(weight)
-    for other in sums[1:]:
-        total += other.grad
-    if grad.is_contiguous():
-        return torch.div(torch.from_numpy(total), tokens, out=grad)
-    transpose(total, grad.numpy().T)
-    return grad.div_(tokens)
+from normlab.kernels.ngpt.weights import Weights
+from normlab.kernels.threads import share_out
+from normlab.ngpt.model import NGPT, Edit, Gain, PlainEngine
 
 
 class FastEngine(PlainEngine):
-    """The same, on the same model's parameters."""
+    """The same, on the same model's parameters, for as long as the model is built as it is now."""
 
     def __init__(self, model: NGPT, threads: int) -> None:
-        self.model, self._thread_count = model, threads
-        self._shared = [
-            Matrix(_zeros(*w.shape), _zeros(*w.T.shape), _zeros(*w.shape), w.requires_grad)
-            for w in fold.weights(copy.deepcopy(model).requires_grad_())  # frozen ones may thaw
-        ]
-        self._threads: dict[tuple[Packing, int], list[Passes]] = {}
-        self._pool = ThreadPoolExecutor(self._thread_count)
-        compile_kernels(lambda: self.backward(torch.zeros(1, 2, dtype=torch.long)))
+        self.model, self._threads = model, threads
+        self._blueprint, self._kernels = Blueprint(model), NGPTKernels(model)
+        self._weights = Weights(fold.weights(model), threads)
+        self._passes: dict[Packing, list[Passes]] = {}
+        windows = torch.zeros(1, 2, dtype=torch.long)
+        compile_kernels(lambda: self._fused_gradients(windows))
 
-    @torch.no_grad()
+    def logits(self, tokens: Tensor, edit: Edit) -> Tensor:
+        if not self._blueprint.applies_to(self.model):
+            return super().logits(tokens, edit)
+        return self._kernels.logits(self._threads, tokens, edit)
+
     def loss(self, windows: Tensor) -> Tensor:
-        return self._mean_loss(windows, fold.weights(self.model), backward=False)
+        """For scoring: the kernels' loss has no gradient."""
+        if not self._blueprint.applies_to(self.model):
+            return super().loss(windows)
+        with torch.no_grad():
+            return self._mean_loss(windows, fold.weights(self.model), backward=False)
 
     def backward(self, windows: Tensor) -> Tensor:
-        weights, tokens = fold.weights(self.model), windows[:, 1:].numel()
-        loss = self._mean_loss(windows, weights, backward=True)
-        sums = zip(*(thread.matrices for thread in self._threads_for(windows)), strict=True)
-        learned = [pair for pair in zip(weights, sums, strict=True) if pair[0].requires_grad]
-        torch.autograd.backward(
-            [w for w, _ in learned], [_mean_grad(*pair, tokens) for pair in learned]
-        )
+        if not self._blueprint.applies_to(self.model):
+            return super().backward(windows)
+        loss, learned, grads = self._fused_gradients(windows)
+        torch.autograd.backward(learned, grads)
         return loss
 
-    def _threads_for(self, windows: Tensor) -> list[Passes]:
-        parts = windows.chunk(self._thread_count)
-        key = best_packing(windows.shape[1] - 1, len(parts[0])), len(parts)
-        if key not in self._threads:
-            if len(self._threads) == 2:  # one for whole batches, and one for validation's last
-                del self._threads[next(iter(self._threads))]
-            self._threads[key] = [self._new_thread(key[0]) for _ in parts]
-        return self._threads[key]
+    def _fused_gradients(self, windows: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The loss, the folded weights that are learned, and their gradients."""
+        folded, tokens = fold.weights(self.model), windows[:, 1:].numel()
+        loss = self._mean_loss(windows, folded, backward=True)
+        learned = [n for n, weight in enumerate(folded) if weight.requires_grad]
+        return loss, [folded[n] for n in learned], [self._weights.grad(n, tokens) for n in learned]
 
-    def _new_thread(self, packing: Packing) -> Passes:
-        layer: Any = self.model.layers[0]
-        heads = layer.attention.heads, layer.attention.head_dim
-        width, hidden = self.model.embedding.shape[1], layer.mlp.read.out_features
-        matrices = [one._replace(grad=_zeros(*one.grad.shape)) for one in self._shared]
-        return Passes(matrices, Workspace(packing, width, *heads, hidden, fold.norms(self.model)))
+    def _passes_for(self, packing: Packing) -> list[Passes]:
+        if packing not in self._passes:
+            if len(self._passes) == 2:  # one for whole batches, and one for validation's last
+                del self._passes[next(iter(self._passes))]
+            self._passes[packing] = [
+                Passes(matrices, Workspace(self.model, packing))
+                for matrices in self._weights.of_thread
+            ]
+        return self._passes[packing]
 
-    def _mean_loss(self, windows: Tensor, weights: list[Tensor], backward: bool) -> Tensor:
+    def _mean_loss(self, windows: Tensor, folded: list[Tensor], backward: bool) -> Tensor:
         if windows.min() < 0 or windows.max() >= len(self.model.embedding):
             raise IndexError("a token is outside the vocabulary")
-        for weight, matrix in zip(weights, self._shared, strict=True):
-            _copy_in(weight.detach().numpy(), matrix)
-        threads, parts = self._threads_for(windows), windows.chunk(self._thread_count)
-        pairs = list(zip(threads, parts, strict=True))
-        others = [self._pool.submit(Passes.summed_loss, *pair, backward) for pair in pairs[1:]]
-        total = Passes.summed_loss(*pairs[0], backward) + sum(one.result() for one in others)
-        return torch.tensor(total / windows[:, 1:].numel())
+        self._weights.load(folded)
+        parts = windows.chunk(self._threads)
+        passes = self._passes_for(best_packing(windows.shape[1] - 1, len(parts[0])))
+
+        def summed_loss(thread: int) -> float:
+            if backward:
+                self._weights.zero_grad(thread)
+            if thread >= len(parts):  # there are fewer windows than threads
+                return 0.0
+            return passes[thread].summed_loss(parts[thread], backward)
+
+        first, *others = share_out(summed_loss, self._threads, self._threads)
+        return torch.tensor((first + sum(others)) / windows[:, 1:].numel())
 
 
 @fitting()

@@ -20,11 +20,28 @@ class Matrix(NamedTuple):
     read: Array  # (n, width)
     write: Array  # the same, transposed
     grad: Array  # (n, width)
-    is_learned: bool
 
 
 def chunks(count: int, features: int) -> Array:
     return padded(count * features, CHUNK).reshape(count, features, CHUNK)
+
+
+@kernel
+def to_chunks(states: Array, out: Array) -> None:
+    """From (token, feature), with zeros past the last token."""
+    for c in range(len(out)):
+        own, chunk = states[c * CHUNK : (c + 1) * CHUNK], out[c]
+        transpose(own, chunk)
+        for i in range(len(chunk)):
+            for t in range(len(own), CHUNK):
+                chunk[i, t] = 0
+
+
+@kernel
+def from_chunks(x: Array, states: Array) -> None:
+    for c in range(len(x)):
+        own = states[c * CHUNK : (c + 1) * CHUNK]
+        transpose(x[c, :, : len(own)], own)
 
 
 @kernel

@@ -11,7 +11,18 @@ import torch
 from torch import Tensor
 
 from normlab.ngpt import archs
-from normlab.ngpt.model import NGPT
+from normlab.ngpt.model import NGPT, Layer
+from normlab.ngpt.settings import Arch
+
+PER_LAYER = 7  # folded weights
+ARCHS: dict[type, Arch] = {
+    Layer: "simple",
+    archs.OutputGainLayer: "output_gain",
+    archs.LearnedAlphaLayer: "learned_alpha",
+    archs.FullLayer: "full",
+    archs.RawResidualLayer: "raw_residual",
+    archs.GPTLayer: "gpt",
+}
 
 
 class Norms(NamedTuple):
@@ -30,16 +41,21 @@ def norms(model: NGPT) -> Norms:
 
 
 def weights(model: NGPT) -> list[Tensor]:
-    """The embedding and the output matrix, then seven for each layer: attention's read, write
-    and scales of q, its keep and gain, the MLP's read and write, and its keep and gain."""
+    """The embedding and the output matrix, then those of each layer."""
     vocab_size, width = model.embedding.shape
     folded = [model.embed(torch.arange(vocab_size)), model.logits(torch.eye(width)).T]
-    for layer in list[Any](model.layers):
-        first, second = (
-            torch.stack([share * torch.ones(width) for share in pair]) for pair in _shares(layer)
-        )
-        folded += [*_attention(layer.attention), first, *_mlp(layer.mlp), second]
+    for layer in model.layers:
+        folded += layer_weights(layer, width)
     return folded
+
+
+def layer_weights(layer: Any, width: int) -> list[Tensor]:
+    """Attention's read, write and scales of q, its keep and gain, the MLP's read and write, and
+    its keep and gain."""
+    first, second = (
+        torch.stack([share * torch.ones(width) for share in pair]) for pair in _shares(layer)
+    )
+    return [*_attention(layer.attention), first, *_mlp(layer.mlp), second]
 
 
 def _shares(layer: Any) -> list[tuple[Any, Any]]:

@@ -1,18 +1,17 @@
 """A few windows' way through a folded model (see `fold.py`) and back, in arrays that are kept."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from normlab.kernels.matrices import padded
-from normlab.kernels.ngpt import attention_kernels, dense_kernels, pointwise_kernels
+from normlab.kernels.ngpt import attention_kernels, dense_kernels, fold, pointwise_kernels
 from normlab.kernels.ngpt.dense_kernels import CHUNK, Matrix, chunks
-from normlab.kernels.ngpt.fold import Norms
 from normlab.kernels.simd import Array
-from normlab.ngpt.model import rotary_angles
+from normlab.ngpt.model import NGPT, rotary_angles
 
 _MOST_TOKENS = 1000  # of the windows that go through together; more would fall out of cache
 
@@ -38,12 +37,13 @@ def best_packing(context: int, windows: int) -> Packing:
 class Workspace:
     """What all layers share."""
 
-    def __init__(
-        self, packing: Packing, width: int, heads: int, head_dim: int, hidden: int, norms: Norms
-    ) -> None:
+    def __init__(self, model: NGPT, packing: Packing) -> None:
+        layer: Any = model.layers[0]
+        heads, head_dim = layer.attention.heads, layer.attention.head_dim
+        width, hidden = model.embedding.shape[1], layer.mlp.read.out_features
         count, context = packing.chunks, packing.context
         self.count, self.width, self.heads, self.head_dim = count, width, heads, head_dim
-        self.packing, self.inner, self.norms = packing, heads * head_dim, norms
+        self.packing, self.inner, self.norms = packing, heads * head_dim, fold.norms(model)
         angles = rotary_angles(context, head_dim)[torch.arange(count * CHUNK) % context]
         angles = angles.view(count, CHUNK, -1).mT.contiguous()
         self.cos, self.sin = angles.cos().float().numpy(), angles.sin().float().numpy()
@@ -158,6 +158,22 @@ class _Update:
             self.sub.backward(self.h, d_y, d_h)
 
 
+class LayerPasses:
+    """`matrices` are `fold.layer_weights`, with this thread's share of the gradient."""
+
+    def __init__(self, matrices: list[Matrix], space: Workspace) -> None:
+        self.attention = _Update(_Attention(matrices[:3], space), matrices[3], space)
+        self.mlp = _Update(_MLP(matrices[4:6], space), matrices[6], space)
+
+    def forward(self, h: Array) -> Array:
+        return self.mlp.forward(self.attention.forward(h))
+
+    def backward(self, d_h: Array) -> None:
+        """In place."""
+        self.mlp.backward(d_h)
+        self.attention.backward(d_h)
+
+
 def _in_chunks(tokens: Tensor, space: Workspace, padding: int) -> pointwise_kernels.Tokens:
     """Padding lies outside every window, so no real token attends to it."""
     filled = np.full((space.count, CHUNK), padding)
@@ -169,10 +185,9 @@ class Passes:
     """For one thread. `matrices` are `fold.weights`, with this thread's share of the gradient."""
 
     def __init__(self, matrices: list[Matrix], space: Workspace) -> None:
-        self.matrices, self.space, self.updates = matrices, space, list[_Update]()
-        for own in (matrices[n : n + 7] for n in range(2, len(matrices), 7)):
-            self.updates.append(_Update(_Attention(own[:3], space), own[3], space))
-            self.updates.append(_Update(_MLP(own[4:6], space), own[6], space))
+        self.matrices, self.space = matrices, space
+        starts = range(2, len(matrices), fold.PER_LAYER)
+        self.layers = [LayerPasses(matrices[n : n + fold.PER_LAYER], space) for n in starts]
         vocab_size, width = matrices[0].read.shape
         _check_shapes(matrices[:2], *[(vocab_size, space.width)] * 2)
         self.embedded, self.last = chunks(space.count, width), chunks(space.count, width)
@@ -181,17 +196,14 @@ class Passes:
 
     def summed_loss(self, windows: Tensor, backward: bool) -> float:
         (embedding, output), space, loss = self.matrices[:2], self.space, 0.0
-        if backward:
-            for matrix in self.matrices:
-                matrix.grad[:] = 0
         for together in windows.split(space.packing.windows):
             tokens, targets = (
                 _in_chunks(together[:, :-1], space, 0),
                 _in_chunks(together[:, 1:], space, -1),
             )
             pointwise_kernels.embed(embedding.read, tokens, h := self.embedded)
-            for update in self.updates:
-                h = update.forward(h)
+            for layer in self.layers:
+                h = layer.forward(h)
             h = self.last_norm.forward(h, self.last)
             dense_kernels.product(output.read, h, self.logits, False)
             loss += pointwise_kernels.cross_entropy(self.logits, targets, space.room)
@@ -199,7 +211,7 @@ class Passes:
                 dense_kernels.add_to_grad(output.grad, self.logits, h, space.room)
                 dense_kernels.product(output.write, self.logits, space.d_h, False)
                 self.last_norm.backward(space.d_h)
-                for update in self.updates[::-1]:
-                    update.backward(space.d_h)
+                for layer in self.layers[::-1]:
+                    layer.backward(space.d_h)
                 pointwise_kernels.embed_backward(embedding.grad, tokens, space.d_h)
         return loss

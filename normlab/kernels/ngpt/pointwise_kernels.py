@@ -87,12 +87,10 @@ def blend_backward(shares: Matrix, h: Array, y: Array, d_h: Array, d_y: Array) -
                 d = load(d_old, i, t)
                 store(d_old, i, t, d * keep)
                 store(d_step, i, t, d * gain)
-                if shares.is_learned:
-                    d_keep = fma(d, load(old, i, t), d_keep)
-                    d_gain = fma(d, load(step, i, t), d_gain)
-            if shares.is_learned:
-                shares.grad[0, i] += simd.lane_sum(d_keep)
-                shares.grad[1, i] += simd.lane_sum(d_gain)
+                d_keep = fma(d, load(old, i, t), d_keep)
+                d_gain = fma(d, load(step, i, t), d_gain)
+            shares.grad[0, i] += simd.lane_sum(d_keep)
+            shares.grad[1, i] += simd.lane_sum(d_gain)
 
 
 @kernel

@@ -1,0 +1,78 @@
+"""`fast(model)`: the kernels for any loop and any loss."""
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from normlab.clamp.model import MLP
+from normlab.clamp.settings import ClampSettings
+from normlab.clamp.transformer import Transformer
+from normlab.kernels.blueprint import Blueprint
+from normlab.kernels.clamp.passes import ClampKernels
+from normlab.kernels.ngpt.layers import NGPTKernels
+from normlab.ngpt.archs import GPT, FullNGPT
+from normlab.ngpt.model import NGPT
+from normlab.ngpt.settings import NGPTSettings
+from normlab.runs import code
+from normlab.support import sources
+from normlab.support.cli import UserError
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def fast(model: Model) -> Model:
+    """The same model, with the same parameters and attributes, whose work CPU kernels do.
+
+    It is for an `NGPT` of any arch, and for the clamp's MLP and transformer. Any loss works, and
+    any `edit`. It uses `torch.get_num_threads()` threads. At each call where the kernels do not
+    apply, as on a GPU or with a hook or a swapped part, the plain model runs.
+    """
+    kernels: ClampKernels | NGPTKernels
+    if type(model) in (MLP, Transformer):
+        kernels, definition = ClampKernels(model), ClampSettings.definition_files
+    elif type(model) in (NGPT, FullNGPT, GPT):
+        kernels, definition = NGPTKernels(model), NGPTSettings.definition_files
+    else:
+        return model
+    if not all(map(_is_unedited, definition)):
+        return model
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            blueprint = Blueprint(kernels.stock_model())
+    except (AttributeError, LookupError, TypeError, ValueError, UserError):  # a swapped part
+        return model
+    if blueprint.has_patched_method():
+        return model
+
+    kind: type = type(model)
+    wrapper: Model = object.__new__(_fast_class(kind))
+    object.__setattr__(wrapper, "__dict__", vars(model))  # shared, so neither can fall behind
+    object.__setattr__(wrapper, "_fast", (model, blueprint, kernels))
+    return wrapper
+
+
+def _is_unedited(name: str) -> bool:
+    source = sources.as_loaded(code.ROOT / name)
+    return source is not None and code.is_shipped(name, source)
+
+
+class _Fast(nn.Module):
+    __slots__ = ("_fast",)  # the one attribute that is not the model's
+    _fast: tuple[nn.Module, Blueprint, Any]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        model, blueprint, kernels = self._fast
+        if blueprint.applies_to(model):
+            return kernels.logits(torch.get_num_threads(), *args, **kwargs)
+        return type(model).forward(model, *args, **kwargs)  # its hooks are ours, and run already
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy or a pickle is of the model, and not of the kernels' arrays."""
+        return fast, (self._fast[0],)
+
+
+@functools.cache
+def _fast_class(kind: type) -> type:
+    return type(f"Fast{kind.__name__}", (_Fast, kind), {})
