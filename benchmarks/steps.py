@@ -1,12 +1,17 @@
 """How fast is a training step, beside what a user would pick instead, and beside the floor?
 
-    python -m benchmarks.steps [clamp saturated 32x4 128x12]
+    python -m benchmarks.steps [clamp saturated 32x4 128x12 64x4-states 32x4-states transformer mse]
+    python -m benchmarks.steps transformer --without torch.compile
+
+In a row with `states`, nGPT has a loss on every hidden state. That and `mse` are loops of one's
+own on `fast(model)`.
 
 Each contender has its own process on the same core, the same weights and data, and an empty cache
 of compiled code. They take turns, so that all see the same machine, and must agree on the loss.
 The floor is at the machine's best rate, so each ratio is between best turns.
 """
 
+import argparse
 import importlib
 import importlib.util
 import multiprocessing
@@ -28,6 +33,8 @@ from normlab.sweeps.scheduler import job_environment
 
 FAST, TWO_THREADS, JAX = "fast", "fast, two threads", "jax.jit"
 TEXTBOOK, COMPILED = "textbook PyTorch", "torch.compile"
+BUILT_IN = "fast, built-in loss"  # beside a loss of one's own
+PLAIN = "plain engine"  # where that is not the textbook's form
 _FLOOR = "floor"
 
 
@@ -42,7 +49,7 @@ class Shape(NamedTuple):
 
 class Case(NamedTuple):
     experiment: str
-    size: tuple[int, ...]  # the steps already trained, or a `Shape`
+    start: tuple[Any, ...]  # the arguments of its start in `torch_steps.py`
     contenders: tuple[str, ...]
     turns: int
     steps_a_round: int
@@ -50,11 +57,20 @@ class Case(NamedTuple):
 
 _TURN_SECONDS = 1.5
 _PEERS = (TEXTBOOK, COMPILED, JAX)
+_OWN_LOSS = (FAST, TWO_THREADS, BUILT_IN, TEXTBOOK, COMPILED)
+_TRANSFORMER = {"model": "transformer", "p": 113, "train_frac": 0.3, "d_emb": 128, "d_hid": 512}
 CASES = {
-    "clamp": Case("clamp", (0,), (FAST, *_PEERS), 5, 50),  # 50 steps hold one row of the log
-    "saturated": Case("clamp", (2500,), (FAST, TEXTBOOK), 3, 50),
+    # 50 steps hold one row of the log.
+    "clamp": Case("clamp", (0, {}), (FAST, TWO_THREADS, *_PEERS), 5, 50),
+    "saturated": Case("clamp", (2500, {}), (FAST, TEXTBOOK), 3, 50),
     "32x4": Case("ngpt", Shape(32, 4), (FAST, TWO_THREADS, *_PEERS), 4, 1),
     "128x12": Case("ngpt", Shape(128, 12), (FAST, TWO_THREADS, *_PEERS), 3, 1),
+    "64x4-states": Case("ngpt", (*Shape(64, 4, context=64, batch=64), True), _OWN_LOSS, 4, 1),
+    "32x4-states": Case("ngpt", (*Shape(32, 4), True), _OWN_LOSS, 4, 1),
+    "transformer": Case(
+        "clamp", (0, _TRANSFORMER), (FAST, TWO_THREADS, PLAIN, TEXTBOOK, COMPILED), 4, 5
+    ),
+    "mse": Case("clamp", (0, {"loss": "mse"}), _OWN_LOSS, 4, 10),
 }
 
 _step: Callable[[], Any]  # in a contender's process; returns the loss before its update
@@ -106,21 +122,22 @@ def _peak_megabytes() -> float:
     return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def _race(name: str, stack: ExitStack) -> list[dict[str, str]]:
+def _race(name: str, without: list[str], stack: ExitStack) -> list[dict[str, str]]:
     def process(cores: int) -> Callable[..., Any]:
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _pin, (cores,))
         stack.enter_context(pool)
         return lambda *call: pool.submit(*call).result()
 
     case, referee = CASES[name], process(1)
-    start = referee(_call, "torch_steps", f"{case.experiment}_start", *case.size)
+    start = referee(_call, "torch_steps", f"{case.experiment}_start", *case.start)
     cache = stack.enter_context(tempfile.TemporaryDirectory())
     os.environ.update(NUMBA_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
-    present = [one for one in case.contenders if one != JAX or importlib.util.find_spec("optax")]
+    present = [one for one in case.contenders if one not in without]
     ask = {one: process(1 + (one == TWO_THREADS)) for one in present}
     warm_ups = {one: ask[one](_warm_up, one, case.experiment, start) for one in present}
     for one, (_, losses) in warm_ups.items():
-        np.testing.assert_allclose(losses, warm_ups[TEXTBOOK][1], 1e-4, 1e-7, err_msg=one)
+        if one != BUILT_IN:
+            np.testing.assert_allclose(losses, warm_ups[TEXTBOOK][1], 1e-4, 1e-7, err_msg=one)
 
     def turn(one: str) -> float:
         if one == _FLOOR:
@@ -144,14 +161,21 @@ def _race(name: str, stack: ExitStack) -> list[dict[str, str]]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description="Time training steps.")
+    parser.add_argument("steps", nargs="*", help=f"any of {', '.join(CASES)}; all unless given")
+    parser.add_argument("--without", nargs="+", default=[], choices=[TWO_THREADS, COMPILED, JAX])
+    flags = parser.parse_args()
+    if unknown := set(flags.steps) - CASES.keys():
+        parser.error(f"there is no step {min(unknown)}; choose from {', '.join(CASES)}")
+    if not importlib.util.find_spec("optax"):
+        flags.without.append(JAX)
+        print("jax.jit is left out; pip install '.[bench]' adds it")
     os.environ.update(job_environment())
     rows = []
-    for name in sys.argv[1:] or CASES:
+    for name in flags.steps or CASES:
         with ExitStack() as stack:
-            rows += _race(name, stack)
+            rows += _race(name, flags.without, stack)
     print(tables.render(rows))
-    if not importlib.util.find_spec("optax"):
-        print("jax.jit was left out; pip install '.[bench]' adds it")
 
 
 if __name__ == "__main__":

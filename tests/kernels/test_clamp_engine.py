@@ -1,7 +1,6 @@
 """The fast engine and the trainer's loop, against autograd and torch.optim."""
 
 import copy
-import random
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +9,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import TINY
+from small_models import CLAMP_MODELS, clamp_model
 
 import clamp_gen
-from normlab.clamp.model import MLP, PlainEngine, clamp_norm, make_task
+from normlab.clamp.model import MLP, PlainEngine, Split, clamp_norm, make_task
 from normlab.clamp.settings import ClampSettings
+from normlab.clamp.weights import build_model
 from normlab.kernels.clamp import FastEngine, checked_engine
 
 
 def plain_engine(model, exact_grad=False):
     return PlainEngine(model, "ce", exact_grad)
+
+
+def fast_engine(model, exact_grad=False):
+    return FastEngine(plain_engine(model, exact_grad), 1)
 
 
 def gradient(engine, batch):
@@ -31,38 +36,47 @@ def relative_error(got, want):
     return float((got.double() - want).norm() / want.double().norm())
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("kind", CLAMP_MODELS)
 @pytest.mark.kernels
-def test_gradients_and_logits_match_autograd_on_odd_shapes(seed):
-    rng = random.Random(seed)
-    settings = ClampSettings(
-        p=rng.choice([2, 5, 16, 17, 33]),
-        d_hid=rng.choice([1, 7, 16, 33, 48]),
-        d_emb=rng.choice([1, 3, 20]),
-        temp=rng.choice([0.5, 1, 3]),
-        op=rng.choice(["add", "sub", "mul"]),
-        activation=rng.choice(["relu", "gelu"]),
-        train_frac=rng.uniform(0.3, 0.9),
-        seed=seed,
-    )
-    torch.manual_seed(seed)
-    model, (train, test) = MLP(settings), make_task(settings, getattr(torch, settings.op))
-    fast, plain = checked_engine(plain_engine(model, seed % 2 == 1), train, 1), plain_engine(model)
-    torch.testing.assert_close(gradient(fast, train), gradient(plain, train), rtol=1e-4, atol=1e-6)
-    torch.testing.assert_close(fast.logits(test.pairs), plain.logits(test.pairs))
+def test_gradients_and_logits_match_autograd_on_odd_shapes(kind, seed):
+    model, loss = clamp_model(kind, seed), ["ce", "ce", "ce", "ce", "mse", "stablemax"][seed % 6]
+
+    def batch(count):
+        numbers = torch.randint(model.out.out_features, (count, 3))
+        return Split(numbers[:, :2], numbers[:, 2])
+
+    exact_grad = loss == "ce" and seed % 2 == 1
+    fast = checked_engine(PlainEngine(model, loss, exact_grad), batch(150), 1 + seed // 6)
+    plain = PlainEngine(model, loss, False)
+    for one in map(batch, (1, 49, 800, 530)):  # as minibatches come
+        got = gradient(fast, one)
+        torch.testing.assert_close(got, gradient(plain, one), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(got, gradient(fast, one), rtol=0, atol=0)
+        torch.testing.assert_close(fast.logits(one.pairs), plain.logits(one.pairs))
+    fast.backward(one)
+    assert all(torch.equal(w.grad, 2 * got[name]) for name, w in model.named_parameters())
 
 
-@pytest.fixture(scope="module")
-def memorised():
+@pytest.fixture(scope="module", params=CLAMP_MODELS)
+def memorised(request):
     # Training leaves some ReLUs so near their kink that rounding would decide these tests.
-    settings = ClampSettings(p=23, d_hid=72, d_emb=12, activation="gelu")
+    settings = ClampSettings(model=request.param, p=23, d_hid=72, d_emb=12, activation="gelu")
     torch.manual_seed(0)
-    model, (train, _) = MLP(settings), make_task(settings, torch.add)
+    model, (train, _) = build_model(settings), make_task(settings, torch.add)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for _ in range(400):
         gradient(plain_engine(model), train)
         optimizer.step()
-    return model, train
+    # Stretching a narrow margin would make the logits so large that their rounding showed.
+    is_clear = model(train.pairs).softmax(1).gather(1, train.labels[:, None])[:, 0] > 0.9
+    assert is_clear.sum() > 100
+    return model, Split(train.pairs[is_clear], train.labels[is_clear])
+
+
+def slack(model):
+    """The transformer's logits get near 1,000, where their last digit is 1e-4 of a probability."""
+    return 1 if isinstance(model, MLP) else 10
 
 
 def sharpened(model, train, least_margin):
@@ -77,7 +91,7 @@ def sharpened(model, train, least_margin):
 def test_saturated_gradient_matches_autograd(memorised):
     model, train = sharpened(*memorised, least_margin=10), memorised[1]
     assert model(train.pairs).softmax(1).max(1).values.min() > 0.999
-    fast, plain = gradient(FastEngine(model, False), train), gradient(plain_engine(model), train)
+    fast, plain = gradient(fast_engine(model), train), gradient(plain_engine(model), train)
     # 1 - p has only a few bits left here, so the order of the softmax's sum shows.
     assert max(relative_error(fast[name], plain[name]) for name in plain) < 0.02
 
@@ -85,21 +99,22 @@ def test_saturated_gradient_matches_autograd(memorised):
 @pytest.mark.kernels
 def test_collapsed_gradient_keeps_float32_rounding(memorised):
     model, train = sharpened(*memorised, least_margin=22), memorised[1]
-    fast, plain = gradient(FastEngine(model, False), train), gradient(plain_engine(model), train)
+    fast, plain = gradient(fast_engine(model), train), gradient(plain_engine(model), train)
     exact = gradient(plain_engine(copy.deepcopy(model).double()), train)
-    assert (fast["out.bias"] > 0).all()  # nothing pushes the true class up any more
+    if "out.bias" in fast:
+        assert (fast["out.bias"] > 0).all()  # nothing pushes the true class up any more
     for name in plain:
-        assert relative_error(fast[name], plain[name]) < 1e-4
+        assert relative_error(fast[name], plain[name]) < 1e-4 * slack(model)
         assert relative_error(fast[name], exact[name]) > 0.3
 
 
-@pytest.mark.parametrize("engine", [FastEngine, plain_engine])
+@pytest.mark.parametrize("engine", [fast_engine, plain_engine])
 @pytest.mark.kernels
 def test_exact_grad_is_float64s_where_float32_has_collapsed(memorised, engine):
     model, train = sharpened(*memorised, least_margin=22), memorised[1]
     got = gradient(engine(model, exact_grad=True), train)
     exact = gradient(plain_engine(copy.deepcopy(model).double()), train)
-    assert max(relative_error(got[name], exact[name]) for name in exact) < 1e-3
+    assert max(relative_error(got[name], exact[name]) for name in exact) < 1e-3 * slack(model)
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])

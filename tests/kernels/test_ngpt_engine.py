@@ -54,6 +54,7 @@ def test_windows_that_go_through_together_never_see_each_other(seed):
         windows = torch.randint(11, (rng.randint(2, 900 // context), context + 1))
         takes = []
         for one in (engine, plain):
+            model.zero_grad()
             loss = one.backward(windows)
             takes.append((float(loss), torch.cat([w.grad.flatten() for w in model.parameters()])))
         (loss, grad), (plain_loss, plain_grad) = takes
