@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from normlab.adam import step_share, watch_eps
     from normlab.clamp.model import MLP
     from normlab.clamp.settings import ClampSettings
+    from normlab.kernels.wrapper import fast
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
     from normlab.reports.paired import compare
@@ -37,6 +38,7 @@ _MODULES = {
     "require": "support.cli",
     "step_share": "adam",
     "watch_eps": "adam",
+    "fast": "kernels.wrapper",
     "NGPT": "ngpt.model",
     "NGPTSettings": "ngpt.settings",
     "load_weights": "weights",

@@ -30,14 +30,14 @@ def hashes():
 
 
 def reproduce(record_path, folder):
-    """Train that run again with each engine that it can have, and compare the logs."""
+    """Train that run again with both engines, and compare the logs."""
     config = json.loads(record_path.read_text())["config"]
     if config.pop("text_sha256", None):
         train, kind, config = ngpt_train.train, NGPTSettings, config | {"text": TEXT}
     else:
         train, kind = clamp_gen.train, ClampSettings
     released = pd.read_csv(record_path.with_suffix(".csv"))
-    for engine in ["plain"] if kind(**config).needs_autograd else ["plain", "fast"]:
+    for engine in ("plain", "fast"):
         settings = kind(**config | {"engine": engine, "log_dir": Path(folder, engine)})
         with contextlib.redirect_stdout(io.StringIO()):
             assert train(settings) == 0

@@ -137,7 +137,7 @@ class ClampSettings(Settings):
     device: str = "cpu"
     """A PyTorch device, such as cpu, cuda or cuda:1."""
     threads: int = 1
-    """CPU threads of the plain engine; the fast kernels use one."""
+    """CPU threads. They share out the pairs, so their number moves the last digits."""
     log_dir: Path = Path("logs")
     """Where the log, record and checkpoint go."""
     force: bool = False
@@ -197,15 +197,6 @@ class ClampSettings(Settings):
                 "--optimizer atan2 has no eps, so it takes no --eps or --eps_switch_step",
             )
         require(self.loss == "ce" or not self.exact_grad, "--exact_grad is for --loss ce")
-        message = f"--engine fast does not cover {self.needs_autograd}; use --engine plain"
-        require(self.engine != "fast" or not self.needs_autograd, message)
-
-    @property
-    def needs_autograd(self) -> str | None:
-        """The flag, if any, that the fast engine does not cover."""
-        if self.model != "mlp":
-            return f"--model {self.model}"
-        return None if self.loss == "ce" else f"--loss {self.loss}"
 
     @property
     def n_pairs(self) -> int:
@@ -224,12 +215,7 @@ class ClampSettings(Settings):
     @property
     def work(self) -> float:
         """Roughly in proportion to the run's time, so that long runs can start first."""
-        return (
-            (self.batch_size or self.n_train)
-            * self.d_hid
-            * self.p
-            * (3 if self.needs_autograd else 1)
-        )
+        return (self.batch_size or self.n_train) * self.d_hid * self.p
 
     def eps_at(self, step: int) -> float:
         """Of the update that follows `step` others."""

@@ -57,7 +57,6 @@ class NGPTSettings(Settings):
     )
     definition_files: ClassVar[tuple[str, ...]] = ("normlab/ngpt/model.py", "normlab/ngpt/archs.py")
     replaced_flags: ClassVar[dict[str, list[str]]] = {"model": ["arch"]}
-    needs_autograd: ClassVar[None] = None
 
     arch: Arch = "simple"
     """The simplified nGPT, or one of its rivals in archs.py."""

@@ -21,7 +21,7 @@ _TRAINING_FILES = {
     "ngpt": [*_SHARED, "normlab/ngpt/*.py", "normlab/kernels/ngpt/*.py", "normlab/*/*/corpus.py"],
 }
 # A user's own loop depends on an experiment's files if it takes one of these names from us.
-_PUBLIC_MODELS = {"clamp": {"MLP", "load_weights"}, "ngpt": {"NGPT", "load_weights"}}
+_PUBLIC_MODELS = {"clamp": {"MLP", "Transformer", "load_weights"}, "ngpt": {"NGPT", "load_weights"}}
 
 
 @dataclass(frozen=True)

@@ -31,16 +31,16 @@ def execute(settings: AnySettings, train: Callable[[AnySettings, Run], object]) 
 
     Returns an exit status.
     """
-    return execute_with(settings, train, functions=[train], uncovered=None)
+    return execute_with(settings, train, functions=[train], has_own_model=False)
 
 
 def execute_with(
     settings: AnySettings,
     train: Callable[[AnySettings, Run], object],
     functions: Iterable[Any],
-    uncovered: str | None,
+    has_own_model: bool,
 ) -> int:
-    """`functions` are the run's code. `uncovered` names a part that the fast engine lacks."""
+    """`functions` are those that the run's code is found from."""
     require(isinstance(settings, Settings), "settings must be a subclass of normlab.RunSettings")
     script = users_script()
     settings.belong_to(script.name)
@@ -55,7 +55,7 @@ def execute_with(
     with ExitStack() as stack:
         found, record = _look_at(settings, today)
         if found in ("new", "unfinished"):
-            engine = _engine(settings, today, record, uncovered)
+            engine = _engine(settings, today, record, has_own_model)
             settings.fetch()
             make_folder(settings.log_dir, "--log_dir")
             try:  # a worker that only looks at the lock holds it for a moment
@@ -90,12 +90,12 @@ def _look_at(settings: Settings, today: Code) -> tuple[files.State, Record]:
     return found, record
 
 
-def _engine(settings: Any, today: Code, earlier: Record, uncovered: str | None) -> str | None:
+def _engine(settings: Any, today: Code, earlier: Record, has_own_model: bool) -> str | None:
     if not settings.definition_files:  # a user's loop, which calls whatever it likes
         return None
     if settings.engine == "fast":
-        require(not uncovered, f"--engine fast does not cover {uncovered}; leave the flag out")
-    if settings.engine == "plain" or uncovered or settings.device != "cpu":
+        require(not has_own_model, "--engine fast does not cover your own model; leave it out")
+    if settings.engine == "plain" or has_own_model or settings.device != "cpu":
         return "plain"
     if earlier.get("device") == "cpu" and not settings.engine:
         return earlier["engine"]

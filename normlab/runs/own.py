@@ -58,9 +58,7 @@ def trainer(
                 }
                 return loop(settings, run, Parts(**ready))
 
-            own = [f"its own {name}" for name in ("model", "extra_loss") if name in parts]
-            uncovered = next(iter(own), settings.needs_autograd)
-            return execute_with(settings, with_parts, [loop, *parts.values()], uncovered)
+            return execute_with(settings, with_parts, [loop, *parts.values()], "model" in parts)
 
         train.__module__, train.__doc__ = loop.__module__, loop.__doc__
         return train
