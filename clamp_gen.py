@@ -23,7 +23,6 @@ from normlab.clamp.model import (
     draw_batch,
     make_task,
     matrices,
-    operation,
 )
 from normlab.clamp.own import CHECKS, PARTS
 from normlab.clamp.settings import ClampSettings
@@ -37,7 +36,7 @@ from normlab.support.cli import Argv, command, parse_flags
 @trainer(PARTS, CHECKS)
 def train(settings: ClampSettings, run: Run, own: Parts) -> str:
     """Call it as `train(settings, **parts)`, for an exit status. docs/own.md has the parts."""
-    train_set, test_set = make_task(settings, own.task or operation(settings))
+    train_set, test_set = make_task(settings, own.task)
     torch.manual_seed(settings.seed)
     model = own.model() if own.model else build_model(settings)
     model.to(settings.device)  # drawn on the CPU, so every device starts alike

@@ -18,7 +18,13 @@ from normlab.clamp.settings import ClampSettings
 from normlab.knee.conditions import Condition
 from normlab.knee.variants import NAMED_VARIANTS
 from normlab.reports.output import Output, output_for
-from normlab.studies.clamp import original_claims, predicting_the_knee, where_the_knee_exists
+from normlab.studies.clamp import (
+    canonical_run,
+    minibatches,
+    original_claims,
+    predicting_the_knee,
+    where_the_knee_exists,
+)
 from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.clamp.what_moves_the_knee import Arm, knees, times
 from normlab.studies.clamp.where_the_knee_exists import SetUp
@@ -134,6 +140,8 @@ _STUDIES = {
     "scope": where_the_knee_exists.study(
         "Is the knee a fact about Adam, or about one MLP?", _ELSEWHERE
     ),
+    "batch": minibatches.study("With minibatches, where does a small eps start to hurt?"),
+    "canonical": canonical_run.study("Does eps shape the field's best-known grokking run?"),
 }
 
 

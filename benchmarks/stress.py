@@ -10,6 +10,7 @@ import itertools
 import os
 import random
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import clamp_gen
+from examples import own_loop
 from normlab.support.cli import Argv, command, parse_flags
 
 # Loaded by every Python process. It notes each opening of a log for writing, which is evidence
@@ -35,6 +37,8 @@ journal = os.open(os.environ["STRESS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
 sys.addaudithook(note)
 """
 _RUN = "--p 13 --d_hid 32 --d_emb 8 --clamp total --norm 20 --log_every 7 --steps 1000"
+_OWN_RUN = "--examples 300 --steps 600"  # too few to grok, and so to stop early
+_OWN_EVERY = 4  # such a run starts afresh after each kill, which takes seconds
 _ODDS = (45, 1, 1, 2, 1)  # of each kind of victim; all but the first cost seconds of imports
 _PATIENCE_SECONDS = 300
 
@@ -66,14 +70,16 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
     def keep_busy(workers: list[subprocess.Popen[bytes]]) -> None:
         finished = sum('"finished"' in record.read_text() for record in logs.glob("*.json"))
         while len(lines) < finished + 2:
-            lines.append(f"{_RUN} --seed {len(lines)}")
+            is_own = len(lines) % _OWN_EVERY == 1
+            run = f"{shlex.quote(own_loop.__file__)} {_OWN_RUN}" if is_own else _RUN
+            lines.append(f"{run} --seed {len(lines)}")
             with queue.open("a") as file:
                 print(lines[-1], file=file)
         workers[:] = [worker for worker in workers if worker.poll() is None]
         workers += [start_worker() for _ in range(2 - len(workers))]
 
     def trainers() -> list[int]:
-        return _pgrep("-f", f"clamp_gen.py.*{re.escape(str(logs))}")
+        return _pgrep("-f", f"(clamp_gen|own_loop).py.*{re.escape(str(logs))}")
 
     workers: list[subprocess.Popen[bytes]] = []
     runs_hit = 0
@@ -101,10 +107,15 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
         _kill([worker.pid for worker in workers if worker.poll() is None] + trainers())
 
     for line in lines:
-        clamp_gen.main([*line.split(), "--log_dir", str(folder / "twins")])
+        words = [*shlex.split(line), "--log_dir", str(folder / "twins")]
+        if words[0] == own_loop.__file__:
+            own_loop.main(words[1:])
+        else:
+            clamp_gen.main(words)
     twins = sorted((folder / "twins").glob("*.csv"))
     return {
         "runs": len(twins),
+        "runs of a user's loop": sum("own_loop" in twin.name for twin in twins),
         "hits on runs": runs_hit,
         "resumed": sum(out.read_text().count("going on") for out in logs.glob("*.out")),
         "failed workers": sum(status != 0 for status in statuses),
@@ -139,9 +150,8 @@ def main(argv: Argv = None) -> int:
     with tempfile.TemporaryDirectory() as folder:
         counts = stress(flags.kills, flags.seed, Path(folder))
     print(f"{flags.kills} kills:", ", ".join(f"{count} {name}" for name, count in counts.items()))
-    return int(
-        any(counts[name] for name in counts if name not in ("runs", "hits on runs", "resumed"))
-    )
+    faults = ("failed workers", "differing logs", "logs with two writers")
+    return int(any(counts[name] for name in faults))
 
 
 if __name__ == "__main__":

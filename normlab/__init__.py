@@ -13,8 +13,9 @@ sources.watch_imports()  # so that a run records its code as it was loaded
 
 if TYPE_CHECKING:
     from normlab.adam import step_share, watch_eps
-    from normlab.clamp.model import MLP
+    from normlab.clamp.model import MLP, make_task
     from normlab.clamp.settings import ClampSettings
+    from normlab.clamp.transformer import Transformer
     from normlab.kernels.wrapper import fast
     from normlab.ngpt.model import NGPT
     from normlab.ngpt.settings import NGPTSettings
@@ -32,6 +33,8 @@ _MODULES = {
     "Run": "runs.run",
     "execute": "runs.execute",
     "MLP": "clamp.model",
+    "Transformer": "clamp.transformer",
+    "make_task": "clamp.model",
     "ClampSettings": "clamp.settings",
     "command": "support.cli",
     "parse_flags": "support.cli",

@@ -150,3 +150,82 @@ def test_the_file_can_be_copied():
         (getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports
     }
     assert names == {"inspect", "math", "warnings", "weakref", "typing", "torch"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.NAdam, {}),
+        (torch.optim.NAdam, {"maximize": True, "momentum_decay": 0.5}),
+        (torch.optim.RAdam, {}),
+        (torch.optim.RMSprop, {}),
+        (torch.optim.RMSprop, {"centered": True}),
+        (torch.optim.RMSprop, {"momentum": 0.9}),
+        (torch.optim.Adagrad, {"lr_decay": 0.1}),
+    ],
+)
+@pytest.mark.parametrize("steps", [3, 300])
+def test_other_optimisers_have_the_share_of_their_own_moves(kind, options, steps):
+    def last_move(eps):
+        generator, weight = torch.Generator().manual_seed(0), nn.Parameter(torch.zeros(60))
+        optimizer = kind([weight], lr=0.1, eps=eps, **options)
+        for _ in range(steps):
+            weight.data.zero_()
+            weight.grad = torch.randn(60, generator=generator) * torch.logspace(-4, -1, 60)
+            optimizer.step()
+        return optimizer, weight.norm().item()
+
+    (optimizer, taken), (_, wanted) = last_move(1e-2), last_move(1e-20)
+    tolerance = 0.1 if "momentum" in options else 1e-4  # which holds earlier steps' eps too
+    assert step_share(optimizer) == pytest.approx(taken / wanted, rel=tolerance)
+    optimizer.zero_grad()
+    assert step_share(optimizer) == pytest.approx(taken / wanted, rel=0.3)
+
+
+def test_float16_entries_whose_v_has_rounded_to_0_count():
+    weight = nn.Parameter(torch.zeros(100, dtype=torch.float16))
+    optimizer = torch.optim.Adam([weight], eps=1e-4)
+    weight.grad = torch.tensor([1e-5] * 99 + [2e-2], dtype=torch.float16)
+    optimizer.step()
+    assert step_share(optimizer) == pytest.approx(0.135, abs=0.01)
+
+
+class Subclass(torch.optim.Adam):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As accelerate's is: it has no hooks or state of its own."""
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def step(self):
+        self.optimizer.step()
+
+
+@pytest.mark.parametrize("form", ["subclass", "wrapped", "scheduled", "compiled"])
+def test_the_alarm_counts_each_step_once_and_points_at_the_users_line(form):
+    weight, graphs = nn.Parameter(torch.zeros(2)), []
+    weight.grad = torch.full((2,), 1e-9)
+    optimizer = torch.optim.Adam([weight])  # the first of its class gives that class its hooks
+    optimizer = {"subclass": Subclass([weight]), "wrapped": Wrapper(optimizer)}.get(form, optimizer)
+    if form == "scheduled":
+        torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    watch_eps(optimizer, every=2)
+
+    def step():
+        optimizer.step()
+
+    if form == "compiled":
+        step = torch.compile(step, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(5):
+            step()
+        assert not [one for one in caught if "shrinking" in str(one.message)]
+        step()
+    (warning,) = [one for one in caught if "shrinking" in str(one.message)]
+    assert warning.filename == __file__ and "slower or faster" in str(warning.message)
+    assert not any("masked_fill" in code for code in graphs)

@@ -72,6 +72,8 @@ def test_the_public_names_keep_their_arguments():
         "RunSettings": "seed steps device threads log_dir force",
         "execute": "settings train",
         "Run": "",
+        "Transformer": "settings",
+        "make_task": "settings task",
         "fast": "model",
         "compare": "runs by baseline y within",
         "watch_eps": "optimizer every",

@@ -16,7 +16,7 @@ class Split(NamedTuple):
     labels: Tensor  # (n,)
 
 
-def operation(settings: ClampSettings) -> Callable[[Tensor, Tensor], Tensor]:
+def _operation(settings: ClampSettings) -> Callable[[Tensor, Tensor], Tensor]:
     if settings.op == "div":
         inverses = torch.tensor([0, *(pow(b, -1, settings.p) for b in range(1, settings.p))])
         return lambda a, b: a * inverses[b]
@@ -25,15 +25,15 @@ def operation(settings: ClampSettings) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def make_task(
-    settings: ClampSettings, task: Callable[[Tensor, Tensor], Tensor]
+    settings: ClampSettings, task: Callable[[Tensor, Tensor], Tensor] | None = None
 ) -> tuple[Split, Split]:
-    """The pairs with `task(a, b)` mod p, shuffled by the seed, to train and to test."""
+    """A run's training and test sets, by its seed. The labels are `--op`'s, or `task`'s mod p."""
     p, cut = settings.p, settings.n_train
     order = torch.randperm(p * p, generator=torch.Generator().manual_seed(settings.seed))
     if settings.op == "div":
         order = order[order % p != 0]
     a, b = order // p, order % p
-    labels = task(a, b).long() % p
+    labels = (task or _operation(settings))(a, b).long() % p
     pairs, labels = torch.stack([a, b], dim=1).to(settings.device), labels.to(settings.device)
     return Split(pairs[:cut], labels[:cut]), Split(pairs[cut:], labels[cut:])
 

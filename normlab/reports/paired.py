@@ -1,7 +1,7 @@
 """What did one setting do? Compare each run with its seed's baseline. Pure functions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +72,7 @@ def compare(
     rows = []
     for _, own in pairs.groupby([*names, by], dropna=False, sort=False):
         set_up = {name: own[name].iloc[0] for name in (*names, by)}
-        rows.append(set_up | _effect(own[own["_merge"] == "both"], is_ratio=y == "T"))
+        rows.append(set_up | effect_of(own[own["_merge"] == "both"], is_ratio=y == "T"))
     return pd.DataFrame(rows)
 
 
@@ -89,7 +89,8 @@ def with_values(runs: pd.DataFrame, y: str) -> pd.DataFrame:
     return runs.assign(value=values.mask(has_none), is_bound=is_bound)
 
 
-def _effect(pairs: pd.DataFrame, *, is_ratio: bool) -> dict[str, Any]:
+def effect_of(pairs: pd.DataFrame, *, is_ratio: bool) -> dict[str, Any]:
+    """From `value` and `is_bound`, and the baselines' `value_base` and `is_bound_base`."""
     values, baselines = pairs["value"], pairs["value_base"]
     with np.errstate(all="ignore"):
         gaps = np.log(values / baselines) if is_ratio else values - baselines
@@ -115,25 +116,23 @@ def _is_same(value: Any, wanted: Any) -> bool:
     return value is not pd.NA and bool(value == wanted)
 
 
-def effect_text(row: Any) -> str:
+def effect_text(row: Mapping[str, Any]) -> str:
     """Of one of `compare`'s rows, as in `1.52 [1.31, 1.76]`."""
-    if row.bound == "undecided":
+    if row["bound"] == "undecided":
         return "-"
-    sign = {"lower": ">= ", "upper": "<= "}.get(row.bound, "")
-    ends = f" [{row.low:.3g}, {row.high:.3g}]" if row.n > 1 else ""
-    return f"{sign}{row.effect:.3g}{ends}"
+    sign = {"lower": ">= ", "upper": "<= "}.get(row["bound"], "")
+    ends = f" [{row['low']:.3g}, {row['high']:.3g}]" if row["n"] > 1 else ""
+    return f"{sign}{row['effect']:.3g}{ends}"
 
 
-def verdict(row: Any, y: str) -> str:
-    if row.n < 2:
+def verdict(row: Mapping[str, Any], y: str) -> str:
+    if row["n"] < 2:
         return "undecided: it needs two seeds that have both runs"
-    if row.bound == "undecided":
+    if row["bound"] == "undecided":
         return "undecided: runs are censored on both sides, diverged or unfinished"
     level, more, less = (1, "slower", "faster") if y == "T" else (0, "higher", "lower")
-    if row.low > level:
+    if row["low"] > level:
         return more
-    if row.high < level:
+    if row["high"] < level:
         return less
-    return (
-        "no clear effect" if row.bound == "exact" else "undecided: train the censored runs longer"
-    )
+    return "no clear effect" if row["bound"] == "exact" else "undecided: it needs more steps"

@@ -1,7 +1,5 @@
 """A sweep's numbers as people read them: each point's mean, or each setting's paired effect."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pandas as pd
 
@@ -39,10 +37,9 @@ def effects(
     heading = f"{axes.y} {'over' if axes.y == 'T' else 'less'} that at {value_text(baseline)}"
     rows: list[Row] = []
     for one in table.sort_values([*names, by], key=in_order).to_dict("records"):
-        effect = SimpleNamespace(**one)
         row: Row = {name: value_text(one[name]) for name in (*names, by)}
-        row |= {"seeds": effect.n, heading: paired.effect_text(effect)}
-        rows.append(row | {"verdict": paired.verdict(effect, axes.y)})
+        row |= {"seeds": one["n"], heading: paired.effect_text(one)}
+        rows.append(row | {"verdict": paired.verdict(one, axes.y)})
 
     notes = ["Square brackets hold 95% intervals, over the seeds that have both runs."]
     shares = [_mean_share(run.log.rows, run.T) for run in runs[is_baseline].itertuples()]

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normlab.adam import is_adam, step_share
+from normlab.adam import has_step_share, step_share
 from normlab.runs.checkpoint import undisturbed_randomness
 from normlab.runs.execute import execute_with
 from normlab.runs.run import Run
@@ -100,8 +101,9 @@ def refuse_ignored(settings: Settings, flag: str, part: str) -> None:
 
 
 def logged_step_share(optimizer: torch.optim.Optimizer) -> float | None:
-    """An empty cell before the first step, and for an optimiser that is not Adam."""
-    return step_share(optimizer) if is_adam(optimizer) and any(optimizer.state.values()) else None
+    """An empty cell before the first step, and for an optimiser that has none."""
+    share = step_share(optimizer) if has_step_share(optimizer) else math.nan
+    return None if math.isnan(share) else share
 
 
 def joined(row: Mapping[str, Any], own_values: Mapping[str, Any]) -> dict[str, Any]:

@@ -64,6 +64,14 @@ class Report(NamedTuple):
     stale: Sequence[str] = ()  # patterns of files that it has at other times
 
 
+def scored(predictions: Sequence[str], holds: Sequence[bool]) -> str:
+    """A list for a page."""
+    verdicts = ["**It holds.**" if one else "**It fails.**" for one in holds]
+    return "\n".join(
+        f"- {one} {verdict}" for one, verdict in zip(predictions, verdicts, strict=True)
+    )
+
+
 class Study(NamedTuple):
     question: str
     needs: Callable[["Runs"], Sequence[Changes]]  # given those so far; ended ones are skipped

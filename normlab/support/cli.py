@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import difflib
 import functools
+import inspect
 import io
 import itertools
 import os
@@ -142,7 +143,7 @@ def _in_groups(kind: Any) -> Any:
 def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
     """Make `main(argv)` return an exit status, and report mistakes without a traceback."""
 
-    file = main.__globals__.get("__file__")
+    file = inspect.unwrap(main).__globals__.get("__file__")
     script = Path(file).resolve() if file else None  # now, in case `main` changes the folder
 
     @functools.wraps(main)

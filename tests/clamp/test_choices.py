@@ -13,10 +13,11 @@ from torch.nn import functional as F
 
 import clamp_gen
 import ngpt_sample
+import normlab
 from normlab import MLP, ClampSettings, load_weights
 from normlab.clamp.atan2 import AdamAtan2
-from normlab.clamp.diagnostics import fourier_gini
-from normlab.clamp.model import make_task, mean_loss, operation
+from normlab.clamp.diagnostics import exact_cross_entropy, fourier_gini
+from normlab.clamp.model import make_task, mean_loss
 from normlab.clamp.transformer import Transformer
 from normlab.studies.clamp import where_the_knee_exists
 
@@ -83,7 +84,7 @@ def test_the_logged_losses_are_those_of_the_flag(loss):
 
 def test_division_undoes_multiplication():
     settings = ClampSettings(p=11, op="div")
-    train, test = make_task(settings, operation(settings))
+    train, test = make_task(settings)
     (a, b), labels = torch.cat([train.pairs, test.pairs]).T, torch.cat([train.labels, test.labels])
     assert (len(train.labels), len(test.labels)) == (55, 55) and b.all()
     assert (labels * b % 11).equal(a) and len(set((11 * a + b).tolist())) == 110
@@ -157,3 +158,32 @@ def test_a_set_ups_verdict(rows, verdict):
     table = pd.DataFrame(rows, columns=["ratio", "bound"])
     table = table.assign(N=10 * (table.index + 1), censored_base=table["bound"] == "undetermined")
     assert where_the_knee_exists.verdict(table) == verdict
+
+
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_minibatches_follow_a_textbook_loop_and_resume(engine):
+    flags = f"{TINY} --batch_size 5 --steps 30 --lr 0.01 --engine {engine}"
+    stop_at(13, clamp_gen.main, flags)
+    assert clamp_gen.main(flags.split()) == 0
+    settings = ClampSettings(p=7, d_hid=16, d_emb=4)
+    torch.manual_seed(0)
+    model, ((pairs, labels), _) = normlab.MLP(settings), normlab.make_task(settings)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.98), weight_decay=1)
+    for step in range(30):
+        rows = np.random.default_rng([0, step]).choice(24, 5, replace=False)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(pairs[rows]), labels[rows]).backward()
+        optimizer.step()
+    trained, _ = normlab.load_weights(next(Path("logs").glob("*.weights.pt")))
+    torch.testing.assert_close(trained.state_dict(), model.state_dict())
+
+
+def test_the_start_by_width_is_the_same_for_every_matrix():
+    model = normlab.Transformer(ClampSettings(model="transformer", d_emb=256, init="width"))
+    assert [w.std().item() for w in model.parameters()] == pytest.approx([0.05] * 9, rel=0.1)
+
+
+def test_the_exact_loss_keeps_its_digits():
+    logits, labels = torch.tensor([[60.0, 0, 0], [0, 1, 0]]), torch.tensor([0, 1])
+    assert exact_cross_entropy(logits[:1], labels[:1]) == pytest.approx(2 * math.exp(-60), 1e-6, 0)
+    assert exact_cross_entropy(logits[1:], labels[1:]) == pytest.approx(math.log(1 + 2 / math.e))

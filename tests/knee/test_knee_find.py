@@ -54,7 +54,7 @@ def test_the_knee_is_predicted_and_then_bracketed(world, knee, capsys):
     assert knee_find.main(["--p", "59", "--seeds", "3", "--engine", "plain"]) == 0
     out = capsys.readouterr().out
     assert f"Predicted knee: {knee}" in out and f"Knee: {math.floor(knee) + 0.5} [" in out
-    (row,) = pd.read_csv("results/knee_find/width_knees.csv").itertuples()
+    (row,) = pd.read_csv("logs/knee_find/reports/ref_p59/width_knees.csv").itertuples()
     assert (row.seeds, row.knee_low, row.provisional) == (3, math.floor(knee), 0)
     assert all("--engine plain" in line for line in world.rounds[-1])
     rounds = len(world.rounds)
@@ -83,7 +83,11 @@ def test_a_larger_budget_goes_on_and_no_stale_table_stays(world, capsys):
     assert knee_find.main(["--p", "59", "--seeds", "1"]) == 0
     assert "60 to 61" in capsys.readouterr().out
     assert knee_find.main(["--p", "61", "--seeds", "1", "--steps", "500"]) == 0
-    assert not Path("results/knee_find/width_knees.csv").exists()
+    (table,) = Path().rglob("width_knees.csv")
+    assert table.parent.name == "ref_p59" and not Path("results").exists()
+    assert knee_find.main(["--p", "61", "--predict_only", "--out_dir", table.parent]) == 0
+    assert sorted(path.name for path in table.parent.glob("[!.]*")) == ["old", "prediction.md"]
+    assert {"knee.md", table.name} < {path.name for path in table.parent.glob("old/*")}
 
 
 def test_a_scripts_own_clamp_is_kept(capsys):

@@ -44,7 +44,7 @@ def settings_for(content, **flags):
 )
 def test_one_text_however_saved(content, encoding):
     settings = settings_for(content, encoding=encoding)
-    assert settings.read_text() == STORY
+    assert settings._read_text() == STORY
     assert (
         settings.tag
         == f"ngpt_w64_d4_seed0_context8_text{hashlib.sha256(STORY.encode()).hexdigest()[:12]}"
@@ -53,11 +53,11 @@ def test_one_text_however_saved(content, encoding):
 
 def test_every_book_in_a_file_is_kept():
     wrapped = EBOOK.replace("EBOOK A ***", "EBOOK A\nLONG TITLE ***")
-    assert settings_for((EBOOK + wrapped).encode()).read_text() == f"{STORY}\n{STORY}"
+    assert settings_for((EBOOK + wrapped).encode())._read_text() == f"{STORY}\n{STORY}"
 
 
 def test_boilerplate_can_be_kept():
-    assert settings_for(EBOOK.encode(), keep_boilerplate=True).read_text() == EBOOK
+    assert settings_for(EBOOK.encode(), keep_boilerplate=True)._read_text() == EBOOK
 
 
 @pytest.mark.parametrize(
@@ -132,10 +132,8 @@ def test_a_bad_download_is_never_trained_on(server, body, monkeypatch):
 
 @pytest.mark.parametrize("length", [40, 41, 45, 46, 333, 9000])
 def test_windows_cover_the_held_out_fifth_once_and_batches_avoid_it(length):
-    data = Data(
-        "".join(map(chr, range(100, 100 + length))), context=8, val_frac=0.2
-    )  # token n is at place n
-    cut = int(0.8 * length)
+    text, cut = "".join(map(chr, range(100, 100 + length))), int(0.8 * length)
+    data = Data(text[:cut], text[cut:], context=8)  # token n is at place n
     targets = torch.cat([windows[:, 1:].flatten() for windows in data.held_out_windows()])
     assert targets.tolist() == list(range(cut + 1, length))
     starts = data.validation_windows()[:, 0]
@@ -147,7 +145,7 @@ def test_windows_cover_the_held_out_fifth_once_and_batches_avoid_it(length):
 def test_bigram_loss_by_hand():
     # It trains on aabaabaabaab: a is followed by 4 a and 4 b, and b by 3 a. Then come b, a, b.
     expected = -(math.log((3 + 1) / (3 + 2)) + math.log((4 + 1) / (8 + 2))) / 2
-    assert Data("aab" * 4 + "bab", context=2, val_frac=0.2).bigram_loss() == pytest.approx(expected)
+    assert Data("aab" * 4, "bab", context=2).bigram_loss() == pytest.approx(expected)
 
 
 OWN = "My own words, on two lines.\nI like the Project Gutenberg ebook, and GUTINDEX.ALL.\n"
@@ -174,7 +172,7 @@ SMALL_PRINT = (
 def test_text_that_is_joined_to_a_book_is_kept(book, order):
     joined = "".join({"b": book, "o": OWN}[letter] for letter in order)
     expected = "".join({"b": STORY, "o": OWN}[letter] for letter in order)
-    assert settings_for(joined.encode()).read_text().split() == expected.split()
+    assert settings_for(joined.encode())._read_text().split() == expected.split()
 
 
 def test_a_licence_with_no_clear_end_is_refused():
@@ -188,21 +186,7 @@ def test_a_folder_is_its_texts_in_name_order():
         NGPTSettings(text="texts")
     for name, text in {"b.txt": HEADER + STORY + LICENCE, "a.txt": OWN, "c.md": "no"}.items():
         Path("texts", name).write_text(text, encoding="utf-8-sig")
-    assert NGPTSettings(text="texts", context=8).read_text() == f"{OWN}\n{STORY}"
-
-
-@pytest.mark.parametrize(
-    ("val_frac", "unseen"), [(0.2, None), (0.3, None), (0.31, "c.txt"), (0.7, "b.txt, c.txt")]
-)
-def test_a_folder_says_what_is_never_trained_on(val_frac, unseen):
-    Path("texts/old").mkdir(parents=True)
-    # Joined, they are 100 characters, and they start at 0, 30 and 69.
-    for name, length in {"a.txt": 28, "b.txt": 37, "c.txt": 30, "d.md": 9, ".DS_Store": 9}.items():
-        Path("texts", name).write_text("x" * length)
-    first, *middle, last = corpus.folder_notes(Path("texts"), "utf-8", False, val_frac)
-    assert "3 texts" in first and f"{round(100 * val_frac)}%" in first
-    assert [note.rpartition(": ")[2] for note in middle] == ([unseen] if unseen else [])
-    assert last.endswith(": d.md, old")
+    assert NGPTSettings(text="texts", context=8)._read_text() == f"{OWN}\n{STORY}"
 
 
 def test_the_held_out_share_is_exact():
@@ -223,6 +207,43 @@ def test_a_dataset_is_fetched_once_and_has_the_tag_of_its_text(server, monkeypat
     with pytest.raises(UserError, match="no apt-get"):
         settings.fetch()
     monkeypatch.setattr(datasets, "novels_from_debian", [novels].pop)
-    assert settings.read_text() == settings.read_text() == text
+    assert settings._read_text() == settings._read_text() == text
     by_file = NGPTSettings(text=Path("normlab/austen.txt"), context=8)
     assert (by_file.tag, by_file.config()) == (settings.tag, settings.config())
+
+
+@pytest.fixture
+def folder():
+    Path("texts/old").mkdir(parents=True)
+    for name, text in {
+        "a.txt": "a" * 40 + "A" * 10,
+        "b.txt": "b" * 8 + "B" * 2,
+        "c.md": "c",
+    }.items():
+        Path("texts", name).write_text(text)
+    return Path("texts")
+
+
+def test_the_end_of_each_file_is_held_out_under_a_tag_of_its_own(folder):
+    settings = NGPTSettings(text=folder, context=8)
+    assert [part.split() for part in settings.read_split()] == [
+        ["a" * 40, "b" * 8],
+        ["A" * 10, "BB"],
+    ]
+    assert settings.notes_on_text()[-1].endswith(": c.md, old")
+    Path("joined").write_text(settings._read_text())
+    joined = NGPTSettings(text=Path("joined"), context=8)
+    assert joined.text_sha256 == settings.text_sha256 and joined.tag != settings.tag
+    assert settings.config().keys() - joined.config().keys() == {"held_out_sha256"}
+
+
+def test_val_text_is_held_out_whole_and_never_trained_on(folder):
+    Path("val").write_text("zyx" * 9)
+    settings = NGPTSettings(text=folder, val_text="val", context=8)
+    train, held_out = settings.read_split()
+    assert len(train) == 63 and held_out == "zyx" * 9 + "\n" and "z" in settings.characters
+    assert settings.tag != NGPTSettings(text=folder, context=8).tag
+    with pytest.raises(UserError, match="also in texts"):
+        NGPTSettings(text=folder, val_text=folder / "b.txt", context=8)
+    with pytest.raises(UserError, match="not both"):
+        NGPTSettings(text=folder, val_text="val", val_frac=0.5)

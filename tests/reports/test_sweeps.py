@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -12,7 +13,9 @@ import fig_curves
 import fig_sweep
 import fig_width_knee
 import width_summarize
-from normlab import read_runs
+from normlab import RunSettings, execute, read_runs
+from normlab.knee import figures as knee_figures
+from normlab.reports import plot
 
 
 @pytest.fixture
@@ -33,9 +36,8 @@ def draw(monkeypatch):
     def draw(flags=""):
         figures = []
         monkeypatch.setattr("normlab.reports.plot.save", lambda figure, *_: figures.append(figure))
-        Path("results").mkdir(exist_ok=True)
-        assert fig_sweep.main(flags.split()) == 0
-        return figures[0].axes, pd.read_csv("results/fig_sweep.csv")
+        assert fig_sweep.main([*flags.split(), "--out_dir", "out"]) == 0
+        return figures[0].axes, pd.read_csv("out/fig_sweep.csv", dtype={"variant": str})
 
     return draw
 
@@ -122,7 +124,7 @@ def test_too_many_panels_ask_for_where(capsys):
 def test_any_logged_columns_are_drawn(capsys):
     log = str(made_up_log(1000))
     assert fig_curves.main([log, "--columns", "logit_std", "--format", "svg"]) == 0
-    assert "logit_std" in Path("results/fig_curves.svg").read_text()
+    assert "logit_std" in Path("logs/reports/fig_curves.svg").read_text()
     assert fig_curves.main([log, "--columns", "logit_sd"]) == 2
     assert "did you mean logit_std?" in capsys.readouterr().err
 
@@ -133,3 +135,74 @@ def test_an_undecided_knee_is_not_called_none(budget, words):
     made_up_log(None if budget else 1000, last=budget, norm=85)
     assert width_summarize.main([]) == fig_width_knee.main(["--format", "svg"]) == 0
     assert words in Path("results/fig_width_knee.svg").read_text()
+
+
+def own_sweep(name, values):
+    kind = make_dataclass(
+        "S", [(name, object, None)], bases=(RunSettings,), frozen=True, kw_only=True
+    )
+    for rank, value in enumerate(values):
+        execute(kind(**{name: value}), lambda _, run, loss=rank + 1: run.log(loss=loss))
+
+
+@pytest.mark.parametrize(
+    ("values", "ticks"),
+    [
+        ([None, 0.5, 10.0], "none 0.5 10"),
+        ([2, 4, 16, 128, "full"], "2 4 16 128 full"),
+        (["2", "16", "full"], "2 16 full"),
+        ([(2, 2), (2, 16), (16, 2), (128,)], "2 2 2 16 16 2 128"),
+    ],
+)
+def test_every_value_of_an_own_flag_is_on_the_axis_in_order(values, ticks, draw):
+    own_sweep("mine", values)
+    (panel,), table = draw()
+    assert " ".join(label.get_text() for label in panel.get_xticklabels()) == ticks
+    assert table["final_loss"].tolist() == list(range(1, len(values) + 1))
+    assert read_runs().groupby("mine", dropna=False, sort=False).ngroups == len(values)
+
+
+@pytest.mark.parametrize(("wanted", "loss"), [("1.1", 1), ("1.10", 2)])
+def test_where_takes_text_as_text(wanted, loss, draw):
+    own_sweep("variant", ["1.1", "1.10"])
+    assert draw(f"--where variant={wanted}")[1]["final_loss"].tolist() == [loss]
+
+
+def test_runs_that_budgets_cut_off_at_different_steps_are_not_seeds(draw):
+    made_up_log(None, last=100, steps=100)
+    made_up_log(None, last=2000, steps=2000, seed=1)
+    panels, _ = draw("--x lr --by wd --y final_logit_std")
+    assert [points(panel, "o") for panel in panels] == [{(0.001, 0.6)}, {(0.001, 2.5)}]
+    assert len(draw("--x lr --by wd")[0]) == 1  # as bounds on T, they are
+
+
+def test_the_table_has_each_points_mean_and_interval(sweep, draw, capsys):
+    draw("--where wd=0 --table_format tsv")
+    rows = [[cell.strip() for cell in n.split("\t")] for n in capsys.readouterr().out.splitlines()]
+    # 2,000 +- 12.706 x 1,000
+    assert rows[1:] == [["0.001", "2", "2,000", "-10,706 to 14,706"], ["0.01", "2", ">2,250", "-"]]
+
+
+def test_versus_gives_a_verdict_and_says_when_the_baseline_is_throttled(draw, capsys):
+    for seed, steps in enumerate([1000, 2000, 4000]):
+        made_up_log(2 * steps, seed=seed)
+        path = made_up_log(steps, seed=seed, eps=1e-16)
+        pd.read_csv(path).assign(step_share=0.2).to_csv(path, index=False)
+    draw("--versus eps=1e-16")
+    out, error = capsys.readouterr()
+    assert "2 [2, 2]" in out and "slower" in out and "not free of eps" in error
+
+
+def test_no_legend_lies_on_the_curves(monkeypatch):
+    figures = []
+    monkeypatch.setattr("normlab.reports.plot.save", lambda figure, *_: figures.append(figure))
+    assert fig_curves.main([str(made_up_log(1000))]) == 0
+    assert not any(panel.get_legend() for panel in figures[0].axes)
+
+
+def test_a_line_joins_only_the_runs_of_one_seed():
+    runs = pd.DataFrame({"N": [88, 89, 90, 88, 90], "seed": [3, 3, 3, 0, 0], "censored": 0})
+    _, (panel,) = plot.panels(1)
+    knee_figures.draw_seeds(panel, runs.assign(T=[3, 7, 8, 2, 3]), "T", "black")
+    lines = [list(line.get_ydata()) for line in panel.lines if line.get_linestyle() == "-"]
+    assert lines == [[2, 3], [3, 7, 8]]

@@ -72,7 +72,7 @@ def test_own_flags_of_any_type_reach_the_tag_the_record_and_suggestions(capsys):
     assert "already finished" in capsys.readouterr().out
     assert "_sizes2,3_" in settings.tag and "/" not in settings.tag
     run = read_runs().iloc[0]
-    assert (run["table"], run["sizes"], run["tied"]) == ("../x/y", [2, 3], False)
+    assert (run["table"], run["sizes"], run["tied"]) == ("../x/y", (2, 3), False)
     assert len(read_logs()) == 2 and fig_sweep.main(["--y", "final_test_acc"]) == 0
     capsys.readouterr()
     assert width_summarize.main(["--suggest"]) == 0
@@ -89,7 +89,7 @@ def test_an_extra_loss_is_trained_on_and_logged_apart():
         return 1000 * model.out.bias.sum()
 
     assert clamp_gen.train(settings, extra_loss=extra_loss) == 0
-    assert read_runs()["engine"].item() == "plain"
+    assert read_runs()["engine"].item() == "fast"
     torch.manual_seed(0)
     start, log = MLP(CLAMP).out.bias.sum().item(), log_of(settings)
     assert log["extra_loss"].tolist() == pytest.approx([1000 * start, 1000 * start - 7], abs=1e-3)
@@ -97,7 +97,7 @@ def test_an_extra_loss_is_trained_on_and_logged_apart():
 
 
 def test_ngpts_extra_loss_stays_out_of_the_scores():
-    plain, extra = ngpt(engine="plain"), replace(ngpt(), log_dir="b")
+    plain, extra = ngpt(engine="plain"), replace(ngpt(engine="plain"), log_dir="b")
     assert ngpt_train.train(plain) == 0
     assert ngpt_train.train(extra, extra_loss=lambda m, w, states: 5 + 0 * states[1].sum()) == 0
     log = log_of(extra)
@@ -147,7 +147,7 @@ def test_an_own_models_weights_are_not_taken_for_ours():
 @pytest.mark.parametrize(
     ("changes", "parts", "cause"),
     [
-        ({"engine": "fast"}, {"extra_loss": print}, "--engine fast"),
+        ({"engine": "fast"}, {"model": print}, "--engine fast"),
         ({"op": "mul"}, {"task": torch.sub}, "--op"),
         ({}, {"optimiser": print}, "did you mean optimizer"),
         ({}, {"model": nn.ReLU()}, "function"),
@@ -171,7 +171,8 @@ def test_a_subclass_that_is_no_dataclass_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("name", "most_lines"), [("anchor.py", 100), ("own_task.py", 40), ("own_loop.py", 70)]
+    ("name", "most_lines"),
+    [("anchor.py", 100), ("own_task.py", 40), ("own_loop.py", 70), ("colours.py", 160)],
 )
 def test_an_example_is_short_has_help_and_uses_public_names(name, most_lines, capsys):
     source = (ROOT / "examples" / name).read_text()

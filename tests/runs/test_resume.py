@@ -8,12 +8,14 @@ import signal
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from conftest import TINY, edit_record, snapshot, stop_at, train_until
 from filelock import FileLock
 
 import clamp_gen
+from normlab import load_weights
 from normlab.runs import files
 from normlab.runs import run as run_module
 
@@ -235,3 +237,14 @@ def test_a_full_disk_is_reported_and_loses_nothing(room, capsys):
     assert train() == 0
     assert "going on from step 20" in capsys.readouterr().out
     assert LOG.read_bytes() == unbroken()
+
+
+def test_the_final_weights_are_always_the_last_steps():
+    def norm(suffix):
+        return load_weights(LOG.with_suffix(suffix))[0].emb.weight.norm().item()
+
+    assert train("--steps 20") == 0
+    interrupt(35)
+    assert not LOG.with_suffix(files.WEIGHTS).exists() and train() == 0
+    logged = pd.read_csv(LOG).set_index("step")["norm_emb"]
+    assert [norm(".step20.weights.pt"), norm(files.WEIGHTS)] == pytest.approx(logged[[20, 100]])

@@ -15,6 +15,8 @@ import clamp_gen
 import ngpt_train
 from normlab.clamp import model as clamp_model
 from normlab.ngpt import model as ngpt_model
+from normlab.runs.files import read_log
+from normlab.support.cli import UserError
 
 KERNEL = """
 from normlab.kernels import compiling
@@ -38,7 +40,7 @@ def test_a_notebooks_backend_need_not_be_installed():
     done = python(
         ROOT / "fig_curves.py", log, MPLBACKEND="module://matplotlib_inline.backend_inline"
     )
-    assert done.returncode == 0 and Path("results/fig_curves.png").exists(), done.stderr
+    assert done.returncode == 0 and Path("logs/reports/fig_curves.png").exists(), done.stderr
 
 
 def test_main_takes_numbers_and_paths():
@@ -79,3 +81,29 @@ def test_a_file_system_without_flock_is_named(number, monkeypatch, capsys):
     assert clamp_gen.main(TINY.split()) == 2
     error = capsys.readouterr().err
     assert "flock" in error and "--log_dir" in error and not list(Path("logs").iterdir())
+
+
+@pytest.mark.parametrize(
+    "words", ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling", "Invalid buffer size: 9 GB"]
+)
+def test_a_gpus_other_words_for_out_of_memory(words, monkeypatch, capsys):
+    def fail(*_):
+        raise RuntimeError(words)
+
+    monkeypatch.setattr(clamp_model.MLP, "forward", fail)
+    assert clamp_gen.main(TINY.split()) == 2 and "out of memory" in capsys.readouterr().err
+
+
+def test_no_part_of_torch_uses_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert clamp_gen.main(f"{TINY} --steps 1".split()) == 0
+    assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("text", ["step,a,b\n0,1,2,\n50,3,4,\n", "step,a,b,,\n0,1,2,,\n50,3,4,,\n"])
+def test_empty_cells_at_the_end_of_a_row_change_nothing(text):
+    Path("log.csv").write_text(text)
+    assert read_log(Path("log.csv")).to_dict("list") == {"step": [0, 50], "a": [1, 3], "b": [2, 4]}
+    Path("log.csv").write_text("step,a,b\n0,1,2,7\n50,3,4,8\n")
+    with pytest.raises(UserError, match="more cells"):
+        read_log(Path("log.csv"))

@@ -152,3 +152,13 @@ def test_a_commented_out_ending_does_not_swallow_the_next_line(following):
 def test_a_line_with_one_bad_expansion_schedules_nothing():
     jobs, problems = parse("--clamp total --norm {79,5;82,5}")
     assert not jobs and len(problems) == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_lines_for_one_run_keep_what_either_asks_for(order):
+    lines = ["--steps 900", "--save_every 100 --steps 500", "--save_every 50 --threads 2"]
+    (job,), problems = parse("\n".join(lines[::order]))
+    settings = parse(" ".join(job.args))[0][0].settings
+    assert (settings.steps, settings.save_every, settings.threads, problems) == (12_000, 50, 2, [])
+    (problem,) = parse("--engine {fast,plain}")[1]
+    assert "two values of --engine" in problem

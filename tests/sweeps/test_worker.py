@@ -108,6 +108,10 @@ def test_status_and_dry_run_change_nothing(capsys):
         ("--sbatch=--tres-per-task cpu=2,gres/gpu:a100=1", True),
         ("--sbatch=-G a100:2", True),
         ("--sbatch=--gpus-per-n=1", True),
+        ("--gres=mps:50", True),
+        ("--gres=shard:1", True),
+        ("--sbatch=--ntasks-per-gpu=1", True),
+        ("--sbatch=--ntasks=1", False),
         ("--sbatch=--gpus 0", False),
         ("--gres=gpu:0", False),
         ("--partition=gpu", False),
@@ -173,3 +177,8 @@ def test_two_workers_survive_sigkill(tmp_path):
     assert counts.pop("runs") >= 2 and counts.pop("hits on runs") >= 1
     del counts["resumed"]
     assert counts == {"failed workers": 0, "differing logs": 0, "logs with two writers": 0}
+
+
+def test_the_default_number_of_jobs_is_that_of_the_quota(monkeypatch):
+    monkeypatch.setattr("joblib.externals.loky.backend.context._cpu_count_cgroup", lambda _: 1)
+    assert worker._slots(worker.Flags()) == [None]

@@ -13,7 +13,7 @@ from normlab.knee.search import Changes
 from normlab.knee.sweep import finished
 from normlab.knee.sweep_tables import interval_cell
 from normlab.reports import plot
-from normlab.studies.clamp import one_run_alarms
+from normlab.studies.clamp import one_run_alarms, summed_share
 from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.runner import Report, Runs, Study
 from normlab.support.tables import Row, cell
@@ -106,6 +106,7 @@ def _report(conditions: Sequence[Condition], long_runs: Sequence[Changes], so_fa
             for name, label in _AFTERTHOUGHTS.items()
         ],
         *one_run_alarms.sections(pairs),
+        *summed_share.section(pairs),
     ]
     if long_runs:
         page += one_run_alarms.late_section(so_far.of(long_runs))

@@ -12,7 +12,7 @@ from normlab.knee import knee, law
 from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.search import Changes
 from normlab.knee.sweep_tables import ratio_cell, time_cell
-from normlab.reports import plot
+from normlab.reports import paired, plot
 from normlab.studies.clamp import one_run_alarms
 from normlab.studies.clamp.one_run_alarms import SPIKE_RULE, alarm_step, mean_share
 from normlab.studies.runner import Report, Runs, Study
@@ -61,10 +61,9 @@ def _pairs(set_up: SetUp, so_far: Runs) -> pd.DataFrame:
     climbed = _climb(set_up, so_far)
     sides = []
     for side in zip(*(set_up.pair(*step) for step in climbed), strict=True):
-        runs = so_far.of(side)[["T", "censored", "status", "log", "last_step", "folder"]]
-        censored = runs["censored"].eq(True)
-        runs = runs.assign(T=runs["T"].mask(censored, runs["last_step"]), censored=censored)
-        sides.append(runs.drop(columns="last_step"))
+        runs = paired.with_values(so_far.of(side), "T")
+        runs = runs.assign(T=runs["value"], censored=runs["is_bound"])
+        sides.append(runs[["T", "censored", "value", "is_bound", "status", "log", "folder"]])
     pairs = sides[0].join(sides[1], rsuffix="_base")
     pairs[["N", "seed"]] = pd.DataFrame(climbed, dtype=float)
     pairs["is_done"] = (pairs["status"] == "finished") & (pairs["status_base"] == "finished")
@@ -93,6 +92,7 @@ def _by_norm(pairs: pd.DataFrame) -> pd.DataFrame:
             row[f"early{side}"] = early.mean(skipna=False)
             row[f"best_acc{side}"] = pd.Series([log["test_acc"].max() for log in logs]).mean()
             row[f"spiked{side}"] = sum(one_run_alarms.spikes(log)[1] for log in logs)
+        row["paired"] = paired.effect_text(paired.effect_of(own, is_ratio=True))
         rows.append(row | {"ratio": ratio, "bound": bound})
     return pd.DataFrame(rows)
 
@@ -171,6 +171,7 @@ def _norm_row(row: Any) -> Row:
         "T": time_cell(row.T, row.censored),
         f"T({BASELINE_EPS:g})": time_cell(row.T_base, row.censored_base),
         "ratio": ratio_cell(row.ratio, row.bound),
+        "paired, with its 95% interval": row.paired,
         "step share": cell(row.step_share, ".2f"),
         "seeds warned": cell(row.warned),
         f"ratio at {_EARLY_ACC}": cell(row.early / (row.early_base or math.nan), ".2f"),
