@@ -35,20 +35,19 @@ install: .venv/installed
 
 demo: install
 	mkdir -p demo
-	printf '%s\n' '--clamp total --norm {88,82} --eps {1e-8,1e-16}' '--clamp none --steps 8000' > demo/queue.txt
+	printf '%s\n' '--clamp total --norm {88,82} --eps {1e-8,1e-16}' > demo/queue.txt
 	./width_worker.sh demo/queue.txt --log_dir demo/logs
-	$(BIN)/python width_summarize.py --log_dir demo/logs --out_dir demo
-	$(BIN)/python fig_width_knee.py --out_dir demo
 	$(BIN)/python fig_curves.py demo/logs/total88_lr0.001_T1_seed0_wd0.csv \
 		demo/logs/total88_lr0.001_T1_seed0_wd0_eps1e-16.csv \
 		--labels 'eps 1e-8, the default' 'eps 1e-16' --columns test_acc step_share --out_dir demo
 	$(BIN)/python ngpt_train.py --width 32 --depth 2 --context 64 --epochs 60 --log_dir demo/ngpt
-	$(BIN)/python ngpt_sample.py demo/ngpt/ngpt_w32_d2_seed0_context64_epochs60.weights.pt \
-		--prompt 'It is a truth' --temperature 0.7 --length 200
-	@printf '%s\n' '' 'That sample is from a very small model, trained for a few seconds. For grokking, open' \
-		'  demo/fig_curves.png      two runs held at a norm of 88, which differ only in eps;' \
-		'  demo/fig_width_knee.png  the time to grok at norms 82 and 88, with either eps.' \
-		'One seed at two norms only brackets the knee. docs/clamp.md defines the terms of the tables.'
+	@printf '\n%s\n' 'A very small nGPT, trained for a few seconds, goes on from a prompt:'
+	@$(BIN)/python ngpt_sample.py demo/ngpt/ngpt_w32_d2_seed0_context64_epochs60.weights.pt \
+		--prompt 'It is a truth' --temperature 0.7 --length 160
+	@printf '\n%s\n' "The steps, T, that an MLP took to grok, by its weight norm and Adam's eps:"
+	@$(BIN)/python fig_sweep.py --log_dir demo/logs --x norm --by eps --out_dir demo 2> demo/notes.txt
+	@printf '\n%s\n%s\n' 'At a norm of 88, the usual eps slows it. demo/fig_curves.png shows those two runs.' \
+		'To ask a question of your own, start at docs/own.md.'
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
@@ -74,6 +73,7 @@ results: install
 	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_alignment --out_dir results/anchor/alignment
 	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_val_loss --out_dir results/anchor/loss
 	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_val_loss_removed --out_dir results/anchor/removed
+	$(BIN)/python fig_sweep.py --log_dir logs/colours --x anchor --y final_margin --out_dir results/colours
 	NORMLAB_CORPUS= $(BIN)/python ngpt_grid.py --report_only
 	NORMLAB_CORPUS= $(BIN)/python ngpt_controls.py --report_only
 

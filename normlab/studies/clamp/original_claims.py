@@ -23,6 +23,19 @@ _PAGE = """\
 
 {provenance} Square brackets hold 95% intervals.
 
+The original study made six claims. The first two are scored in the next section, the third in
+"On both sides of the knee" with the sixth, and the other two under the timing rule.
+
+1. The norm at initialisation does not set the knee.
+2. The knee follows W_c.
+3. The size of the logits does not set the knee.
+4. How small the gradient gets does not tell a slowed run from the others.
+5. When it gets small does. The crossing is the first row with `grad_rms` under a tenth of eps.
+   The timing rule expects a slowed run if that comes by {knee.EARLY} times the baseline's T, and
+   none if it comes after {knee.LATE} times, or never.
+6. As N grows, the baseline's T rises and the crossing comes earlier, and the knee is where they
+   meet. `fig_width_timing` shows both.
+
 ## What predicts the knee
 
 Each block adds conditions to those above it; one with no interval for its knee or W_c is left out.

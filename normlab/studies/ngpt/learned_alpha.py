@@ -52,5 +52,6 @@ def report(runs: pd.DataFrame) -> Report:
     for axis, ticks in ((ax.xaxis, list(depths)), (ax.yaxis, [0.05, 0.1, 0.2, 0.5, 1])):
         axis.set_ticks(ticks, [f"{tick:g}" for tick in ticks])
     figure.legend(loc="outside right center")
-    caption = "The absolute value of alpha at the end, over sub-modules."
+    caption = "The absolute value of alpha at the end, over sub-modules. "
+    caption += "The original study found that it settles near 1 / L."
     return Report(runs, [*run_table(runs), caption, settled], {"figure": figure})

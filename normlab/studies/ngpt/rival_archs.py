@@ -53,4 +53,5 @@ def archs(runs: pd.DataFrame) -> Report:
     ]
     for figure in (curves, angles):
         figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
-    return Report(runs, run_table(runs), {"figure": curves, "angles": angles})
+    original = "For `raw_residual`, z0u/sca2 reports about 1.4 at 128 x 4 and 3.1 at 128 x 12."
+    return Report(runs, [*run_table(runs), original], {"figure": curves, "angles": angles})
