@@ -27,6 +27,19 @@ def through_kernels(work: Work, module: nn.Module, x: Tensor, folded: Sequence[T
     return _Kernels.apply((work, module, list(parameters)), x, *folded, *parameters.values())
 
 
+def backward_from(folded: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+    """Through autograd, which knows of frozen layers and of hooks on gradients.
+
+    This is `torch.autograd.backward` without its checks, which take a tenth of a small step.
+    """
+    learned = [n for n, weight in enumerate(folded) if weight.requires_grad]
+    roots, seeds = tuple(folded[n] for n in learned), tuple(grads[n] for n in learned)
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.run_backward(
+        roots, seeds, False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 class _Kernels(torch.autograd.Function):
     """The kernels' gradients go back through the folded weights, and the plain module's, which
     can be differentiated again, straight to the parameters."""

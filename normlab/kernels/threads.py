@@ -4,13 +4,12 @@ After each of PyTorch's operations its idle threads spin for milliseconds, on th
 a pool of ours would need. Given our work instead, they also start at once.
 """
 
-import contextlib
 import ctypes
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
@@ -19,43 +18,34 @@ Result = TypeVar("Result")
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # OpenMP's entry to a parallel region, from whichever library PyTorch is linked with.
 _in_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+# NumPy's own threads would spin too. `threadpool_limits` would take longer than a small step.
+_NUMPY_BLAS = ThreadpoolController().select(internal_api="openblas").lib_controllers
 
 
 def share_out(job: Callable[[int], Result], count: int, threads: int) -> list[Result]:
     """[job(0), job(1), ...], on up to `threads` threads."""
-    if min(count, threads) == 1:
-        return [job(n) for n in range(count)]
-    if _in_parallel is None:
-        with ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(job, range(count)))
     waiting, results, errors = iter(range(count)), {}, []
 
     def take_jobs(_: object) -> None:
         try:
-            for n in waiting:
-                results[n] = job(n)
+            with np.errstate(all="ignore"):  # as in PyTorch; a diverged run shows in its loss
+                for n in waiting:
+                    results[n] = job(n)
         except BaseException as error:  # ctypes would only print it
             errors.append(error)
 
-    _in_parallel(_TASK(take_jobs), None, threads, 0)
+    blas_threads = [(blas, n) for blas in _NUMPY_BLAS if (n := blas.get_num_threads()) > 1]
+    for blas, _ in blas_threads:
+        blas.set_num_threads(1)
+    if count == 1 or threads == 1:
+        take_jobs(None)
+    elif _in_parallel:
+        _in_parallel(_TASK(take_jobs), None, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            pool.map(take_jobs, range(threads))
+    for blas, n in blas_threads:
+        blas.set_num_threads(n)
     if errors:
         raise errors[0]
     return [results[n] for n in range(count)]
-
-
-@functools.cache
-def _blas_libraries() -> list[Any]:
-    return ThreadpoolController().select(internal_api="openblas").lib_controllers
-
-
-@contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """NumPy's threads would spin too. `threadpool_limits` takes longer than a small step."""
-    counts = [(blas, count) for blas in _blas_libraries() if (count := blas.num_threads) > 1]
-    for blas, _ in counts:
-        blas.set_num_threads(1)
-    try:
-        yield
-    finally:
-        for blas, count in counts:
-            blas.set_num_threads(count)

@@ -10,7 +10,7 @@ from normlab.clamp.model import MLP
 from normlab.clamp.settings import ClampSettings
 from normlab.clamp.transformer import Transformer
 from normlab.kernels.blueprint import Blueprint
-from normlab.kernels.clamp.passes import ClampKernels
+from normlab.kernels.clamp.models import ClampKernels
 from normlab.kernels.ngpt.layers import NGPTKernels
 from normlab.ngpt.archs import GPT, FullNGPT
 from normlab.ngpt.model import NGPT

@@ -16,6 +16,7 @@ from normlab.clamp.model import MLP, PlainEngine, Split, clamp_norm, make_task
 from normlab.clamp.settings import ClampSettings
 from normlab.clamp.weights import build_model
 from normlab.kernels.clamp import FastEngine, checked_engine
+from normlab.support.cli import UserError
 
 
 def plain_engine(model, exact_grad=False):
@@ -56,6 +57,25 @@ def test_gradients_and_logits_match_autograd_on_odd_shapes(kind, seed):
         torch.testing.assert_close(fast.logits(one.pairs), plain.logits(one.pairs))
     fast.backward(one)
     assert all(torch.equal(w.grad, 2 * got[name]) for name, w in model.named_parameters())
+
+
+@pytest.mark.parametrize("column", range(3))
+@pytest.mark.parametrize("outside", [-1, 5])
+def test_a_number_outside_the_modulus_is_refused(column, outside):
+    numbers = torch.zeros(600, 3, dtype=torch.long)
+    numbers[-1, column] = outside
+    engine = FastEngine(plain_engine(MLP(ClampSettings(p=5))), 2)
+    with pytest.raises(IndexError):
+        engine.backward(Split(numbers[:, :2], numbers[:, 2]))
+
+
+def test_an_edited_transformer_is_refused_even_on_few_pairs(monkeypatch):
+    settings = ClampSettings(model="transformer", p=7, d_hid=16, d_emb=4)
+    model, (train, _) = build_model(settings), make_task(settings, torch.add)
+    forward = type(model).forward
+    monkeypatch.setattr(type(model), "forward", lambda *args: 1.01 * forward(*args))
+    with pytest.raises(UserError, match="--engine plain"):
+        checked_engine(plain_engine(model), train, 1)
 
 
 @pytest.fixture(scope="module", params=CLAMP_MODELS)

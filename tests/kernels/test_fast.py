@@ -168,7 +168,7 @@ def test_a_gradient_penalty_matches_autograd(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_the_model_in_all_else(kind):
     model, draw = example(kind)
-    state, batch = torch.get_rng_state(), None
+    state = torch.get_rng_state()
     quick = fast(model)
     assert torch.equal(state, torch.get_rng_state())
     assert isinstance(quick, type(model)) and fast(quick) is quick
@@ -271,7 +271,8 @@ def test_the_rest_of_torch_works_on_it(kind):
 
     with sdpa_kernel(SDPBackend.MATH):
         assert_near(jacobians(quick), jacobians(model))
-    assert quick(batch[:0]).shape == model(batch[:0]).shape if kind == "mlp" else True
+    if kind == "mlp":  # the others take no empty batch themselves
+        assert quick(batch[:0]).shape == model(batch[:0]).shape
     for outside in (batch + 1000, batch - 1000):
         with pytest.raises(IndexError):
             quick(outside)
@@ -293,6 +294,7 @@ def test_another_layer_a_subclass_or_an_edited_definition_runs_plain(monkeypatch
         assert fast(model := example(kind)[0]) is model
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("has_openmp", [True, False])
 def test_threads_give_results_in_order_and_pass_errors_on(has_openmp, monkeypatch):
     if not has_openmp:

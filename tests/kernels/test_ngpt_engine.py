@@ -11,7 +11,7 @@ from small_models import ARCHS, model_with_odd_gains, small_model
 from normlab.kernels import ngpt
 from normlab.kernels.ngpt.passes import best_packing
 from normlab.ngpt import archs
-from normlab.ngpt.model import MLP, PlainEngine
+from normlab.ngpt.model import MLP, PlainEngine, cross_entropy
 from normlab.ngpt.settings import Arch
 from normlab.support.cli import UserError
 
@@ -68,6 +68,18 @@ def test_little_of_a_batch_is_padding(context):
     packing = best_packing(context, windows)
     computed = math.ceil(windows / packing.windows) * packing.chunks * 64
     assert windows * context <= computed < 1.2 * windows * context
+
+
+def test_the_engine_adds_to_gradients_and_repeats_itself():
+    model, windows = small_model(), torch.randint(11, (5, 70))
+    engine, takes = ngpt.FastEngine(model, 2), []
+    for _ in range(2):
+        engine.backward(windows)
+        takes.append(torch.cat([w.grad.flatten() for w in model.parameters()]))
+    assert torch.equal(takes[1], 2 * takes[0])
+    model.zero_grad()
+    cross_entropy(engine.logits(windows[:, :-1], lambda depth, h: None), windows).backward()
+    torch.testing.assert_close(torch.cat([w.grad.flatten() for w in model.parameters()]), takes[0])
 
 
 def test_an_edited_model_stops_the_fast_engine(monkeypatch):

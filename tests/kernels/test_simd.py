@@ -1,4 +1,6 @@
 import os
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +9,7 @@ import numba
 import numpy as np
 import pytest
 
-from normlab.kernels import simd
+from normlab.kernels import compiling, simd
 from normlab.kernels.compiling import kernel
 from normlab.kernels.matrices import matmul, padded, transpose
 
@@ -54,13 +56,26 @@ def test_exp_is_accurate():
 
 def test_the_kernels_hold_on_a_processor_without_avx():
     """This also covers the narrow vectors that AVX2 and Arm get."""
-    here = Path(__file__).parent
-    files = [
-        here / name for name in ("test_simd.py", "test_clamp_engine.py", "test_ngpt_engine.py")
-    ]
     chosen = "matches_numpy or accurate or odd_shapes or matches_the_plain_one or together"
-    command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *files]
+    chosen += " or (hidden_states and (simple or gpt))"
+    command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, Path(__file__).parent]
     subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)
+
+
+def test_an_edit_to_any_file_of_the_kernels_changes_their_cache_key(tmp_path):
+    """A kernel takes constants and inlined functions from other files, which numba misses."""
+    ours = Path(compiling.__file__).parent
+    folder = shutil.copytree(ours, tmp_path / "kernels", ignore=shutil.ignore_patterns("*cache*"))
+
+    def cached_name():
+        return runpy.run_path(str(folder / "compiling.py"))["kernel"](lambda: 0).__qualname__
+
+    names = [cached_name()]
+    assert cached_name() == names[0]
+    for path in folder.rglob("*.py"):
+        path.write_text(path.read_text() + "# edited\n")
+        names.append(cached_name())
+    assert len(set(names)) == len(names) > 10
 
 
 def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):

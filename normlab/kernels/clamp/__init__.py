@@ -1,19 +1,22 @@
 """The clamp's logits and gradient on the CPU: the plain model's parameters, through one kernel.
 
 `fold.py` gives both models one form, and `passes.py` shares out the pairs for `block_kernels.py`.
+Any loss but the cross-entropy takes the same passes through `models.py`.
 """
 
 import copy
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from normlab.clamp.model import PlainEngine, Split
-from normlab.kernels.blueprint import Blueprint
+from normlab.kernels.blueprint import Blueprint, is_on_cpu
 from normlab.kernels.check import check_gradients, fitting
 from normlab.kernels.clamp import fold
-from normlab.kernels.clamp.passes import ClampKernels
+from normlab.kernels.clamp.models import ClampKernels, least_pairs
+from normlab.kernels.function import backward_from
 
 
 class FastEngine(PlainEngine):
@@ -34,18 +37,22 @@ class FastEngine(PlainEngine):
             return super().backward(batch)
         folded = fold.weights(self.model)
         grads = self._kernels.passes(self._threads).fused(*batch, folded, self.exact_grad)
-        # Through autograd, which knows of frozen layers and of hooks on gradients.
-        learned = [n for n, weight in enumerate(folded) if weight.requires_grad]
-        torch.autograd.backward([folded[n] for n in learned], [grads[n] for n in learned])
+        backward_from(folded, grads)
 
     def _can_fuse(self, batch: Split) -> bool:
         return (
             self.loss == "ce"
             and self._blueprint.applies_to(self.model)
-            and self._kernels.can_take(batch.pairs, 2)
-            and self._kernels.can_take(batch.labels)
-            and len(batch.pairs) == len(batch.labels)
+            and self._kernels.can_take(batch.pairs)
+            and is_on_cpu(batch.labels, torch.long)
+            and batch.labels.shape == batch.pairs.shape[:1]
         )
+
+
+def _repeated(batch: Split, least: int) -> Split:
+    """Until it is large enough to go through the kernels."""
+    times = math.ceil(least / len(batch.labels))
+    return Split(batch.pairs.repeat(times, 1), batch.labels.repeat(times))
 
 
 @fitting()
@@ -53,6 +60,7 @@ def checked_engine(plain: PlainEngine, train: Split, threads: int) -> FastEngine
     """The fast engine, once it has matched the plain one both fresh and saturated."""
     model: Any = plain.model
     engine = FastEngine(plain, threads)
+    train = _repeated(train, least := least_pairs(model))
     check_gradients(model, engine.backward, plain.backward, train)
     logits = plain.logits(train.pairs).detach()
     if not (engine.logits(train.pairs) - logits).norm() <= 1e-4 * logits.norm():
@@ -64,7 +72,8 @@ def checked_engine(plain: PlainEngine, train: Split, threads: int) -> FastEngine
     margins, rows = (top.values[:, 0] - top.values[:, 1]).topk(min(64, len(logits) // 8 + 1))
     stretch = 22 / margins[-1]
     if stretch * logits[rows].abs().max() < 500:  # beyond that, rounding alone would differ
-        probe, clear = copy.deepcopy(model), Split(train.pairs[rows], top.indices[rows, 0])
+        probe = copy.deepcopy(model)
+        clear = _repeated(Split(train.pairs[rows], top.indices[rows, 0]), least)
         for weight in probe.out.parameters():
             weight.data *= stretch
         plain_probe = PlainEngine(probe, plain.loss, plain.exact_grad)

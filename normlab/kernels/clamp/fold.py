@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normlab.clamp.settings import HEADS
 from normlab.clamp.transformer import Transformer
+from normlab.kernels.clamp.block_kernels import HEADS
 from normlab.kernels.simd import LANES
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from normlab.kernels.blueprint import Blueprint
 from normlab.kernels.check import check_gradients, fitting
 from normlab.kernels.compiling import compile_kernels
+from normlab.kernels.function import backward_from
 from normlab.kernels.ngpt import fold
 from normlab.kernels.ngpt.layers import NGPTKernels
 from normlab.kernels.ngpt.passes import Packing, Passes, Workspace, best_packing
@@ -26,10 +27,10 @@ class FastEngine(PlainEngine):
     def __init__(self, model: NGPT, threads: int) -> None:
         self.model, self._threads = model, threads
         self._blueprint, self._kernels = Blueprint(model), NGPTKernels(model)
-        self._weights = Weights(fold.weights(model), threads)
+        self._weights = Weights(folded := fold.weights(model), threads)
         self._passes: dict[Packing, list[Passes]] = {}
         windows = torch.zeros(1, 2, dtype=torch.long)
-        compile_kernels(lambda: self._fused_gradients(windows))
+        compile_kernels(lambda: (self._mean_loss(windows, folded, True), self._weights.grads()))
 
     def logits(self, tokens: Tensor, edit: Edit) -> Tensor:
         if not self._blueprint.applies_to(self.model):
@@ -46,16 +47,10 @@ class FastEngine(PlainEngine):
     def backward(self, windows: Tensor) -> Tensor:
         if not self._blueprint.applies_to(self.model):
             return super().backward(windows)
-        loss, learned, grads = self._fused_gradients(windows)
-        torch.autograd.backward(learned, grads)
-        return loss
-
-    def _fused_gradients(self, windows: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """The loss, the folded weights that are learned, and their gradients."""
-        folded, tokens = fold.weights(self.model), windows[:, 1:].numel()
+        folded = fold.weights(self.model)
         loss = self._mean_loss(windows, folded, backward=True)
-        learned = [n for n, weight in enumerate(folded) if weight.requires_grad]
-        return loss, [folded[n] for n in learned], [self._weights.grad(n, tokens) for n in learned]
+        backward_from(folded, self._weights.grads(divisor=windows[:, 1:].numel()))
+        return loss
 
     def _passes_for(self, packing: Packing) -> list[Passes]:
         if packing not in self._passes:

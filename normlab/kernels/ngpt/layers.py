@@ -76,7 +76,7 @@ class _LayerWork:
                 from_chunks(d_h, outputs[thread][group])
 
         share_out(run, len(inputs), len(inputs))
-        return [d_x, *map(self.weights.grad, range(fold.PER_LAYER))]
+        return [d_x, *self.weights.grads()]
 
 
 class NGPTKernels:

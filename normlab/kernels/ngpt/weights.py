@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,23 +30,28 @@ class Weights:
         self._is_transposed = [not weight.is_contiguous() for weight in weights]
         for weight, matrix in zip(weights, self.of_thread[0], strict=True):
             if weight.is_contiguous():
-                matrix.read[:] = weight.detach().numpy()
+                matrix.read[:] = weight.numpy(force=True)
                 transpose(matrix.read, matrix.write)
             else:
-                matrix.write[:] = weight.detach().numpy().T
+                matrix.write[:] = weight.numpy(force=True).T
                 transpose(matrix.write, matrix.read)
 
     def zero_grad(self, thread: int) -> None:
         for matrix in self.of_thread[thread]:
             matrix.grad[:] = 0
 
-    def grad(self, n: int, divisor: int = 1) -> Tensor:
-        """Of the nth weight, and laid out as that is, which spares autograd a slow copy."""
+    @np.errstate(all="ignore")  # a diverged run shows in its loss
+    def grads(self, divisor: int = 1) -> list[Tensor]:
+        return [self._grad(n, divisor) for n in range(len(self._is_transposed))]
+
+    def _grad(self, n: int, divisor: int) -> Tensor:
+        """Laid out as its weight is, which spares autograd a slow copy."""
         total = self.of_thread[0][n].grad
         for matrices in self.of_thread[1:]:
             total += matrices[n].grad
         if not self._is_transposed[n]:
             return torch.from_numpy(total / divisor)
-        grad = torch.empty(total.T.shape)
-        transpose(total, grad.numpy())
-        return grad.div_(divisor).T
+        grad = np.empty(total.shape[::-1], np.float32)
+        transpose(total, grad)
+        grad /= divisor
+        return torch.from_numpy(grad.T)
