@@ -1,5 +1,6 @@
 """A module's work, done by the kernels, as one operation of autograd's."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ class Work(Protocol):
     lock: threading.Lock  # on those arrays
     last_call: object
 
-    def forward(self, x: Tensor, folded: Sequence[Tensor]) -> Tensor: ...
+    def forward(self, module: Any, x: Tensor, folded: Sequence[Tensor]) -> Tensor: ...
 
     def backward(self, d_out: Tensor) -> Sequence[Tensor | None]:
         """The gradient of x, then of each folded weight."""
@@ -24,6 +25,7 @@ class Work(Protocol):
 def through_kernels(work: Work, module: nn.Module, x: Tensor, folded: Sequence[Tensor]) -> Tensor:
     """`module(x)`. Autograd has made `folded` from its parameters."""
     parameters = dict(module.named_parameters()) if torch.is_grad_enabled() else {}
+    module = copy.copy(module)  # the backward pass needs a number such as `temp` as it is now
     return _Kernels.apply((work, module, list(parameters)), x, *folded, *parameters.values())
 
 
@@ -51,7 +53,7 @@ class _Kernels(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         with work.lock:
             work.last_call = ctx.call
-            return work.forward(tensors[0], tensors[1 : ctx.first_parameter])
+            return work.forward(ctx.module, tensors[0], tensors[1 : ctx.first_parameter])
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -65,7 +67,7 @@ class _Kernels(torch.autograd.Function):
         with work.lock:
             if work.last_call is not ctx.call:  # a later call has taken the arrays
                 work.last_call = ctx.call
-                work.forward(x, folded)
+                work.forward(ctx.module, x, folded)
             return None, *work.backward(d_out), *[None] * len(parameters)
 
 

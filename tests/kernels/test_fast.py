@@ -20,10 +20,10 @@ from normlab.support import sources
 KINDS = [*CLAMP_MODELS, "simple"]
 
 
-@pytest.fixture(autouse=True)
-def back_to_one_thread():
-    yield
-    torch.set_num_threads(1)
+@pytest.fixture
+def use_threads(monkeypatch):
+    """In the kernels alone, since torch's own operations crawl when the cores are busy."""
+    return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)
 
 
 def example(kind, seed=0):
@@ -78,9 +78,9 @@ LOSSES = [
 @pytest.mark.kernels
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("kind", [*CLAMP_MODELS, *ARCHS])
-def test_any_loss_matches_autograd(kind, seed):
+def test_any_loss_matches_autograd(kind, seed, use_threads):
     model, draw = example(kind, seed + 10 * len(kind))
-    torch.set_num_threads(1 + seed % 3)
+    use_threads(1 + seed % 3)
     if seed >= 4:
         for weight in random.Random(seed).sample(list(model.parameters()), 3):
             weight.requires_grad_(False)
@@ -108,10 +108,10 @@ EDITS = [
 @pytest.mark.kernels
 @pytest.mark.parametrize("seed", range(len(EDITS)))
 @pytest.mark.parametrize("arch", ARCHS)
-def test_any_edit_and_loss_on_hidden_states_matches_autograd(arch, seed):
+def test_any_edit_and_loss_on_hidden_states_matches_autograd(arch, seed, use_threads):
     model, draw = example(arch, seed + 10 * len(arch))
     tokens = draw()
-    torch.set_num_threads(1 + seed % 2)
+    use_threads(1 + seed % 2)
 
     def loss_of(model):
         states = []
@@ -134,15 +134,17 @@ def test_calls_and_backward_passes_can_come_in_any_order(kind, seed):
     first, second, third = draw(), draw(), draw()
 
     def loss_of(model):
+        LOSSES[0](checkpoint(model, third, use_reentrant=False)).backward()
         early = LOSSES[0](model(first))
         early.backward(retain_graph=True)
         early.backward(retain_graph=True)
         late = LOSSES[1](model(second)) + LOSSES[1](
             model(second[:-1] if len(second) > 1 else first)
         )
+        model.temp = 0.7  # which the clamp's earlier calls must not see
         with torch.no_grad():
             model(third)
-        return early + late + LOSSES[0](checkpoint(model, third, use_reentrant=False))
+        return early + late
 
     assert_agrees(model, loss_of)
 
@@ -191,6 +193,20 @@ def test_it_is_the_model_in_all_else(kind):
     assert_near(quick(batch), model(batch))
     for one in copies:
         assert uses_kernels(one(batch)) and torch.equal(one(batch), before)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_diverged_call_leaves_nothing_behind(kind):
+    model, draw = example(kind, 1)
+    quick, batch, weights = fast(model), draw(), copy.deepcopy(model.state_dict())
+    quick.load_state_dict({name: w * torch.inf for name, w in weights.items()})
+    LOSSES[0](quick(batch)).backward()
+    quick.load_state_dict(weights)
+    got, want = (
+        torch.autograd.grad(LOSSES[0](m(batch)), [*model.parameters()]) for m in (quick, model)
+    )
+    for pair in zip(got, want, strict=True):
+        assert_near(*pair)
 
 
 def last_linear(model):

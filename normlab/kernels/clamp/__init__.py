@@ -35,9 +35,8 @@ class FastEngine(PlainEngine):
     def backward(self, batch: Split) -> None:
         if not self._can_fuse(batch):
             return super().backward(batch)
-        folded = fold.weights(self.model)
-        grads = self._kernels.passes(self._threads).fused(*batch, folded, self.exact_grad)
-        backward_from(folded, grads)
+        passes, folded = self._kernels.passes(self._threads), fold.weights(self.model)
+        backward_from(folded, passes.fused(self.model, batch, folded, self.exact_grad))
 
     def _can_fuse(self, batch: Split) -> bool:
         return (

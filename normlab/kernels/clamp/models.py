@@ -42,7 +42,8 @@ class ClampKernels:
     def passes(self, threads: int) -> Passes:
         if self._passes is None or self._passes.threads != threads:
             passes, pair = Passes(self.model, threads), torch.zeros(1, 2, dtype=torch.long)
-            compile_kernels(lambda: passes.forward(pair, fold.weights(self.model)))
+            with torch.no_grad():
+                compile_kernels(lambda: passes.forward(self.model, pair, fold.weights(self.model)))
             self._passes = passes
         return self._passes
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from normlab.clamp.model import Split
 from normlab.clamp.transformer import Transformer
 from normlab.kernels.clamp import block_kernels
 from normlab.kernels.clamp.block_kernels import BLOCK, HEADS, Arrays, Block, Indices, Options
@@ -21,7 +22,7 @@ _NO_LABELS, _NO_LOGITS = np.zeros(0, np.int64), np.zeros((0, 0), np.float32)
 
 class Passes:
     def __init__(self, model: Any, threads: int) -> None:
-        self.model, self.threads = model, threads
+        self.threads = threads
         self.lock, self.last_call = threading.Lock(), object()
         self.attends = isinstance(model, Transformer)
         self.p, self.d_hid = model.out.out_features, model.hidden.out_features
@@ -60,8 +61,8 @@ class Passes:
             per_pair=padded(2, BLOCK),
         )
 
-    def forward(self, x: Tensor, folded: Sequence[Tensor]) -> Tensor:
-        self._load(x, folded)
+    def forward(self, module: Any, x: Tensor, folded: Sequence[Tensor]) -> Tensor:
+        self._load(module, x, folded)
         logits = torch.empty(len(x), self.p)
         self._run(block_kernels.FORWARD, _NO_LABELS, logits.numpy())
         return logits
@@ -71,19 +72,19 @@ class Passes:
         return [None, *self._gradients()]
 
     def fused(
-        self, pairs: Tensor, labels: Tensor, folded: Sequence[Tensor], exact_grad: bool
+        self, model: Any, batch: Split, folded: Sequence[Tensor], exact_grad: bool
     ) -> list[Tensor]:
         """The gradients of the mean cross-entropy."""
         self.last_call = None
-        self._load(pairs, folded)
-        self._run(block_kernels.FUSED, labels.contiguous().numpy(), _NO_LOGITS, exact_grad)
+        self._load(model, batch.pairs, folded)
+        self._run(block_kernels.FUSED, batch.labels.contiguous().numpy(), _NO_LOGITS, exact_grad)
         return self._gradients()
 
-    def _load(self, pairs: Tensor, folded: Sequence[Tensor]) -> None:
+    def _load(self, model: Any, pairs: Tensor, folded: Sequence[Tensor]) -> None:
         inputs, first, bias, w_out, last = [weight.numpy(force=True) for weight in folded]
         self.inputs = inputs if self.attends else [inputs, inputs]
         self.first = first.reshape(self.width, self.table_count, -1).swapaxes(0, 1)
-        self.temp, self.gelu = float(self.model.temp), self.model.activation == "gelu"
+        self.temp, self.gelu = float(model.temp), model.activation == "gelu"
         self.pairs = pairs.contiguous().numpy()
         self.parts = max(1, min(self.threads, len(self.pairs) // _PAIRS_A_THREAD))
         self.team = self.threads if self.parts > 1 else 1

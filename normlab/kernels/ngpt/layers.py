@@ -49,7 +49,7 @@ class _LayerWork:
             self.slots[key] = chunks(space.count, space.width), passes
         return self.slots[key]
 
-    def forward(self, x: Tensor, folded: Sequence[Tensor]) -> Tensor:
+    def forward(self, module: Any, x: Tensor, folded: Sequence[Tensor]) -> Tensor:
         self.weights.load(folded)
         out = torch.empty(x.shape)
         inputs, outputs = self._groups(x), self._groups(out)
@@ -112,12 +112,13 @@ class NGPTKernels:
         folded = fold.layer_weights(layer, width)
         if not self._is_compiled:
             tiny = _new_work(self.model, 1, 1, 1, True)[n]
-            compile_kernels(lambda: tiny.backward(tiny.forward(torch.zeros(1, 1, width), folded)))
+            compile_kernels(lambda: tiny.backward(tiny.forward(layer, h[:1, :1], folded)))
             self._is_compiled = True
         work = self._work_for(*h.shape[:2], threads, torch.is_grad_enabled())[n]
         return through_kernels(work, layer, h, folded)
 
 
+@torch.no_grad()
 def _new_work(
     model: NGPT, windows: int, context: int, threads: int, is_kept: bool
 ) -> list[_LayerWork]:

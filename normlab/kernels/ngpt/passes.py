@@ -63,7 +63,8 @@ class _Norm:
     """Of `groups` groups of `size` features. It does nothing unless it is `present`."""
 
     def __init__(self, present: bool, count: int, size: int, groups: int = 1) -> None:
-        self.present, self.size, self.inverse_norms = present, size, chunks(count, groups)
+        self.present, self.size = present, size
+        self.inverse_norms = chunks(count + 1, groups)  # numba would compile again for one row
 
     def forward(self, x: Array, out: Array) -> Array:
         if self.present:
