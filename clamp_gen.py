@@ -7,6 +7,7 @@ Writes logs/TAG.csv and its record, logs/TAG.json. Stop it at any time; the same
 
 import normlab.support.startup
 
+import functools
 import sys
 from typing import Any
 
@@ -44,9 +45,8 @@ def train(settings: ClampSettings, run: Run, own: Parts) -> str:
     engine = PlainEngine(model, settings.loss, settings.exact_grad)
     if run.engine == "fast":
         engine = checked_engine(engine, train_set, settings.threads)
-    optimizer = (
-        own.optimizer(model) if own.optimizer else _make_optimizer(model, settings, run.engine)
-    )
+    make_optimizer = own.optimizer or functools.partial(_make_optimizer, settings, run.engine)
+    optimizer = make_optimizer(model)
     _clamp(model, settings, step=0)
 
     for step in run.steps(model=model, optimizer=optimizer):
@@ -88,7 +88,7 @@ def train(settings: ClampSettings, run: Run, own: Parts) -> str:
     return f"T = {grok_step}"
 
 
-def _make_optimizer(model: nn.Module, settings: ClampSettings, engine: str | None) -> Optimizer:
+def _make_optimizer(settings: ClampSettings, engine: str | None, model: nn.Module) -> Optimizer:
     groups: list[dict[str, Any]] = [{"params": model.parameters()}]
     if settings.no_decay_biases:
         groups = [{"params": matrices(model)}, {"params": biases(model), "weight_decay": 0.0}]

@@ -8,6 +8,7 @@ the same command resumes it.
 
 import normlab.support.startup
 
+import functools
 import math
 import sys
 from typing import Any
@@ -42,10 +43,8 @@ def train(settings: NGPTSettings, run: Run, own: Parts) -> str:
     engine = PlainEngine(model)
     if run.engine == "fast":
         engine = checked_engine(model, validation, settings.threads)
-        torch.set_num_threads(1)  # its idle threads would spin on the cores that the engine needs
-    optimizer = (
-        own.optimizer(model) if own.optimizer else _make_optimizer(model, settings, run.engine)
-    )
+    make_optimizer = own.optimizer or functools.partial(_make_optimizer, settings, run.engine)
+    optimizer = make_optimizer(model)
     this_epoch: list[list[float]] = []  # each step's loss, gradient norm and any extra loss
 
     def log_epoch() -> None:
@@ -111,7 +110,7 @@ def _learning_rate(settings: NGPTSettings, step: int) -> float:
     return low + (settings.lr - low) * share
 
 
-def _make_optimizer(model: NGPT, settings: NGPTSettings, engine: str | None) -> torch.optim.AdamW:
+def _make_optimizer(settings: NGPTSettings, engine: str | None, model: NGPT) -> torch.optim.AdamW:
     groups: list[dict[str, Any]] = [
         {"params": [w for w in model.parameters() if w.ndim == 2]},
         {"params": [w for w in model.parameters() if w.ndim != 2], "weight_decay": 0},

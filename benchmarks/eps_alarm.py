@@ -28,14 +28,14 @@ _STEPS = 1_000
 def _ngpt(arch: Arch, watch: Watch, folder: Path) -> None:
     settings = NGPTSettings(arch=arch, width=32, context=64, log_dir=folder)
     ngpt_train.train(
-        settings, optimizer=lambda model: watch(ngpt_train._make_optimizer(model, settings, "fast"))
+        settings, optimizer=lambda model: watch(ngpt_train._make_optimizer(settings, "fast", model))
     )
 
 
 def _clamp(watch: Watch, folder: Path) -> None:
     settings = ClampSettings(steps=_STEPS, log_dir=folder)
     clamp_gen.train(
-        settings, optimizer=lambda model: watch(clamp_gen._make_optimizer(model, settings, "fast"))
+        settings, optimizer=lambda model: watch(clamp_gen._make_optimizer(settings, "fast", model))
     )
 
 

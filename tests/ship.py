@@ -6,6 +6,7 @@ Runs that these files make then count as `unedited`, and are pooled with the com
 """
 
 import contextlib
+import hashlib
 import io
 import json
 import tempfile
@@ -26,7 +27,11 @@ TEXT = Path(__file__).parent / "format_1/squares.txt"
 def hashes():
     files = {name: code.ROOT / name for name in ("clamp_gen.py", "ngpt_train.py")}
     files |= code.training_files("clamp") | code.training_files("ngpt")
-    return {name: meaning_hash(path.read_bytes()) for name, path in sorted(files.items())}
+    sources = {name: path.read_bytes() for name, path in sorted(files.items())}
+    return {
+        name: {"meaning": meaning_hash(source), "bytes": hashlib.sha256(source).hexdigest()}
+        for name, source in sources.items()
+    }
 
 
 def reproduce(record_path, folder):

@@ -197,7 +197,11 @@ def test_our_trainers_write_the_numbers_of_version_0_1(record):
 
 def test_the_shipped_hashes_are_todays():
     advice = "our training files are edited; if that changes no number, run `make ship`"
-    assert json.loads(SHIPPED.read_text()) == ship.hashes(), advice
+    shipped, now = (
+        {name: hashes["meaning"] for name, hashes in files.items()}
+        for files in (json.loads(SHIPPED.read_text()), ship.hashes())
+    )
+    assert shipped == now, advice
 
 
 def test_a_real_edit_cannot_be_shipped(monkeypatch):

@@ -12,7 +12,7 @@ from normlab.support import notebooks, sources, syntax
 from normlab.support.cli import UserError
 
 ROOT = Path(__file__).resolve().parents[2]
-SHIPPED = Path(__file__).with_name("shipped.json")  # the hash of each of our training files
+SHIPPED = Path(__file__).with_name("shipped.json")  # the hashes of each of our training files
 UNEDITED = "unedited"  # the version of our own trainers, in every release
 
 _SHARED = ["normlab/adam.py", "normlab/kernels/*.py"]
@@ -21,7 +21,10 @@ _TRAINING_FILES = {
     "ngpt": [*_SHARED, "normlab/ngpt/*.py", "normlab/kernels/ngpt/*.py", "normlab/*/*/corpus.py"],
 }
 # A user's own loop depends on an experiment's files if it takes one of these names from us.
-_PUBLIC_MODELS = {"clamp": {"MLP", "Transformer", "load_weights"}, "ngpt": {"NGPT", "load_weights"}}
+_PUBLIC_MODELS = {
+    "clamp": {"MLP", "Transformer", "make_task", "load_weights"},
+    "ngpt": {"NGPT", "load_weights"},
+}
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,15 @@ class Code:
 
 
 @functools.cache
-def _shipped() -> dict[str, str]:
+def _shipped() -> dict[str, dict[str, str]]:
     return json.loads(SHIPPED.read_bytes())
 
 
 def is_shipped(name: str, source: bytes) -> bool:
-    return name in _shipped() and _shipped()[name] == syntax.meaning_hash(source)
+    if not (hashes := _shipped().get(name)):
+        return False
+    is_as_shipped = hashes["bytes"] == hashlib.sha256(source).hexdigest()  # which is much quicker
+    return is_as_shipped or hashes["meaning"] == syntax.meaning_hash(source)
 
 
 def training_files(experiment: str) -> dict[str, Path]:
@@ -77,10 +83,12 @@ def loaded(
     for source in notebook.values():
         _add_imports(files, source, Path.cwd(), "")
     texts = _with_imports(files, _as_loaded)
-    named = set().union(*map(syntax.names_in, [*texts.values(), *notebook.values()]))
-    for name, models in _PUBLIC_MODELS.items():
-        if name == experiment or (experiment not in _TRAINING_FILES and models & named):
-            files |= training_files(name)
+    experiments = [experiment]
+    if experiment not in _TRAINING_FILES:
+        named = set().union(*map(syntax.names_in, [*texts.values(), *notebook.values()]))
+        experiments = [name for name, models in _PUBLIC_MODELS.items() if models & named]
+    for name in experiments:
+        files |= training_files(name)
     texts = _with_imports(files, _as_loaded)
     by_name = {name: texts[path] for name, path in files.items()}
     return Code(script.name, by_name | notebook, has_source), texts
@@ -105,7 +113,8 @@ def _with_imports(files: dict[str, Path], read: Callable[[Path], bytes]) -> dict
 
 def _add_imports(files: dict[str, Path], source: bytes, folder: Path, package: str) -> None:
     for name, path in syntax.imported_files(source, folder, package):
-        if not sources.is_installed(path) and path not in files.values():
+        is_known = path in files.values() or path.is_relative_to(ROOT / "normlab")
+        if not is_known and not sources.is_installed(path):
             sources.forget_unless_imported(path)
             _add(files, name, path)
 

@@ -31,7 +31,8 @@ def as_loaded(path: Path) -> bytes | None:
 def forget_unless_imported(path: Path) -> None:
     """A module that has left `sys.modules` will be loaded afresh."""
     files = filter(None, map(_file_of, list(sys.modules.values()))) if path in _loaded else []
-    if not any(file.endswith(path.name) and Path(file).resolve() == path for file in files):
+    alike = [file for file in files if file.endswith(path.name) and not is_installed(file)]
+    if not any(Path(file).resolve() == path for file in alike):
         _loaded.pop(path, None)
 
 

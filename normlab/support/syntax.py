@@ -18,6 +18,7 @@ def meaning_hash(source: bytes) -> str:
     return hashlib.sha256(ascii(_outline(_parsed(source))).encode()).hexdigest()[:16]
 
 
+@functools.lru_cache(maxsize=64)
 def _parsed(source: bytes) -> ast.AST:
     try:
         return ast.parse(source)

@@ -192,7 +192,7 @@ def test_the_grid_trains_what_is_missing_and_reports_the_rest(capsys):
     )
 
     def report(*flags):
-        assert ngpt_grid.main([*grid, *flags]) == 0
+        assert ngpt_grid.main([*grid, *flags, "--out_dir", "results"]) == 0
         return pd.read_csv("results/ngpt_grid.csv"), Path("results/ngpt_tables.md").read_text()
 
     table, markdown = report("--report_only", "--format", "svg")
@@ -206,7 +206,7 @@ def test_the_grid_trains_what_is_missing_and_reports_the_rest(capsys):
         edit_record(log, **damage)
         assert report("--report_only")[0]["verdict"][1] == "unreadable"
     assert fig_curves.main([str(log), "--format", "svg"]) == 0
-    assert "learning rate" in Path("results/fig_curves.svg").read_text()
+    assert "learning rate" in Path("logs/reports/fig_curves.svg").read_text()
 
 
 @pytest.mark.parametrize(

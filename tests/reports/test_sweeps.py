@@ -60,7 +60,7 @@ def test_both_experiments_of_format_1_share_a_table():
     assert runs["experiment"].tolist() == ["ngpt", "ngpt", "clamp", "clamp"]
     done, log = runs.iloc[0], pd.read_csv(ROOT / f"tests/format_1/{runs.tag[0]}.csv")
     assert (done["lr"], done["final_lr"]) == (0.01, log["lr"].iloc[-1])
-    assert done["converged_loss"] == pytest.approx(log["val_loss"].mean())
+    assert done["converged_loss"] == pytest.approx(log["val_loss"].iloc[-1])
     assert done["heldout_loss"] > 0 and "gains" not in runs and pd.isna(runs["converged_loss"][1])
 
 

@@ -13,7 +13,9 @@ HEALTHY = {(32, 4): 1.5, (32, 8): 1.53, (64, 4): 1.3, (64, 8): 1.25}
 def run(cell, loss, seed=0, status="finished", **bumps):
     curve = np.r_[np.linspace(4, loss, 10), np.full(30, loss)]
     steps = np.arange(10, 401, 10)
-    rows = pd.DataFrame({"step": steps, "val_loss": curve, "train_loss": curve, "max_train_loss": curve})
+    rows = pd.DataFrame(
+        {"step": steps, "val_loss": curve, "train_loss": curve, "max_train_loss": curve}
+    )
     for column, bump in bumps.items():
         rows.loc[20 : 19 + len(bump), column] += bump
     about = {"width": cell[0], "depth": cell[1], "seed": seed, "status": status, "bigram_loss": 2.4}
