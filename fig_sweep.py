@@ -20,6 +20,7 @@ from tyro.conf import UseAppendAction
 
 from normlab.reports import plot, sweep_figure, sweep_table
 from normlab.reports.output import changed, output_for
+from normlab.reports.paired import unshadowed
 from normlab.reports.reader import run_table, set_up_columns
 from normlab.reports.sweep_figure import Axes, value_text
 from normlab.support import tables
@@ -163,6 +164,9 @@ def main(argv: Argv = None) -> None:
         "these logs are of several experiments; choose one, as in --where experiment=clamp",
     )
     axes = _choose_axes(runs, _choose_outcome(runs, flags), flags)
+    runs = runs.assign(**{unshadowed(name): runs[name] for name in axes.settings})
+    by = axes.by and unshadowed(axes.by)
+    axes = Axes(unshadowed(axes.x), axes.y, by, list(map(unshadowed, axes.panels)))
     runs = _drawable(runs, axes)
     ended = _without(runs, ~runs["has_ended"], "are unfinished")
     require(len(ended), "no run is left to draw")

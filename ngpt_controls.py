@@ -128,11 +128,8 @@ class Flags(StudyFlags):
 
 def _write_all_runs(so_far: Runs, studies: dict[str, Study], output: Output) -> None:
     """Of every study, whichever were asked for."""
-    parts = []
-    for name, one in studies.items():
-        runs = reports.judged(one.needs(so_far), so_far)
-        parts.append(runs if name in _STUDIES else runs[runs["status"] != "missing"])
-    runs = pd.concat(parts).drop_duplicates("tag")
+    runs = pd.concat(reports.judged(one.needs(so_far), so_far) for one in studies.values())
+    runs = runs[runs["status"] != "missing"].drop_duplicates("tag")
     names = ["arch", "width", "depth", "seed", *MEASURES, "over_simple", "lr", "alpha_init", "tag"]
     output.write_csv(f"{_FOLDER}.csv", runs[list(dict.fromkeys(names + reports.varying(runs)))])
 

@@ -176,7 +176,8 @@ def test_other_optimisers_have_the_share_of_their_own_moves(kind, options, steps
         return optimizer, weight.norm().item()
 
     (optimizer, taken), (_, wanted) = last_move(1e-2), last_move(1e-20)
-    tolerance = 0.1 if "momentum" in options else 1e-4  # which holds earlier steps' eps too
+    # Momentum holds earlier steps, whose share is taken to be today's: rough at first.
+    tolerance = {3: 0.3, 300: 0.1}[steps] if "momentum" in options else 1e-4
     assert step_share(optimizer) == pytest.approx(taken / wanted, rel=tolerance)
     optimizer.zero_grad()
     assert step_share(optimizer) == pytest.approx(taken / wanted, rel=0.3)

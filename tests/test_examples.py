@@ -34,12 +34,19 @@ def test_the_pull_is_a_soft_minimum_over_the_prompts_of_labelled_lines():
     assert colours.pull(cosines, is_labelled).item() == pytest.approx(by_hand)
 
 
-def test_the_anchor_gives_red_a_margin():
-    for anchor in ("none", "both"):
-        flags = f"--anchor {anchor} --width 16 --depth 1 --batch_size 32 --steps 60 --weight 1"
-        assert colours.main(flags.split()) == 0
-    margins = normlab.read_runs().set_index("anchor")["final_margin"]
-    assert margins["both"] > margins["none"] + 0.2
+def test_the_schedules_of_the_rate_the_pull_and_the_push():
+    settings = colours.Settings(steps=100)
+    by_hand = {0: (1e-4, 0, 0.25), 10: (0.01, 0.1, 0.22556), 100: (1e-4, 0.01, 0.003)}
+    for step, expected in by_hand.items():
+        assert colours.schedules(settings, step) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_anchors_differ_only_in_their_losses():
+    small = "--width 8 --depth 1 --batch_size 32 --steps 12"
+    for flags in ("--anchor none", "--anchor both --weight 0", "--anchor pull", "--anchor both"):
+        assert colours.main(f"{small} {flags}".split()) == 0
+    drifts = normlab.read_runs().set_index(["anchor", "weight"])["final_drift"]
+    assert drifts["none", 0.1] == drifts["both", 0] and drifts.nunique() == 3
 
 
 def test_a_pure_wave_is_all_restricted_and_none_excluded():

@@ -12,6 +12,27 @@ from scipy.special import stdtrit
 from normlab.reports.reader import set_up_columns
 from normlab.support.cli import require, suggestion
 
+# Columns that this folder adds to a table of runs. A user's flag may have any of these names.
+_ADDED = [
+    "n",
+    "effect",
+    "low",
+    "high",
+    "bound",
+    "value",
+    "is_bound",
+    "diverged",
+    "seeds",
+    "line",
+    "row",
+    "column",
+    "place",
+]
+
+
+def unshadowed(name: str) -> str:
+    return f"{name} (setting)" if name in _ADDED else name
+
 
 class Interval(NamedTuple):
     mean: float = math.nan
@@ -55,6 +76,8 @@ def compare(
     if not is_named:
         names = [name for name in names if runs[name].nunique(dropna=False) > 1]
 
+    runs = runs.assign(**{unshadowed(name): runs[name] for name in (*names, by)})
+    names, by = list(map(unshadowed, names)), unshadowed(by)
     runs = with_values(runs, y).reset_index(drop=True)
     if (repeats := runs.duplicated([*names, by, "seed"])).any():
         run = runs[repeats].iloc[0]

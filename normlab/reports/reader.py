@@ -154,8 +154,9 @@ def _row(log: Log, script: str, code: str, script_defaults: dict[str, Any]) -> d
     }
     recorded = {name: value for name, value in record["outcome"].items() if np.isscalar(value)}
     # A loop may log some values more often than others, and each counts when it was last logged.
-    rows = log.rows if log.rows.attrs["has_nan"] else log.rows.ffill()
-    finals = rows.iloc[-1].add_prefix("final_").to_dict() if len(rows) else {}
+    last = log.rows.ffill().iloc[-1].to_dict() if len(log.rows) else {}
+    last |= {name: np.nan for name in log.rows.attrs["ends_in_nan"] if name in last}
+    finals = {f"final_{name}": value for name, value in last.items()}
     outcomes = _OUTCOMES | {"last_step": log.rows["step"].max()} | measured
 
     # Where two share a name, the log counts before a setting, and a setting before the record.

@@ -30,10 +30,11 @@ def effects(
     runs: pd.DataFrame, axes: Axes, by: str, is_baseline: pd.Series
 ) -> tuple[list[Row], list[str]]:
     """The table, and notes on how to read it."""
-    names = [name for name in axes.settings if name not in (by, "seed")]
+    names = [name for name in axes.settings if name not in (paired.unshadowed(by), "seed")]
     baseline = runs[by][is_baseline].iloc[0]
     baseline = None if pd.isna(baseline) is True else baseline
     table = paired.compare(runs, by, baseline, axes.y, within=names)
+    by = paired.unshadowed(by)
     heading = f"{axes.y} {'over' if axes.y == 'T' else 'less'} that at {value_text(baseline)}"
     rows: list[Row] = []
     for one in table.sort_values([*names, by], key=in_order).to_dict("records"):

@@ -1,6 +1,7 @@
 """All that a run's next step depends on: its parts, and the global random generators."""
 
 import contextlib
+import gc
 import hashlib
 import random
 from collections import deque
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from normlab.runs.tensors import packed, unpacked
 from normlab.support.cli import UserError, is_out_of_memory
@@ -19,12 +21,31 @@ Parts = Mapping[str, Any]  # what `Run.steps` is given, by name
 State = dict[str, Any]
 
 
-def with_loose_parameters(parts: Parts) -> Parts:
-    """Adds those that an optimiser trains and no model holds, such as a probe's."""
+def completed(parts: Parts) -> Parts:
+    """With what belongs to their optimisers, and is easily forgotten."""
+    optimizers = [one for one in parts.values() if isinstance(one, Optimizer)]
     held = {id(w) for one in parts.values() if isinstance(one, nn.Module) for w in one.parameters()}
-    trained = [w for one in parts.values() if isinstance(one, Optimizer) for w in _trained(one)]
-    loose = [weight for weight in trained if id(weight) not in held]
-    return {**parts, **{f"parameter {n} outside the model": w for n, w in enumerate(loose)}}
+    loose = [w for optimizer in optimizers for w in _trained(optimizer) if id(w) not in held]
+    more: dict[str, Any] = {f"parameter {n} outside the model": w for n, w in enumerate(loose)}
+    for n, scheduler in enumerate(_schedulers_of(optimizers)):
+        if not any(scheduler is part for part in parts.values()):
+            more[f"scheduler {n}"] = scheduler
+    return {**parts, **more}
+
+
+def _schedulers_of(optimizers: list[Optimizer]) -> list[LRScheduler]:
+    """An optimiser does not know its scheduler, whose loss might show only many steps later."""
+    every = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
+    ours = [one for one in every if getattr(one, "optimizer", None) in optimizers]
+    inner = [part for one in ours for part in getattr(one, "_schedulers", [])]
+    return sorted(
+        (one for one in ours if one not in inner),
+        key=lambda one: (
+            optimizers.index(one.optimizer),
+            type(one).__name__,
+            str(one.state_dict()),
+        ),
+    )
 
 
 def capture(parts: Parts, outcome: dict[str, Any], device: str) -> State:
@@ -122,11 +143,13 @@ def _load(part: Any, state: Any) -> None:
         case Tensor():
             part.detach().copy_(state)
         case dict():
+            values = {key: _refilled(part.get(key), value) for key, value in state.items()}
             part.clear()
-            part.update(state)
+            part.update(values)
         case list() | deque():
+            items = [_refilled(old, new) for old, new in zip(part, state, strict=False)]
             part.clear()
-            part.extend(state)
+            part.extend([*items, *list(state)[len(items) :]])
         case _:
             part.load_state_dict(state)
     if isinstance(part, Optimizer):  # torch rebuilds a deque without its limit
@@ -134,6 +157,14 @@ def _load(part: Any, state: Any) -> None:
             for key, value in state["state"].get(number, {}).items():
                 if isinstance(value, deque):
                     part.state[weight][key] = deque(part.state[weight][key], value.maxlen)
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    """A tensor that is trained must stay the very one that its optimiser has."""
+    if not (isinstance(old, Tensor) and old.requires_grad and old.is_leaf):
+        return new
+    old.detach().copy_(new)
+    return old
 
 
 def seed_everything(seed: int) -> None:

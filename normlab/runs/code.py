@@ -86,7 +86,7 @@ def loaded(
     experiments = [experiment]
     if experiment not in _TRAINING_FILES:
         named = set().union(*map(syntax.names_in, [*texts.values(), *notebook.values()]))
-        experiments = [name for name, models in _PUBLIC_MODELS.items() if models & named]
+        experiments = [name for name, models in _PUBLIC_MODELS.items() if {*models, "*"} & named]
     for name in experiments:
         files |= training_files(name)
     texts = _with_imports(files, _as_loaded)

@@ -50,7 +50,8 @@ def execute_with(
         sys.exit(0)
     _check_device(settings.device)
     if settings.same_code:
-        versions.join_latest(settings.log_dir, today)
+        ours = code.UNEDITED if today.script in files.TRAINERS else None
+        versions.join_latest(settings.log_dir, today, in_a_new_folder=ours)
 
     with ExitStack() as stack:
         found, record = _look_at(settings, today)
@@ -112,7 +113,8 @@ def _edited_definition(settings: Settings, today: Code) -> str | None:
     folder, definition = settings.log_dir, set(settings.definition_files)
     for other in versions.same_as(today.script, today.version, versions.joins(folder)):
         own = today.own_files if other == today.version else versions.files_of(folder, other)
-        if other == code.UNEDITED or not definition & own.keys():
+        is_known = other == today.version or bool(own)  # an unknown one may have had any model
+        if other == code.UNEDITED or (is_known and not definition & own.keys()):
             return None
     return min(definition & today.own_files.keys())
 

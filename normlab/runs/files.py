@@ -4,7 +4,6 @@ import fcntl
 import glob
 import itertools
 import json
-import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -62,12 +61,12 @@ def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
     """A log's whole rows, as written or as a spreadsheet saved them again.
 
     In `attrs`, `cut` tells whether the file ends in the middle of a row, `count` how many rows it
-    has, and `has_nan` whether a NaN may be a value rather than an empty cell.
+    has, and `ends_in_nan` which columns' last value is NaN, rather than an empty cell.
     """
     text = read_text(path)
     if record and "\n" not in text:  # the run has not written a row yet
         rows = pd.DataFrame({"step": []})
-        rows.attrs = {"cut": bool(text), "count": 0, "has_nan": False}
+        rows.attrs = {"cut": bool(text), "count": 0, "ends_in_nan": []}
         return rows
     lines, separator = csv_lines(text, "step", path)
     last, as_written = lines[-1], (record or {}).get("last_row") or ""
@@ -82,12 +81,20 @@ def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
     )
     rows = _numbers(parse_csv(lines[:-1] if cut else lines, separator, path), path)
     require((rows["step"] % 1 == 0).all(), f"{path} has a row whose step is not a whole number")
-    about = {"cut": cut, "count": len(rows), "has_nan": bool(re.search(r"\bnan\b", text))}
+    about = {"cut": cut, "count": len(rows), "ends_in_nan": _ending_in_nan(lines, separator)}
     rows = rows.sort_values("step", kind="stable", ignore_index=True)
     if rows["step"].duplicated().any():  # a loop may log several times in one step
         rows = rows.groupby("step", as_index=False).last()
     rows.attrs = about
     return rows
+
+
+def _ending_in_nan(lines: list[str], separator: str) -> list[str]:
+    if not any("nan" in line for line in lines[1:]):
+        return []
+    columns = itertools.zip_longest(*(line.lower().split(separator) for line in lines))
+    filled = ([cell.strip() for cell in column if cell] for column in columns)
+    return [cells[0].replace(" ", "_") for cells in filled if cells[-1:] == ["nan"]]
 
 
 def _numbers(table: pd.DataFrame, path: Path) -> pd.DataFrame:
@@ -125,6 +132,12 @@ def set_aside(settings: Settings) -> None:
         if run_file(settings, suffix).exists():
             make_folder(old, "--log_dir")
             run_file(settings, suffix).replace(old / (name + suffix))
+
+
+def read_own(settings: Settings) -> dict[Path, bytes]:
+    """The files that going on with a run changes."""
+    paths = [run_file(settings, suffix) for suffix in (".csv", WEIGHTS, ".json")]
+    return {path: path.read_bytes() for path in paths if path.exists()}
 
 
 def keep_as_snapshot(settings: Settings, step: int) -> None:

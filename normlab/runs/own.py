@@ -74,13 +74,16 @@ def _ready(part: Any, check: Part, settings: Settings, run: Run) -> Callable[...
     except ValueError:  # one of torch's own, such as torch.sub
         parameters = {}
 
+    place = [*parameters, "step"].index("step")
+
     @functools.wraps(part)
     def call(*arguments: Any) -> Any:
         if "step" not in parameters:
             result = part(*arguments)
+        elif parameters["step"].kind is inspect.Parameter.KEYWORD_ONLY or place > len(arguments):
+            result = part(*arguments, step=run.step)
         else:
-            others = [name for name in parameters if name != "step"]
-            result = part(**dict(zip(others, arguments, strict=False)), step=run.step)
+            result = part(*arguments[:place], run.step, *arguments[place:])
         if check:
             check(settings, result)
         return result

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from normlab.runs.recorder import Recorder
 from normlab.runs.settings import Settings
 from normlab.runs.writer import LogWriter
 from normlab.support.cli import UserError, require
+from normlab.support.disk import write_atomically
 
 CHECKPOINT_SECONDS = 30.0
 
@@ -39,6 +41,7 @@ class Run:
         self._log = LogWriter(run_file(settings, ".csv"))
         self._resumed = self._load_checkpoint() if earlier else {}
         self._is_extended = settings.can_extend and earlier.get("status") == "finished"
+        self._as_found: dict[Path, bytes] = {}  # until a resume has proved right
         self._parts: Parts = {}
         self._has_begun = False
         self._early_rows: list[dict[str, Any]] = []
@@ -104,12 +107,13 @@ class Run:
 
     def _begin(self, parts: Parts) -> None:
         self._has_begun, self._can_stop_at_once = True, False
-        self._parts = checkpoint.with_loose_parameters(parts)
+        self._parts = checkpoint.completed(parts)
         self._capture()  # so that a part that cannot be saved is refused before any work
         self._recorder.begin(parts, seconds_so_far=self._resumed.get("seconds", 0))
         if self._resumed:
             checkpoint.restore(self._parts, self.outcome, self._settings.device, self._resumed)
             self.step = self._resumed["step"]
+            self._as_found = files.read_own(self._settings)
             if self._is_extended:
                 files.keep_as_snapshot(self._settings, self.step)
             print(f"{self._settings.tag}: going on from step {self.step}")
@@ -159,6 +163,8 @@ class Run:
         cause = suspects or "a count of calls, a running mean or a generator of your own"
         found = f"step {self.step} came out differently than before the run stopped"
         if then["by"] == now["by"] and self._settings.device == "cpu":
+            for path, content in self._as_found.items():
+                write_atomically(path, content)
             raise UserError(
                 f"{found}, so it depends on state outside its checkpoint, such as {cause}. Keep "
                 "that in a `state_dict`, give it to run.steps, or work it out from `step`; then "

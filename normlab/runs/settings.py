@@ -19,6 +19,7 @@ MACHINE_FLAGS = _OF_ANY_RUN | {"engine", "save_every"}  # with those of our trai
 NOT_RECORDED = ("log_dir", "force", "same_code")
 DESCRIBE = "NORMLAB_DESCRIBE"  # names a file to which a script describes its run, and trains none
 
+# `read_runs` has columns of these names.
 _TAKEN = [
     "tag",
     "folder",
@@ -29,7 +30,10 @@ _TAKEN = [
     "log",
     "config",
     "recipe",
-]  # by `read_runs`
+    "T",
+    "censored",
+    "last_step",
+]
 _LONGEST_TAG = 210  # file names end at 255 bytes, and suffixes follow
 
 

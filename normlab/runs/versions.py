@@ -3,6 +3,7 @@
 They are kept in its `code/`: a folder for each version's files, and `history.json`.
 """
 
+import contextlib
 import difflib
 import json
 import os
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.runs.code import UNEDITED, Code
-from normlab.runs.files import TRAINERS, UNKNOWN, Record, read_record
+from normlab.runs.files import UNKNOWN, Record, read_record
 from normlab.support.cli import UserError, require
 from normlab.support.disk import lock, make_folder, read_text, write_atomically
 from normlab.support.syntax import meaning_hash
@@ -90,7 +91,9 @@ def refusal(folder: Path, earlier: str, code: Code) -> EditedCode:
     changed = ", ".join(_changed(folder, earlier, code)) or "one of its files"
     what = "their records do not say which code" if earlier == UNKNOWN else f"see {changed}"
     message = f"{EDITED} since {code.script} made its runs in {os.path.relpath(folder)} ({what}). "
-    message += "Undo the edit, train again with --force, or use another --log_dir"
+    message += (
+        "Undo the edit, use another --log_dir, or start a run again by giving its script --force"
+    )
     if _latest(folder, code) in same_as(code.script, earlier, joins(folder)):
         message += "; if the edit changes no number, say so with --same_code"
     else:
@@ -98,9 +101,9 @@ def refusal(folder: Path, earlier: str, code: Code) -> EditedCode:
     return EditedCode(message)
 
 
-def join_latest(folder: Path, code: Code) -> None:
+def join_latest(folder: Path, code: Code, in_a_new_folder: str | None = None) -> None:
     """For --same_code: today's code does what this folder's latest earlier version did."""
-    earlier = _latest(folder, code)
+    earlier = _latest(folder, code) if _with_runs(folder, code) else in_a_new_folder
     if earlier is None or earlier in same_as(code.script, code.version, joins(folder)):
         print(f"--same_code: nothing new to join for {code.script} in {folder}")
         return
@@ -116,21 +119,21 @@ def join_latest(folder: Path, code: Code) -> None:
     keep(folder, code, same_as_version=earlier)
 
 
-def _latest(folder: Path, code: Code) -> str | None:
-    """Of the other versions that have runs here. With none, an edited trainer's is ours."""
-    joined, with_runs = joins(folder), set()
+def _with_runs(folder: Path, code: Code) -> set[str]:
+    """The versions of this script that made runs here, and those that are joined to them."""
+    found, joined = set(), joins(folder)
     for path in folder.glob("*.json"):
-        try:
+        with contextlib.suppress(UserError):
             record = read_record(path)
-        except UserError:
-            continue
-        if (record.get("script") or code.script) == code.script:
-            with_runs |= same_as(code.script, record["code"], joined)
+            if (record.get("script") or code.script) == code.script:
+                found |= same_as(code.script, record["code"], joined)
+    return found
+
+
+def _latest(folder: Path, code: Code) -> str | None:
+    others = sorted(_with_runs(folder, code) - {code.version})  # in case the history is lost
     used = [version for script, version in _history(folder)["used"] if script == code.script]
-    others = [one for one in (UNKNOWN, UNEDITED, *used) if one in with_runs - {code.version}]
-    others = sorted(with_runs - {code.version, *others}) + others  # if the history was lost
-    if not others and code.script in TRAINERS:
-        return UNEDITED
+    others += [version for version in (UNKNOWN, UNEDITED, *used) if version in others]
     return others[-1] if others else None
 
 

@@ -98,7 +98,7 @@ class Runner:
         require(known, f"--studies takes one or more of {', '.join(self.studies)}")
         studies = {name: self.studies[name] for name in names}
         if self.flags.same_code:
-            self._join_latest(names)
+            self._join_latest()
         if self.flags.dry_run:
             for planned in self._plan(studies, self._read(studies)):
                 print(worker.queue_line(planned))
@@ -137,11 +137,10 @@ class Runner:
             return self.trainer[1]
         return code.on_disk(code.ROOT / self.kind.script, self.kind.experiment)
 
-    def _join_latest(self, names: Sequence[str]) -> None:
+    def _join_latest(self) -> None:
         folders = [*self.homes, *self.reused, *(self.log_dir / name for name in self.studies)]
-        with_logs = [folder for folder in folders if any(folder.glob("*.csv"))]
         with contextlib.redirect_stdout(sys.stderr):
-            for folder in with_logs or [self.log_dir / name for name in names]:
+            for folder in filter(Path.is_dir, folders):
                 versions.join_latest(folder, self._code())
 
     def _read(self, chosen: Mapping[str, Study]) -> dict[str, "Runs"]:

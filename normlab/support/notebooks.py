@@ -1,6 +1,7 @@
 """The source of functions that may have been written in a notebook's cells, and not in a file."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import linecache
@@ -31,14 +32,14 @@ def _reached_from(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
             continue
         seen.add(id(value))
         if isinstance(value, functools.partial):
-            yield from _reached_from([value.func], seen)
+            yield from _reached_from([value.func, *value.args, *value.keywords.values()], seen)
         elif inspect.ismodule(value) and getattr(value, "__file__", None):
             yield value
         elif inspect.isclass(value):
             methods = filter(inspect.isfunction, vars(value).values())
             # Those that a dataclass generates are nobody's code.
             written = [one for one in methods if one.__code__.co_filename != "<string>"]
-            yield from _reached_from(written, seen)
+            yield from _reached_from([*written, *_in_cells(value.__bases__)], seen)
         elif inspect.isfunction(value) or inspect.ismethod(value):
             function = inspect.unwrap(value)
             if not hasattr(function, "__code__"):  # a wrapper of one that is compiled
@@ -46,7 +47,20 @@ def _reached_from(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
             yield function
             if not Path(function.__code__.co_filename).is_file():
                 names = sorted(_global_names(function.__code__) & function.__globals__.keys())
-                yield from _reached_from([function.__globals__[name] for name in names], seen)
+                named = [function.__globals__[name] for name in names]
+                yield from _reached_from([*named, *_enclosed(function)], seen)
+        else:
+            yield from _reached_from(_in_cells([type(value)]), seen)
+
+
+def _in_cells(classes: Iterable[type]) -> list[type]:
+    return [one for one in classes if one.__module__ == "__main__"]
+
+
+def _enclosed(function: Any) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # one that has no value yet
+            yield cell.cell_contents
 
 
 def _global_names(code: CodeType) -> set[str]:

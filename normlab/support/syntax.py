@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import re
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -69,9 +70,21 @@ def imported_files(source: bytes, folder: Path, package: str) -> Iterator[tuple[
                     dotted = f"{module}.{alias.name}" if module else alias.name
                     for name, path in _find(dotted, start, level):
                         yield Path(prefix.lstrip("./"), name).as_posix(), path
-            case ast.Call(args=[ast.Constant(value=str(name))]):
-                if ast.unparse(node.func).endswith("import_module"):
-                    yield from _find(name, folder)
+            case ast.Call(func=function, args=[argument, *_]):
+                if ast.unparse(function).endswith(("import_module", "__import__")):
+                    yield from _may_name(argument, folder)
+
+
+def _may_name(name: ast.expr, folder: Path) -> Iterator[tuple[str, Path]]:
+    """A computed name may be that of any module in the package that it starts with, or nearby."""
+    if isinstance(name, ast.Constant):
+        yield from _find(str(name.value), folder)
+        return
+    start = re.match(r"""f?['"]([\w.]*)\.""", ast.unparse(name))
+    package = start[1] if start else ""
+    yield from _find(package, folder) if package else []
+    for path in sorted(folder.joinpath(*package.split(".")).glob("*.py")):
+        yield path.relative_to(folder).as_posix(), path.resolve()
 
 
 def _find(dotted: str, folder: Path, level: int = 0) -> Iterator[tuple[str, Path]]:

@@ -206,3 +206,13 @@ def test_a_line_joins_only_the_runs_of_one_seed():
     knee_figures.draw_seeds(panel, runs.assign(T=[3, 7, 8, 2, 3]), "T", "black")
     lines = [list(line.get_ydata()) for line in panel.lines if line.get_linestyle() == "-"]
     assert lines == [[2, 3], [3, 7, 8]]
+
+
+@pytest.mark.parametrize("name", ["n", "value", "line", "low"])
+def test_an_own_flag_may_have_the_name_of_a_column_of_ours(name, draw, capsys):
+    own_sweep(name, [8, 64])
+    (panel,), _ = draw()
+    assert points(panel, "o") == {(8, 1), (64, 2)}
+    capsys.readouterr()
+    draw(f"--versus {name}=8")
+    assert capsys.readouterr().out.splitlines()[2].split()[:3] == ["64", "1", "1"]

@@ -20,6 +20,7 @@ import normlab
 import width_summarize
 from examples import own_task
 from normlab import read_runs
+from normlab.runs import code
 from normlab.support.cli import UserError
 from normlab.support.syntax import meaning_hash
 from normlab.sweeps import worker
@@ -278,3 +279,29 @@ for more in ("--seed 1", "--log_dir edited", "--seed 2 --same_code"):
     ours, edited = read_runs(), read_runs("edited").iloc[0]
     assert ours["engine"].tolist() == ["fast", "plain", "fast"] and edited["engine"] == "plain"
     assert abs(edited["final_test_loss"] - ours["final_test_loss"][0]) > 3
+
+
+def test_a_module_with_a_computed_name_is_part_of_the_code(mine, capsys):
+    computed = "import importlib; value = importlib.import_module(f\"parts.{'base'}\").one"
+    edit("train.py", "from parts.task import value", computed)
+    assert mine([]) == 0
+    edit("parts/base.py", "1", "2")
+    assert_refused(mine, "", capsys, "parts/base.py")
+
+
+def test_same_code_never_passes_an_edit_off_as_ours_by_the_way():
+    edited = edited_main("clamp_gen.py", ("manual_seed(settings.seed)", "manual_seed(7)"))
+    assert edited(CLAMP.split()) == edited(f"{CLAMP} --same_code".split()) == 0
+    assert read_runs()["code"].item() != "unedited"
+    assert edited(f"{CLAMP} --same_code --log_dir new".split()) == 0
+    assert read_runs("new")["code"].item() == "unedited"
+
+
+def test_code_that_is_unknown_does_not_vouch_for_an_edited_model(monkeypatch):
+    shutil.copytree(ROOT / "tests/format_1/0.1/stopped", "logs")
+    is_shipped = code.is_shipped
+    monkeypatch.setattr(
+        code, "is_shipped", lambda name, x: "model" not in name and is_shipped(name, x)
+    )
+    assert own_task.main(f"{TINY} --steps 1 --seed 5 --same_code".split()) == 0
+    assert read_runs().query("seed == 5")["engine"].item() == "plain"

@@ -1,6 +1,7 @@
 """A user's own loop under `execute`: it ends as the same loop in plain PyTorch would."""
 
 import json
+import math
 import random
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, TINY, stop_at
+from conftest import ROOT, TINY, snapshot, stop_at
 from torch import nn
 
 import clamp_gen
@@ -142,10 +143,11 @@ def test_values_that_are_logged_apart_share_a_row_and_each_has_its_last():
         for step in run.steps():
             run.log(loss=step)
             if step % 8 == 0:
-                run.log(test_acc=step / 100)
+                run.log(test_acc=step / 100 if step else math.nan, lost=math.nan if step else 1)
 
     assert main_of(train)([]) == 0 and len(normlab.read_logs()) == 20
     assert normlab.read_runs()[["final_loss", "final_test_acc"]].values.tolist() == [[19, 0.16]]
+    assert normlab.read_runs()["final_lost"].isna().all()
 
 
 @pytest.mark.parametrize("last", [19, 5])
@@ -217,8 +219,10 @@ def test_state_outside_the_checkpoint_also_stops_a_longer_budget():
         return clamp_gen.train(settings, optimizer=lambda model: Grokfast(model.parameters()))
 
     assert train(20) == 0
+    before = snapshot()
     with pytest.raises(UserError, match="optimizer.slow"):
         train(40)
+    assert before.items() <= snapshot().items() and train(20) == 0
 
 
 @pytest.mark.parametrize(
@@ -265,3 +269,20 @@ def test_both_trainers_and_the_example_stop_and_resume_on_another_device():
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("going on from step 7") == 4
+
+
+def test_a_forgotten_scheduler_and_a_trained_tensor_in_a_dict_resume():
+    def train(settings, run):
+        probe = {"w": torch.zeros((), requires_grad=True)}
+        optimizer = torch.optim.SGD(probe.values(), settings.lr)
+        kinds = torch.optim.lr_scheduler
+        phases = [kinds.LinearLR(optimizer), kinds.MultiStepLR(optimizer, [12])]
+        schedule = kinds.SequentialLR(optimizer, phases, [4])
+        for _ in run.steps(probe=probe, optimizer=optimizer):
+            optimizer.zero_grad()
+            (loss := (probe["w"] - 1) ** 2).backward()
+            optimizer.step()
+            schedule.step()
+            run.log(loss=loss)
+
+    assert_resumes_exactly(train, stops=[7])

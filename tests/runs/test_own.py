@@ -286,7 +286,7 @@ def the_log(folder="logs"):
 def test_a_part_that_asks_for_the_step_keeps_its_schedule_over_a_resume():
     main = clamp_main(
         extra_loss=lambda step, model, pairs, labels, logits: step + 0 * logits.sum(),
-        measure=lambda model, *, step: {"seen": step},
+        measure=lambda *_, step: {"seen": step},
     )
     stop_at(15, main, f"{TINY} --steps 30")
     assert main(f"{TINY} --steps 30".split()) == 0

@@ -176,6 +176,7 @@ def test_two_workers_survive_sigkill(tmp_path):
     counts = stress.stress(kills=4, seed=2, folder=tmp_path)
     assert counts.pop("runs") >= 2 and counts.pop("hits on runs") >= 1
     del counts["resumed"]
+    assert counts.pop("runs of a user's loop") >= 1
     assert counts == {"failed workers": 0, "differing logs": 0, "logs with two writers": 0}
 
 
