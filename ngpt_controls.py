@@ -126,10 +126,15 @@ class Flags(StudyFlags):
     """The grid's logs, which the studies reuse, are in ngpt under it. Their own go beside that."""
 
 
-def _write_all_runs(so_far: Runs, studies: dict[str, Study], output: Output) -> None:
-    """Of every study, whichever were asked for."""
-    runs = pd.concat(reports.judged(one.needs(so_far), so_far) for one in studies.values())
-    runs = runs[runs["status"] != "missing"].drop_duplicates("tag")
+def _write_all_runs(
+    so_far: Runs, studies: dict[str, Study], chosen: list[str], output: Output
+) -> None:
+    """The runs that any study has, and those that the chosen ones still miss."""
+    parts = []
+    for name, one in studies.items():
+        runs = reports.judged(one.needs(so_far), so_far)
+        parts.append(runs if name in chosen else runs[runs["status"] != "missing"])
+    runs = pd.concat(parts).drop_duplicates("tag")
     names = ["arch", "width", "depth", "seed", *MEASURES, "over_simple", "lr", "alpha_init", "tag"]
     output.write_csv(f"{_FOLDER}.csv", runs[list(dict.fromkeys(names + reports.varying(runs)))])
 
@@ -169,7 +174,7 @@ def main(argv: Argv = None) -> int:
         output=output.under(_FOLDER),
         homes={flags.log_dir / "ngpt": _GRID},
     )
-    return runner.run(chosen, then=lambda so_far: _write_all_runs(so_far, studies, output))
+    return runner.run(chosen, then=lambda so_far: _write_all_runs(so_far, studies, chosen, output))
 
 
 if __name__ == "__main__":

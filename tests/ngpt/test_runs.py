@@ -199,7 +199,7 @@ def test_the_grid_trains_what_is_missing_and_reports_the_rest(capsys):
     assert table["status"].tolist() == ["missing", "finished"] and ": pass" not in markdown
     assert "missing" in Path("results/fig_ngpt_depth.svg").read_text()
     table, markdown = report()
-    assert table["converged_loss"][1] == pytest.approx(pd.read_csv(log)["val_loss"].mean())
+    assert table["converged_loss"][1] == pytest.approx(pd.read_csv(log)["val_loss"].iloc[-1])
     assert "width helps: pass" in markdown and "no spike: pass" in markdown
     assert "context 24" in markdown
     for damage in ({"outcome": {}}, {"recipe": 2}):
