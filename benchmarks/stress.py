@@ -38,7 +38,7 @@ sys.addaudithook(note)
 """
 _RUN = "--p 13 --d_hid 32 --d_emb 8 --clamp total --norm 20 --log_every 7 --steps 1000"
 _OWN_RUN = "--examples 300 --steps 600"  # too few to grok, and so to stop early
-_OWN_EVERY = 4  # such a run starts afresh after each kill, which takes seconds
+_OWN_EVERY = 25  # each costs seconds of imports after a kill, and to every new worker
 _ODDS = (45, 1, 1, 2, 1)  # of each kind of victim; all but the first cost seconds of imports
 _PATIENCE_SECONDS = 300
 
