@@ -20,7 +20,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from normlab.knee import knee
-from normlab.knee.figures import draw_seeds, key, knee_figure, label_variant
+from normlab.knee.figures import draw_seeds, knee_figure, label_variant
 from normlab.knee.intervals import SCALES, Interval
 from normlab.knee.sweep import read_result
 from normlab.reports import plot
@@ -62,18 +62,11 @@ def _timing_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline
             pd.concat([runs["T"][knee.at_eps(runs, baseline)], runs["step_grad_cross"]]),
         )
     handles = [
-        Line2D(
-            [],
-            [],
-            color=BLUE,
-            marker="o",
-            markersize=3,
-            label=f"crossing: grad_rms < {eps / 10:g} at eps {eps:g}",
-        ),
-        Line2D([], [], color=ORANGE, marker="o", markersize=3, label=f"T at eps {baseline:g}"),
+        plot.key("o", f"crossing: grad_rms < {eps / 10:g} at eps {eps:g}", BLUE, linestyle="-"),
+        plot.key("o", f"T at eps {baseline:g}", ORANGE, linestyle="-"),
         Line2D([], [], color="black", linestyle=":", label="knee"),
-        key("^", "censored: T is larger"),
-        key("o", "open: the ratio is a bound", fillstyle="none"),
+        plot.key("^", "censored: T is larger"),
+        plot.key("o", "open: the ratio is a bound", fillstyle="none"),
         Patch(color=GREY, alpha=0.12, linewidth=0, label="where the timing rule expects runs"),
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=3)
@@ -108,7 +101,7 @@ def _draw_rule(ax: Axes, pairs: pd.DataFrame, baseline: float) -> None:
     ax.set(
         xlim=(left, right),
         ylim=(0, top),
-        title="all variants",
+        title="all set-ups",
         ylabel=f"ratio, T / T({baseline:g})",
     )
     ax.set_xlabel(f"crossing / T({baseline:g})")

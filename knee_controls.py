@@ -160,7 +160,7 @@ def _score_claims(so_far: Runs, output: Output) -> None:
         return [condition for condition in conditions if not condition.is_ref]
 
     groups = {
-        "five variants": [
+        "five widths": [
             Condition(name, {"d_hid": d_hid, "d_emb": d_emb}, seeds=5)
             for (d_hid, d_emb), name in NAMED_VARIANTS.items()
         ],

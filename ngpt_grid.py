@@ -3,7 +3,7 @@
     python ngpt_grid.py --widths 32 64 128 --depths 4 8 12
 
 Trains what is missing of the grid, then writes ngpt_grid.csv, ngpt_tables.md, fig_ngpt_depth and
-fig_ngpt_curves. Any flag of ngpt_train.py, such as --text or --epochs, is passed on to every cell.
+fig_ngpt_curves. Any flag of ngpt_train.py, such as --text or --epochs, is passed on to every run.
 """
 
 import normlab.support.startup
@@ -35,7 +35,7 @@ class Flags(StudyFlags):
     depths: tuple[int, ...] = (4, 8, 12)
     """Numbers of layers."""
     seeds: tuple[int, ...] = (0,)
-    """Each cell is run with each of these."""
+    """Each size is run with each of these."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,8 +59,7 @@ def _run_row(run: Any) -> Row:
 
 def _beside_the_original(so_far: Runs) -> list[str]:
     """Only for the default text and schedule, which are the ones like the original's."""
-    base = so_far.settings({})
-    if base.tag != f"ngpt_w{base.width}_d{base.depth}_seed{base.seed}":
+    if not reports.is_usual(so_far.settings({})):
         return []
     runs = so_far.of({"width": w, "depth": d, "keep_boilerplate": True} for w, d in _ORIGINAL)
     rows = [
@@ -75,8 +74,8 @@ def _beside_the_original(so_far: Runs) -> list[str]:
     ]
 
 
-def _report(cells: list[Changes], so_far: Runs) -> Report:
-    base, runs = so_far.settings({}), well_behaved.with_verdicts(so_far.of(cells))
+def _report(wanted: list[Changes], so_far: Runs) -> Report:
+    base, runs = so_far.settings({}), well_behaved.with_verdicts(so_far.of(wanted))
     names = ["arch", "heads", "head_dim", "context", "batch_size", "lr"]
     names += ["epochs", "steps_per_epoch"]
     shared = ", ".join(f"{name} {getattr(base, name)}" for name in names)
@@ -112,11 +111,11 @@ def main(argv: Argv = None) -> int:
     require("force" not in base, "--force is for one run at a time; use another --log_dir")
 
     axes = (sorted(set(axis)) for axis in (flags.widths, flags.depths, flags.seeds))
-    cells: list[Changes] = [
+    wanted: list[Changes] = [
         {"width": width, "depth": depth, "seed": seed}
         for width, depth, seed in itertools.product(*axes)
     ]
-    grid = Study("The nGPT grid", lambda _: cells, lambda so_far: _report(cells, so_far))
+    grid = Study("The nGPT grid", lambda _: wanted, lambda so_far: _report(wanted, so_far))
     log_dir = base.get("log_dir", NGPTSettings.log_dir)
     choices = changed(flags, ["widths", "depths", "seeds"]) | reports.choices(base)
     runner = Runner(

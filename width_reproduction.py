@@ -56,7 +56,7 @@ def _run_row(run: Any) -> Row:
     ran = pd.notna(run.T)
     comparable = ran and not (run.censored or run.censored_original)
     return {
-        "variant": run.variant,
+        "set-up": run.variant,
         "N": cell(run.N),
         "eps": run.eps_name,
         "seed": run.seed,
@@ -73,7 +73,7 @@ def _knee_row(original: Any, runs: pd.DataFrame, our_variant: pd.Series) -> Row:
     grid = sorted(set(runs["N"]))
     apart = abs(grid.index(found.norm) - grid.index(original.knee)) if found.norm in grid else None
     return {
-        "variant": original.variant,
+        "set-up": original.variant,
         "original grid knee": original.knee,
         "our grid knee": cell(found.norm),
         "grid steps apart": cell(apart),

@@ -152,7 +152,7 @@ def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flag
         "# The width sweep",
         tables.provenance("width_summarize.py", runs["folder"]),
         "T is the first logged step with test accuracy >= "
-        "`--stop_acc` (0.99, unless the variant's name gives another); `>` marks a run that used "
+        "`--stop_acc` (0.99, unless the set-up's name gives another); `>` marks a run that used "
         "its whole budget without getting there, and `-` a value that does not exist or was not "
         f"logged. The ratio is mean T at eps {eps} over mean T at eps {baseline}, over the seeds "
         "that have both.",

@@ -1,5 +1,6 @@
 """For `steps.py`: the starting points, the floor, and the steps of PyTorch and the fast engines."""
 
+import contextlib
 import functools
 import itertools
 import tempfile
@@ -56,7 +57,8 @@ def clamp_start(steps: int, flags: dict[str, Any]) -> Start:
     settings = replace(_REF, **flags)
     with tempfile.TemporaryDirectory() as folder:
         run = replace(settings, steps=steps, log_dir=Path(folder))
-        clamp_gen.train(run)
+        with contextlib.redirect_stdout(None):
+            clamp_gen.train(run)
         saved = torch.load(run_file(run, ".ckpt"))
     products = settings.d_hid * settings.p  # of the output layer, for a pair
     if settings.model == "transformer":

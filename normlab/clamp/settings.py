@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from normlab.runs.settings import (
@@ -10,7 +9,6 @@ from normlab.runs.settings import (
     Settings,
     check_choices,
     check_engine,
-    check_machine_flags,
     check_ranges,
     make_tag,
     spell,
@@ -21,7 +19,6 @@ _LIMITS = {
     "p": (2, 2_000),
     "d_hid": (1, 65_536),
     "d_emb": (1, 16_384),
-    "seed": (0, 2**32 - 1),
     "steps": (0, 10**9),
     "log_every": (1, 10**9),
     "stop_after": (0, 10**9),
@@ -69,7 +66,7 @@ class ClampSettings(Settings):
     )
     help_groups: ClassVar[dict[str, str]] = {
         **dict(p="task", model="model", clamp="clamp", loss="training"),
-        **dict(steps="stopping_and_logging", engine="machine"),
+        **dict(steps="stopping_and_logging", engine="machine", device="machine"),
     }
 
     p: int = 97
@@ -134,20 +131,10 @@ class ClampSettings(Settings):
     """Steps between snapshots of the weights. The final weights are always saved."""
     engine: Literal["fast", "plain"] | None = None
     """Hand-written CPU kernels, or autograd. Unless given: fast wherever it applies."""
-    device: str = "cpu"
-    """A PyTorch device, such as cpu, cuda or cuda:1."""
-    threads: int = 1
-    """CPU threads. They share out the pairs, so their number moves the last digits."""
-    log_dir: Path = Path("logs")
-    """Where the log, record and checkpoint go."""
-    force: bool = False
-    """Start again, after moving an earlier run's files into old/."""
-    same_code: bool = False
-    """Your word that the code's latest edit changes no number, so that earlier runs still count."""
 
     def __post_init__(self) -> None:
         check_choices(self)
-        check_machine_flags(self)
+        super().__post_init__()
         check_engine(self.engine, self.device)
         if self.wd is None:
             object.__setattr__(self, "wd", 1.0 if self.clamp == "none" else 0.0)

@@ -7,12 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import LogLocator, NullFormatter
 
 from normlab.knee import knee
 from normlab.knee.sweep_tables import interval_cell
 from normlab.reports import plot
-from normlab.reports.plot import AQUA, BLUE, GREY, ORANGE, YELLOW
+from normlab.reports.plot import AQUA, BLUE, ORANGE, YELLOW
 
 _DARK_AQUA = "#1B8A8A"
 
@@ -28,16 +27,15 @@ def knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: f
             ends = getattr(variant, f"{name}_low"), getattr(variant, f"{name}_high")
             ax.plot(ends, [height] * 2, "|-", color=colour, transform=ax.get_xaxis_transform())
         for value, colour in ((baseline, ORANGE), (eps, BLUE)):
-            arm = own[knee.at_eps(own, value)]
-            draw_seeds(ax, arm, "T", colour)
+            draw_seeds(ax, own[knee.at_eps(own, value)], "T", colour)
         label_variant(ax, variant, "steps to grok, T", runs["T"])
     keys: list[Line2D | Patch] = [
         Line2D([], [], color=BLUE, label=f"eps {eps:g}, a line for each seed"),
         Line2D([], [], color=ORANGE, label=f"eps {baseline:g}, a line for each seed"),
-        key("o", "one run"),
+        plot.key("o", "one run"),
     ]
     if (runs["censored"] == 1).any():
-        keys.append(key("^", "censored: T is larger"))
+        keys.append(plot.key("^", "censored: T is larger"))
     keys += [
         Patch(color=AQUA, alpha=0.25, linewidth=0, label="free run: $W_c$(0.99) to $W_c$(0.5)"),
         Line2D([], [], color=YELLOW, linestyle="--", label="free run: norm at initialisation"),
@@ -57,7 +55,7 @@ def draw_seeds(ax: Axes, runs: pd.DataFrame, column: str, colour: str) -> None:
     for _, own in runs[~censored].sort_values("N").groupby("seed"):
         ax.plot(own["N"], own[column], color=colour, linewidth=0.9, alpha=0.7)
     ax.plot(norms[~censored], steps[~censored], "o", color=colour, markersize=3)
-    size = 10 if colour == ORANGE else 6  # both show where both arms use up one budget
+    size = 10 if colour == ORANGE else 6  # both show where both eps use up one budget
     ax.plot(norms[censored], steps[censored], "^", color=colour, markersize=size)
 
 
@@ -81,11 +79,4 @@ def label_variant(ax: Axes, variant: Any, ylabel: str, all_steps: pd.Series) -> 
     steps = list(all_steps[all_steps > 0]) or [1]
     ax.set_ylim(min(steps) / 1.25, max(steps) * 1.25)
     ax.set(yscale="log", title=title, xlabel="clamped weight norm, N", ylabel=ylabel)
-    ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-    ax.yaxis.set_major_formatter("{x:,.0f}")
-
-
-def key(marker: str, label: str, **style: Any) -> Line2D:
-    return Line2D(
-        [], [], color=GREY, marker=marker, markersize=5, linestyle="", label=label, **style
-    )
+    plot.plain_log_ticks(ax.yaxis)

@@ -37,7 +37,7 @@ def interval_text(interval: intervals.Interval, spec: str = ".1f") -> str:
 def interval_row(variant: Any) -> Row:
     """From a row of width_knees.csv."""
     return {
-        "variant": variant.variant,
+        "set-up": variant.variant,
         "seeds": variant.seeds,
         "knee": interval_cell(variant, "knee"),
         "W_c(0.5)": interval_cell(variant, "wc_50"),
@@ -57,7 +57,7 @@ def bracket_cell(low: float, high: float) -> str:
 def bracket_rows(runs: pd.DataFrame, eps: float, baseline_eps: float) -> list[Row]:
     pairs, rows = knee.pair_runs(runs, eps, baseline_eps), []
     for name, own in pairs.groupby("variant", sort=False):
-        row: Row = {"variant": name} | {f"seed {n}": "-" for n in sorted(set(pairs["seed"]))}
+        row: Row = {"set-up": name} | {f"seed {n}": "-" for n in sorted(set(pairs["seed"]))}
         for seed, low, high in intervals.brackets(own).itertuples():
             row[f"seed {seed}"] = bracket_cell(low, high)
         rows.append(row)
@@ -69,7 +69,7 @@ def sensitivity_rows(runs: pd.DataFrame, eps: float, baseline_eps: float) -> lis
     for (name, own), percent in itertools.product(runs.groupby("variant", sort=False), _PERCENTS):
         own = intervals.at_accuracy(own, percent)
         pairs, by_norm = (table(own, eps, baseline_eps) for table in (knee.pair_runs, knee.ratios))
-        row: Row = {"variant": name, "accuracy": percent / 100}
+        row: Row = {"set-up": name, "accuracy": percent / 100}
         for threshold in _THRESHOLDS:
             found = intervals.knee_interval(intervals.brackets(pairs, threshold))
             on_grid = knee.find_knee(by_norm, threshold=threshold).norm
@@ -92,7 +92,7 @@ def main_row(variant: Any) -> Row:
     least_grad = variant.below_min_grad_rms, variant.knee_min_grad_rms
     logit_std = variant.below_logit_std, variant.knee_logit_std
     return {
-        "variant": variant.variant,
+        "set-up": variant.variant,
         "nparam": variant.nparam,
         "init norm": cell(variant.init_norm, ".1f"),
         "W_c(0.5)": cell(variant.wc_50, ".1f"),
@@ -114,7 +114,7 @@ def timing_row(pair: Any) -> Row:
     crossed = pd.notna(pair.step_grad_cross)
     sign = "<" if crossed and pair.censored_base else ""
     return {
-        "variant": pair.variant,
+        "set-up": pair.variant,
         "N": cell(pair.N),
         "seed": pair.seed,
         f"T({spell(pair.eps)})": time_cell(pair.T, pair.censored),

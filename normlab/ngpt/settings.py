@@ -12,7 +12,6 @@ from normlab.runs.settings import (
     Settings,
     check_choices,
     check_engine,
-    check_machine_flags,
     check_ranges,
     make_tag,
     stored_flags,
@@ -33,7 +32,6 @@ _LIMITS = {
     "eps": (1e-36, 1e9),
     "epochs": (1, 10**7),
     "steps_per_epoch": (1, 10**7),
-    "seed": (0, 2**32 - 1),
 }
 TEXT_FLAGS = ("text", "val_text", "dataset", "encoding")  # the texts' hashes stand for these
 _MOST_PARAMETERS = 2 * 10**9
@@ -57,6 +55,9 @@ class NGPTSettings(Settings):
     )
     definition_files: ClassVar[tuple[str, ...]] = ("normlab/ngpt/model.py", "normlab/ngpt/archs.py")
     replaced_flags: ClassVar[dict[str, list[str]]] = {"model": ["arch"]}
+    help_groups: ClassVar[dict[str, str]] = dict(
+        arch="model", batch_size="training", text="text", engine="machine", device="machine"
+    )
 
     arch: Arch = "simple"
     """The simplified nGPT, or one of its rivals in archs.py."""
@@ -98,20 +99,12 @@ class NGPTSettings(Settings):
     """Keep Project Gutenberg's header, credits and licence."""
     engine: Literal["fast", "plain"] | None = None
     """Fused CPU kernels, or plain PyTorch. Unless given: fast on the CPU, plain elsewhere."""
-    device: str = "cpu"
-    """A PyTorch device, such as cpu, cuda or cuda:1."""
-    threads: int = 1
-    """CPU threads. They share out a batch's windows, so their number moves the last digits."""
     log_dir: Path = Path("logs/ngpt")
-    """Where the log, record, checkpoint and weights go."""
-    force: bool = False
-    """Start again, after moving an earlier run's files into old/."""
-    same_code: bool = False
-    """Your word that the code's latest edit changes no number, so that earlier runs still count."""
+    """Where the run's files go."""
 
     def __post_init__(self) -> None:
         check_choices(self)
-        check_machine_flags(self)
+        super().__post_init__()
         check_engine(self.engine, self.device)
         text = self.text if self.dataset else self.text or os.environ.get("NORMLAB_CORPUS")
         if text and not self.text:

@@ -13,21 +13,8 @@ from normlab.reports.reader import set_up_columns
 from normlab.support.cli import require, suggestion
 
 # Columns that this folder adds to a table of runs. A user's flag may have any of these names.
-_ADDED = [
-    "n",
-    "effect",
-    "low",
-    "high",
-    "bound",
-    "value",
-    "is_bound",
-    "diverged",
-    "seeds",
-    "line",
-    "row",
-    "column",
-    "place",
-]
+_ADDED = ["n", "effect", "low", "high", "bound", "value", "is_bound", "diverged", "seeds"]
+_ADDED += ["line", "row", "column", "place"]  # of a figure
 
 
 def unshadowed(name: str) -> str:

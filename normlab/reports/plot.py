@@ -4,7 +4,7 @@ import io
 import re
 import textwrap
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import matplotlib
 import numpy as np
@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from normlab.support.disk import write_atomically
@@ -79,16 +80,26 @@ def scale_axis(axis: Axis, values: pd.Series, *, is_outcome: bool) -> None:
     elif is_log:
         set_scale("log")
         if distinct[-1] < 300 * distinct[0]:
-            axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-            axis.set_major_formatter("{x:,g}")
+            plain_log_ticks(axis)
     if not is_outcome and len(distinct) <= 8:
         places = axis.get_transform().transform(distinct)
         longest = max(len(f"{value:g}") for value in distinct)
-        if (
-            np.diff(places) >= np.ptp(places) * (longest + 1) / 40
-        ).all():  # so that no two labels touch
+        room = np.ptp(places) * (longest + 1) / 40  # so that no two labels touch
+        if (np.diff(places) >= room).all():
             axis.set_ticks(distinct, [f"{value:g}" for value in distinct])
             axis.set_ticks([], minor=True)
+
+
+def plain_log_ticks(axis: Axis) -> None:
+    """At 1, 2 and 5 times each power of ten, written out."""
+    axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+    axis.set_major_formatter("{x:,g}")
+
+
+def key(marker: str, label: str, colour: str = GREY, **style: Any) -> Line2D:
+    """An entry of a legend."""
+    style.setdefault("linestyle", "")
+    return Line2D([], [], marker=marker, color=colour, label=label, markersize=5, **style)
 
 
 def literal(text: str) -> str:

@@ -8,12 +8,11 @@ import pandas as pd
 from matplotlib import colors
 from matplotlib.axes import Axes as Panel
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter
 
 from normlab.reports import paired, plot
 from normlab.runs.settings import spell
 
+_LEAST_SEEDS = 3  # for an interval to be drawn; that of two would dwarf the points
 _LABELS = {
     "T": "steps to grok, T",
     "converged_loss": "converged loss (nats per character)",
@@ -101,22 +100,22 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     plot.scale_axis(first.yaxis, runs["value"], is_outcome=True)
     first.margins(0.08, 0.2 if runs["diverged"].any() else 0.08)
     first.autoscale()
-    first.set_ylim(first.get_ylim())  # the interval of two seeds would dwarf the points
-    for panel, own in panels:
-        for line, some in own.groupby("line"):
-            mean = means(some, ["place"])
-            panel.vlines(mean.index, mean["low"], mean["high"], colours[line], alpha=0.35, lw=3)
-
     keys = [
-        _key("o", f"{axes.by} {line}", colours[line], linestyle="-") for line in lines if axes.by
+        plot.key("o", plot.wrapped(f"{axes.by} {line}", 24), colours[line], linestyle="-")
+        for line in lines
+        if axes.by
     ]
     if runs["seed"].nunique() > 1:
-        keys += [_key("o", "mean over seeds", linestyle="-"), _key(".", "one seed", alpha=0.5)]
-        keys.append(_key("|", "95% interval of the mean", alpha=0.35, markeredgewidth=3))
+        keys += [
+            plot.key("o", "mean over seeds", linestyle="-"),
+            plot.key(".", "one seed", alpha=0.5),
+        ]
+    if means(runs, [*axes.panels, "line", "place"])["seeds"].max() >= _LEAST_SEEDS:
+        keys.append(plot.key("|", "95% interval of the mean", alpha=0.35, markeredgewidth=3))
     if runs["is_bound"].any():
-        keys.append(_key("^", "censored: T is larger", fillstyle="none"))
+        keys.append(plot.key("^", "censored: T is larger", fillstyle="none"))
     if runs["diverged"].any():
-        keys.append(_key("x", "diverged, so no mean"))
+        keys.append(plot.key("x", "diverged, so no mean"))
     if keys:
         figure.legend(handles=keys, loc="outside right center")
         figure.set_figwidth(figure.get_figwidth() + 1.8)
@@ -131,6 +130,8 @@ def _draw_points(panel: Panel, runs: pd.DataFrame, colour: str, rank: int, lines
         panel.plot(points["value"][~points["is_bound"]], "o", markeredgewidth=0, **style)
         style["markersize"] *= 2 - (rank + 1) / lines
         panel.plot(points["value"][points["is_bound"]], "^", fillstyle="none", **style)
+    enough = mean[mean["seeds"] >= _LEAST_SEEDS]
+    panel.vlines(enough.index, enough["low"], enough["high"], colour, alpha=0.35, linewidth=3)
     places, height = runs["place"][runs["diverged"]], 0.97 - 0.1 * rank / lines
     panel.plot(
         places, [height] * len(places), "x", color=colour, transform=panel.get_xaxis_transform()
@@ -177,8 +178,7 @@ def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
     )
     bar = figure.colorbar(image, ax=[panel for panel, _ in panels], label=label)
     if scale is colors.LogNorm:
-        bar.ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-        bar.ax.yaxis.set_major_formatter("{x:,g}")
+        plot.plain_log_ticks(bar.ax.yaxis)
     figure.set_figwidth(figure.get_figwidth() + 1.2)
     return figure
 
@@ -222,10 +222,3 @@ def _distinct(values: pd.Series) -> list[str]:
 
 def _label(name: str) -> str:
     return _LABELS.get(name) or plot.literal(name)
-
-
-def _key(marker: str, label: str, colour: str = plot.GREY, **style: Any) -> Line2D:
-    style.setdefault("linestyle", "")
-    return Line2D(
-        [], [], marker=marker, color=colour, label=plot.wrapped(label, 24), markersize=5, **style
-    )

@@ -5,6 +5,7 @@ import pandas as pd
 
 from normlab.reports import paired
 from normlab.reports.sweep_figure import Axes, in_order, means, value_text, with_values
+from normlab.runs.logs import mean_share
 from normlab.support.tables import Row, cell
 
 _FREE_OF_EPS = 0.9  # a baseline's mean step share, under which eps has a part in it too
@@ -43,18 +44,13 @@ def effects(
         rows.append(row | {"verdict": paired.verdict(one, axes.y)})
 
     notes = ["Square brackets hold 95% intervals, over the seeds that have both runs."]
-    shares = [_mean_share(run.log.rows, run.T) for run in runs[is_baseline].itertuples()]
+    shares = [mean_share(run.log, run.T) for run in runs[is_baseline].itertuples()]
     if by == "eps" and (low := [share for share in shares if share < _FREE_OF_EPS]):
         notes.append(
             f"The baseline is not free of eps: in {len(low)} of its {len(shares)} runs the step "
             f"share sinks too, to a mean as low as {min(low):.2f}."
         )
     return rows, notes
-
-
-def _mean_share(rows: pd.DataFrame, grok_step: float) -> float:
-    """Up to T, if there is one. NaN for a log without it."""
-    return rows[~(rows["step"] > grok_step)].reindex(columns=["step_share"])["step_share"].mean()
 
 
 def _number(value: float) -> str:

@@ -28,6 +28,12 @@ def load(path: Path) -> Log:
     return Log(path, rows, None, "unfinished" if rows.attrs["cut"] else None)
 
 
+def mean_share(log: Log, grok_step: float) -> float:
+    """Its step share up to T, or throughout if T is NaN. NaN for a log without that column."""
+    rows = log.rows.reindex(columns=["step", "step_share"])
+    return rows["step_share"][~(rows["step"] > grok_step)].mean()
+
+
 def scan(folders: Iterable[Path]) -> tuple[list[Log], dict[Path, str]]:
     """The logs in these folders (not their subfolders), and why other CSV files were left out."""
     logs, unreadable = [], {}

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Collection, Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, get_args
 
 from normlab.support.cli import command_file, require
 
@@ -20,27 +20,15 @@ NOT_RECORDED = ("log_dir", "force", "same_code")
 DESCRIBE = "NORMLAB_DESCRIBE"  # names a file to which a script describes its run, and trains none
 
 # `read_runs` has columns of these names.
-_TAKEN = [
-    "tag",
-    "folder",
-    "experiment",
-    "script",
-    "code",
-    "status",
-    "log",
-    "config",
-    "recipe",
-    "T",
-    "censored",
-    "last_step",
-]
+_TAKEN = ["tag", "folder", "experiment", "script", "code", "status", "log", "config", "recipe"]
+_TAKEN += ["T", "censored", "last_step"]
 _LONGEST_TAG = 210  # file names end at 255 bytes, and suffixes follow
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What a run needs of its frozen dataclass of flags."""
+    """The flags that say how and where a run is computed, and what a run needs of the others."""
 
-    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     experiment: ClassVar[str] = "own"
     recipe: ClassVar[int] = 1
     script: ClassVar[str] = ""  # our trainer's file name; see `belong_to`
@@ -50,27 +38,50 @@ class Settings:
     can_extend: ClassVar[bool] = False  # whether a larger `steps` goes on with the same run
     definition_files: ClassVar[tuple[str, ...]] = ()  # those that our fast engine copies
     replaced_flags: ClassVar[dict[str, list[str]]] = {}  # by the user's part that replaces them
-    tag: Any
-    steps: Any
-    seed: int
-    device: str
-    threads: int
-    log_dir: Path
-    force: bool
-    same_code: bool
+    if TYPE_CHECKING:  # each kind of settings has these, as a flag or as a property
+
+        @property
+        def tag(self) -> str: ...
+        @property
+        def steps(self) -> int: ...
+        @property
+        def seed(self) -> int: ...
+
+    device: str = "cpu"
+    """A PyTorch device, such as cpu, cuda or cuda:1."""
+    threads: int = 1
+    """CPU threads. Their number moves the last digits."""
+    log_dir: Path = Path("logs")
+    """Where the run's files go."""
+    force: bool = False
+    """Start again, after moving an earlier run's files into old/."""
+    same_code: bool = False
+    """Your word that the code's latest edit changes no number, so that earlier runs still count."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "log_dir", Path(self.log_dir))
+        check_ranges(self, {"threads": (1, 1_024), "seed": (0, 2**32 - 1)})
+        match = re.fullmatch(r"(\w+)(:(0|[1-9]\d?))?", self.device)
+        kind = match[1] if match else ""
+        # Another maker's back end adds itself to torch when it is imported.
+        is_known = kind in ("cuda", "mps", "xpu") or hasattr(sys.modules.get("torch"), kind)
+        require(
+            self.device == "cpu" or (is_known and kind != "cpu"),
+            f"--device {self.device} is unknown; use cpu, cuda, cuda:N or mps",
+        )
 
     def belong_to(self, script: str) -> None:
         """Make a user's script part of the tag. It is the one change that settings ever undergo."""
         for kind in type(self).__mro__:
             own = [n for n, x in inspect.get_annotations(kind).items() if "ClassVar" not in str(x)]
-            is_bare = own and kind is not Settings and "__dataclass_fields__" not in vars(kind)
+            is_bare = own and "__dataclass_fields__" not in vars(kind)
             decorator = "@dataclass(frozen=True, kw_only=True)"
             require(not is_bare, f"{kind.__name__} needs {decorator} for its fields to be flags")
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             is_nested = dataclasses.is_dataclass(value) or isinstance(value, dict)
             require(not is_nested, f"--{name} holds other settings; give each a flag of its own")
-            is_taken = name in _TAKEN or hasattr(Settings, name)
+            is_taken = name in _TAKEN or (hasattr(Settings, name) and name not in _OF_ANY_RUN)
             require(not is_taken, f"normlab uses the name `{name}`; call your flag something else")
         object.__setattr__(self, "script", script)
 
@@ -99,20 +110,10 @@ class RunSettings(Settings):
     """Of the global generators of torch, NumPy and Python."""
     steps: int = 1_000
     """How many updates. Another number is another run, since a schedule may depend on it."""
-    device: str = "cpu"
-    """A PyTorch device, such as cpu, cuda or cuda:1."""
-    threads: int = 1
-    """CPU threads."""
-    log_dir: Path = Path("logs")
-    """Where the log, record and checkpoint go."""
-    force: bool = False
-    """Start again, after moving an earlier run's files into old/."""
-    same_code: bool = False
-    """Your word that the code's latest edit changes no number, so that earlier runs still count."""
 
     def __post_init__(self) -> None:
-        check_machine_flags(self)
-        check_ranges(self, {"seed": (0, 2**32 - 1), "steps": (0, 10**12)})
+        super().__post_init__()
+        check_ranges(self, {"steps": (0, 10**12)})
         self.belong_to((command_file.get() or Path("notebook")).name)  # `execute` has the last word
 
     @property
@@ -198,19 +199,6 @@ def check_choices(settings: Settings) -> None:
             value = getattr(settings, field.name)
             message = f"--{field.name} {value} is unknown; use {' or '.join(choices)}"
             require(value in choices or type(value) in (*parts, tuple), message)
-
-
-def check_machine_flags(settings: Settings) -> None:
-    object.__setattr__(settings, "log_dir", Path(settings.log_dir))
-    check_ranges(settings, {"threads": (1, 1_024)})
-    match = re.fullmatch(r"(\w+)(:(0|[1-9]\d?))?", settings.device)
-    kind = match[1] if match else ""
-    # Another maker's back end adds itself to torch when it is imported.
-    is_known = kind in ("cuda", "mps", "xpu") or hasattr(sys.modules.get("torch"), kind)
-    require(
-        settings.device == "cpu" or (is_known and kind != "cpu"),
-        f"--device {settings.device} is unknown; use cpu, cuda, cuda:N or mps",
-    )
 
 
 def check_engine(engine: str | None, device: str) -> None:

@@ -103,7 +103,7 @@ def refusal(folder: Path, earlier: str, code: Code) -> EditedCode:
 
 def join_latest(folder: Path, code: Code, in_a_new_folder: str | None = None) -> None:
     """For --same_code: today's code does what this folder's latest earlier version did."""
-    earlier = _latest(folder, code) if _with_runs(folder, code) else in_a_new_folder
+    earlier = _latest(folder, code) if _with_runs(folder, code.script) else in_a_new_folder
     if earlier is None or earlier in same_as(code.script, code.version, joins(folder)):
         print(f"--same_code: nothing new to join for {code.script} in {folder}")
         return
@@ -119,19 +119,25 @@ def join_latest(folder: Path, code: Code, in_a_new_folder: str | None = None) ->
     keep(folder, code, same_as_version=earlier)
 
 
-def _with_runs(folder: Path, code: Code) -> set[str]:
+def count_different(folder: Path, script: str) -> int:
+    """Of the versions that made this script's runs here. Those that are joined count as one."""
+    joined = joins(folder)
+    return len({label(same_as(script, version, joined)) for version in _with_runs(folder, script)})
+
+
+def _with_runs(folder: Path, script: str) -> set[str]:
     """The versions of this script that made runs here, and those that are joined to them."""
     found, joined = set(), joins(folder)
     for path in folder.glob("*.json"):
         with contextlib.suppress(UserError):
             record = read_record(path)
-            if (record.get("script") or code.script) == code.script:
-                found |= same_as(code.script, record["code"], joined)
+            if (record.get("script") or script) == script:
+                found |= same_as(script, record["code"], joined)
     return found
 
 
 def _latest(folder: Path, code: Code) -> str | None:
-    others = sorted(_with_runs(folder, code) - {code.version})  # in case the history is lost
+    others = sorted(_with_runs(folder, code.script) - {code.version})  # in case the history is lost
     used = [version for script, version in _history(folder)["used"] if script == code.script]
     others += [version for version in (UNKNOWN, UNEDITED, *used) if version in others]
     return others[-1] if others else None

@@ -126,7 +126,7 @@ def _in_groups(kind: Any) -> Any:
             for one in docstring_parser.parse_from_object(ancestor).params:
                 about[one.arg_name] = one.description
     base = next(one for one in kind.__mro__ if "help_groups" in vars(one))
-    groups: dict[str, list[Any]] = {}
+    groups: dict[str, list[Any]] = {title: [] for title in base.help_groups.values()}
     title = ""
     for name, (annotation, field) in _fields(kind).items():
         title = base.help_groups.get(name, title) if name in _fields(base) else "your_own"

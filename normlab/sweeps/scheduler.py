@@ -87,6 +87,7 @@ class Scheduler:
         self._stop_signal = 0
         self._code_of = functools.cache(code.on_disk)
         self._refusals: set[str] = set()
+        self._started: set[tuple[Path, str]] = set()  # by folder and script
 
     def drain(self) -> int:
         """Return an exit status once no run is left, here or in another process."""
@@ -98,6 +99,7 @@ class Scheduler:
             finally:
                 self._stop_children()
                 self._bar.close()
+        self._warn_of_edits()
         if self._stop_signal:
             print("stopped; the same command goes on from here")
             return 128 + self._stop_signal
@@ -185,6 +187,7 @@ class Scheduler:
         if gpu and not job.names_a_card:
             env["CUDA_VISIBLE_DEVICES"] = gpu
         make_folder(job.log_dir, "--log_dir")
+        self._started.add((job.log_dir, job.script.name))
         command = job.command(gpu=bool(gpu))
         with job.console.open("ab") as console:
             # CUDA does not survive a fork, and a user's script may act before its imports.
@@ -225,6 +228,17 @@ class Scheduler:
         """One edit is the cause for many runs, and is said once."""
         self._settle(job, "" if cause in self._refusals else f"refused: {cause}", failed=True)
         self._refusals.add(cause)
+
+    def _warn_of_edits(self) -> None:
+        """An edit in mid-sweep refuses no run, since those before it had ended."""
+        for folder, script in sorted(self._started):
+            if (count := versions.count_different(folder, script)) > 1:
+                print(
+                    f"note: {count} versions of the code made the runs of {script} in "
+                    f"{os.path.relpath(folder)}, and reports keep them apart. Train the queue in "
+                    "another --log_dir or, if the edit changes no number, give --same_code",
+                    file=sys.stderr,
+                )
 
     def _settle(self, job: Job, message: str, *, failed: bool = False) -> None:
         self._settled[job.console] = job.steps

@@ -164,7 +164,16 @@ def test_the_worker_says_an_edit_once_and_takes_same_code(mine, capsys):
     assert worker.main(["queue", "--same_code"]) == 2
     out, error = capsys.readouterr()
     assert "+        run.log(loss=value - 0)" in out and "line 2: --same_code" in error
+    assert "versions of the code" not in error
     assert read_runs()["code"].nunique() == 1 and len(read_runs()) == 3
+
+
+def test_the_worker_notes_an_edit_in_mid_sweep(mine, capsys):
+    assert mine([]) == 0
+    edit("train.py", "+ 0", "+ 1")
+    Path("queue").write_text("train.py --seed 1")
+    assert worker.main(["queue"]) == 0
+    assert "2 versions of the code made the runs of train.py in logs" in capsys.readouterr().err
 
 
 def in_a_cell(source, has_source=True):

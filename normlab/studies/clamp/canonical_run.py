@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from normlab.clamp.outcomes import nparam
 from normlab.knee.knee import BASELINE_EPS
+from normlab.knee.sweep_tables import time_cell
 from normlab.reports import paired, plot
 from normlab.studies.clamp import summed_share
 from normlab.studies.runner import Report, Runs, Study, scored
@@ -53,18 +54,15 @@ def _report(so_far: Runs) -> Report:
         return Report(every, ["No seed's runs have ended."], stale=["figure.*", "table.csv"])
     runs = runs.join(pd.DataFrame(map(_plateau, runs.itertuples())))
     effects = paired.compare(runs, "eps", BASELINE_EPS, within=[]).set_index("eps")
+    ratios = {eps: paired.effect_text(effect) for eps, effect in effects.iterrows()}
     by_eps = runs.groupby("eps", sort=False)
     plateaus = by_eps[[_LOSS, "step_share", "frac_eps", "decay"]].median()
     power = np.polyfit(np.log(runs["eps"]), np.log(runs[_LOSS]), 1)[0]
     rows: list[Row] = [
         {
             "eps": f"{eps:g}",
-            "T by seed": ", ".join(
-                f"{'>' * run.is_bound}{run.value:.0f}" for run in own.itertuples()
-            ),
-            "over the baseline's": paired.effect_text(effects.loc[eps])
-            if eps in effects.index
-            else "",
+            "T by seed": ", ".join(map(time_cell, own["value"], own["is_bound"])),
+            "over the baseline's": ratios.get(eps, ""),
             "training loss": cell(plateaus[_LOSS][eps], ".1e"),
             "weights under eps": cell(plateaus["frac_eps"][eps], ".1%"),
             "step share": cell(plateaus["step_share"][eps], ".3f"),

@@ -7,8 +7,9 @@ from matplotlib.figure import Figure
 
 from normlab.knee.knee import BASELINE_EPS
 from normlab.reports import paired, plot
+from normlab.runs.logs import mean_share
 from normlab.studies.clamp import summed_share
-from normlab.studies.clamp.one_run_alarms import alarm_step, mean_share
+from normlab.studies.clamp.one_run_alarms import alarm_step
 from normlab.studies.runner import Report, Runs, Study, scored
 from normlab.support.tables import Row, cell
 

@@ -6,7 +6,7 @@ import pandas as pd
 from normlab.knee import intervals, knee
 from normlab.knee.sweep_tables import time_cell
 from normlab.reports import paired
-from normlab.runs.logs import Log
+from normlab.runs.logs import mean_share
 from normlab.studies.clamp.predictor_scores import separation
 from normlab.support.tables import Row, cell
 
@@ -26,10 +26,6 @@ def alarm_step(rows: pd.DataFrame) -> float:
     checks = rows[(rows["step"] % EVERY == 0) & (rows["step"] > 0)]
     low_in_a_row = (checks["step_share"] < LOW_SHARE).rolling(LOW_CHECKS).sum()
     return checks["step"][low_in_a_row == LOW_CHECKS].min()
-
-
-def mean_share(log: Log, grok_step: float) -> float:
-    return log.rows["step_share"][log.rows["step"] <= grok_step].mean()
 
 
 def spikes(rows: pd.DataFrame) -> tuple[bool, bool]:

@@ -38,7 +38,7 @@ The original study made six claims. The first two are scored in the next section
 
 ## What predicts the knee
 
-Each block adds conditions to those above it; one with no interval for its knee or W_c is left out.
+Each block adds set-ups to those above it; one with no interval for its knee or W_c is left out.
 The error is the root mean square, in norm units, when each knee is predicted as the multiple of its
 predictor that fits the other knees best. The slope is of the knee against the predictor. Clamped
 runs have no weight decay, so each other wd repeats ref's knee beside a new W_c.
@@ -47,7 +47,7 @@ runs have no weight decay, so each other wd repeats ref's knee beside a new W_c.
 
 ## The timing rule, and the least gradient
 
-Near is within {near} norm units of the condition's knee; conditions with no knee stand apart.
+Near is within {near} norm units of the set-up's knee; set-ups with no knee stand apart.
 The rule expects a ratio of at least {knee.EARLY_RATIO:g} or at most {knee.LATE_RATIO}, so it
 breaks on any ratio between; `right side` asks only for the right side of {knee.KNEE_RATIO}. The
 last two columns give the chance that a slowed run has an earlier crossing / T, or a smaller least
@@ -64,14 +64,14 @@ crossing / T a median. The slopes are against N, in steps per norm unit, over pa
 
 ## The law's constants
 
-The line through each variant's baseline runs, of log10 of the least `grad_rms` up to T against
+The line through each set-up's baseline runs, of log10 of the least `grad_rms` up to T against
 N³, and that line's `grad_rms` at the knee as a multiple of eps. The study `law` uses their medians.
 
 {law}
 
 ## Spikes
 
-{spike}. These are the clamped runs of all the conditions above, which mostly end soon after T.
+{spike}. These are the clamped runs of all the set-ups above, which mostly end soon after T.
 
 {spikes}"""
 
@@ -114,7 +114,7 @@ def _predictor_rows(title: str, summaries: pd.DataFrame) -> list[Row]:
     predictors = {name: known[f"{column}_mean"] for name, column in _PREDICTORS.items()}
     for name, predictor in (predictors | {"a constant": knees * 0 + 1}).items():
         right, ordered = predictor_scores.ordering(predictor, knees)
-        row: Row = {"conditions": "" if rows else f"{title} ({len(known)})", "predictor": name}
+        row: Row = {"set-ups": "" if rows else f"{title} ({len(known)})", "predictor": name}
         row["error"] = f"{predictor_scores.prediction_error(knees, predictor):.1f}"
         row["slope"] = interval_text(slope(predictor, knees), ".2f")
         row["pairs in order"] = f"{right} of {ordered}" if ordered else "-"
@@ -131,7 +131,7 @@ def _law_rows(runs: pd.DataFrame, conditions: Sequence[Condition]) -> list[Row]:
     if fits:
         fits["median"] = tuple(pd.DataFrame(fits).median(axis="columns"))
     return [
-        {"variant": name, "intercept": cell(intercept, ".2f"), "grad_rms / eps": cell(level, ".2f")}
+        {"set-up": name, "intercept": cell(intercept, ".2f"), "grad_rms / eps": cell(level, ".2f")}
         for name, (intercept, level) in fits.items()
     ]
 
@@ -144,7 +144,7 @@ def _spike_rows(runs: pd.DataFrame, conditions: Sequence[Condition]) -> list[Row
 def _timing_row(title: str, where: str, pairs: pd.DataFrame) -> Row:
     scores = predictor_scores.timing_scores(pairs)
     return {
-        "conditions": title,
+        "set-ups": title,
         "from the knee": where,
         "pairs": scores["pairs"],
         "rule holds": f"{scores['holds']} of {scores['scored']}",
@@ -162,7 +162,7 @@ def _sides_row(summary: pd.Series, pairs: pd.DataFrame) -> Row:
     crossed = pairs[pairs["step_grad_cross"].notna() & (pairs["censored_base"] == 0)]
     slopes = [slope(crossed["N"], crossed[name]) for name in ("step_grad_cross", "T_base")]
     return {
-        "condition": summary["condition"],
+        "set-up": summary["condition"],
         "logit_std": both("logit_std", ".1f"),
         "least grad_rms": both("min_grad_rms", ".1e"),
         "crossing / T": both("lateness", ".2f"),

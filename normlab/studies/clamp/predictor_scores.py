@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from normlab.knee import intervals, knee
-from normlab.knee.intervals import Interval
+from normlab.reports.paired import Interval
 
 
 def prediction_error(knees: pd.Series, predictor: pd.Series) -> float:

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from normlab.knee.knee import BASELINE_EPS
-from normlab.studies.clamp.one_run_alarms import mean_share
+from normlab.runs.logs import mean_share
 from normlab.support.tables import Row
 
 # Found afterwards in the logs of the study `law`, and fixed before the runs of the other two.
@@ -41,4 +41,6 @@ def section(pairs: pd.DataFrame) -> list[str | list[Row]]:
     ]
     about = "A run's step share, summed up to its T, is set against its baseline's T. The rule was "
     about += f"found in the runs of `law`, and this was predicted of later ones: {_PREDICTION}"
-    return ["## How much slower, from one run", about, rows]
+    holds = -_WITHIN <= errors.median() < 0
+    verdict = f"For these runs, **the rule {'holds' if holds else 'fails'}**."
+    return ["## How much slower, from one run", about, rows, verdict]

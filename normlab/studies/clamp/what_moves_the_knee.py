@@ -71,7 +71,7 @@ def _knee_row(summary: Any) -> Row:
     """From a `Condition.summary`."""
     ends = [norm for name, norm in summary._asdict().items() if re.match(r"seed\d", name)]
     return {
-        "condition": summary.condition,
+        "set-up": summary.condition,
         "knee": interval_cell(summary, "knee"),
         "by seed": ", ".join(map(bracket_cell, ends[::2], ends[1::2])),
         "W_c(0.5)": interval_cell(summary, "wc_50"),
@@ -141,7 +141,7 @@ def _median_cell(runs: pd.DataFrame) -> str:
 def _arm_row(name: str, runs: pd.DataFrame) -> Row:
     """From one arm's runs, a row per seed."""
     times = [time_cell(run.T, run.censored == 1) for run in runs.itertuples()]
-    row: Row = {"arm": name, "T by seed": ", ".join(times), "median T": _median_cell(runs)}
+    row: Row = {"set-up": name, "T by seed": ", ".join(times), "median T": _median_cell(runs)}
     median, low, high = runs.iloc[0][_PUBLISHED]
     if pd.notna(median):
         known = row["median T"] != "-"

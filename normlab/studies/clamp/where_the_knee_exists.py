@@ -13,8 +13,9 @@ from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.search import Changes
 from normlab.knee.sweep_tables import ratio_cell, time_cell
 from normlab.reports import paired, plot
+from normlab.runs.logs import mean_share
 from normlab.studies.clamp import one_run_alarms
-from normlab.studies.clamp.one_run_alarms import SPIKE_RULE, alarm_step, mean_share
+from normlab.studies.clamp.one_run_alarms import SPIKE_RULE, alarm_step
 from normlab.studies.runner import Report, Runs, Study
 from normlab.support.tables import Row, cell
 

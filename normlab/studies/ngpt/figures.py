@@ -9,14 +9,14 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from normlab.reports import plot
-from normlab.studies.ngpt.well_behaved import cell_losses
+from normlab.studies.ngpt.well_behaved import size_losses
 
 _SHADE: dict[str, Any] = {"color": plot.GREY, "alpha": 0.12, "linewidth": 0}
 
 
 def depth_figure(runs: pd.DataFrame) -> Figure:
     figure, (ax,) = plot.panels(1, size=(5.0, 3.2))
-    losses = cell_losses(runs)
+    losses = size_losses(runs)
     styles = zip(itertools.cycle(plot.PALETTE), itertools.cycle(plot.MARKERS))
     for (width, by_depth), (colour, marker) in zip(losses.iterrows(), styles, strict=False):
         own = runs[runs["width"] == width]

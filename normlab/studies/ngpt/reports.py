@@ -69,11 +69,15 @@ def varying(runs: pd.DataFrame) -> list[str]:
     return [name for name in configs if configs[name].nunique() > 1]
 
 
+def is_usual(run: NGPTSettings) -> bool:
+    """Whether it has the default text and schedule, and differs at most in its size and seed."""
+    return run.tag == f"ngpt_w{run.width}_d{run.depth}_seed{run.seed}"
+
+
 def choices(base: Changes) -> dict[str, str]:
     """What sets a report on these runs apart from the default one, on the novel."""
     like = NGPTSettings(**base)
-    is_usual = like.tag == f"ngpt_w{like.width}_d{like.depth}_seed{like.seed}"
-    return {} if is_usual else {"runs like": like.tag}
+    return {} if is_usual(like) else {"runs like": like.tag}
 
 
 def run_table(runs: pd.DataFrame, gap: str = "over_simple") -> list[str | list[Row]]:

@@ -55,10 +55,10 @@ def _flagged(verdict: pd.Series, where: pd.Series, flag: str) -> pd.Series:
     return verdict.mask(where, verdict + f" {flag}").str.removeprefix("ok ")
 
 
-def cell_losses(runs: pd.DataFrame) -> pd.DataFrame:
+def size_losses(runs: pd.DataFrame) -> pd.DataFrame:
     """Mean converged loss, by width down and depth across. NaN unless every seed finished."""
-    by_cell = runs.groupby(["width", "depth"])["converged_loss"]
-    return by_cell.agg(lambda losses: losses.mean(skipna=False)).unstack()
+    by_size = runs.groupby(["width", "depth"])["converged_loss"]
+    return by_size.agg(lambda losses: losses.mean(skipna=False)).unstack()
 
 
 def judge(runs: pd.DataFrame) -> list[Verdict]:
@@ -76,10 +76,10 @@ def judge(runs: pd.DataFrame) -> list[Verdict]:
 
 
 def _depth(runs: pd.DataFrame) -> Verdict:
-    by_cell = runs.groupby(["width", "depth"])["converged_loss"]
-    seed_spread = by_cell.max() - by_cell.min()
+    by_size = runs.groupby(["width", "depth"])["converged_loss"]
+    seed_spread = by_size.max() - by_size.min()
     found = []
-    for width, losses in cell_losses(runs).iterrows():
+    for width, losses in size_losses(runs).iterrows():
         for (shallow, base), (deep, loss) in itertools.combinations(losses.dropna().items(), 2):
             gap, spread = loss - base, max(seed_spread[width, shallow], seed_spread[width, deep])
             evidence = f"at width {width}, depth {deep} is {gap:+.3f} from depth {shallow}"
@@ -96,7 +96,7 @@ def _depth(runs: pd.DataFrame) -> Verdict:
 def _width(runs: pd.DataFrame) -> Verdict:
     found = [
         (loss - base, f"at depth {depth}, width {wide} is {loss - base:+.3f} from width {narrow}")
-        for depth, losses in cell_losses(runs).items()
+        for depth, losses in size_losses(runs).items()
         for (narrow, base), (wide, loss) in itertools.pairwise(losses.dropna().items())
     ]
     if not found:
