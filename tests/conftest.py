@@ -1,3 +1,4 @@
+import gc
 import json
 import runpy
 import signal
@@ -24,10 +25,15 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each run would search all the libraries' objects for its scheduler
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("NORMLAB_CORPUS", raising=False)
+    monkeypatch.setattr("os.fsync", lambda _: None)  # slow, and only a power cut would show it
 
 
 def wait_for(condition, seconds=120):
