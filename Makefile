@@ -44,10 +44,10 @@ demo: install
 	@printf '\n%s\n' 'A very small nGPT, trained for a few seconds, goes on from a prompt:'
 	@$(BIN)/python ngpt_sample.py demo/ngpt/ngpt_w32_d2_seed0_context64_epochs60.weights.pt \
 		--prompt 'It is a truth' --temperature 0.7 --length 160
-	@printf '\n%s\n' "The steps, T, that an MLP took to grok, by its weight norm and Adam's eps:"
+	@printf '\n%s\n' "The steps, T, that an MLP took to grok (to generalise), by its weight norm and Adam's eps:"
 	@$(BIN)/python fig_sweep.py --log_dir demo/logs --x norm --by eps --out_dir demo 2> demo/notes.txt
 	@printf '\n%s\n%s\n' 'At a norm of 88, the usual eps slows it. demo/fig_curves.png shows those two runs.' \
-		'To ask a question of your own, start at docs/own.md.'
+		'To ask a question of your own, run ". .venv/bin/activate" and start at docs/own.md.'
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup

@@ -1,11 +1,11 @@
 """When does a grokking run form the circuit that it ends with?
 
-    python clamp_gen.py --p 59 --save_every 100 --log_dir mine/circuit
-    python examples/circuit.py mine/circuit/none0_lr0.001_T1_seed0_wd1_p59.csv
+    python examples/circuit.py mine/circuit/TAG.csv
 
 From a run's snapshots, this draws the embedding's spectrum and the two measures of progress of
 Nanda et al. (arXiv 2301.05217). The model ends up adding by a few key frequencies. The restricted
 loss keeps only their part of the logits, and the excluded loss keeps all but their part.
+docs/clamp.md has the command for their transformer.
 """
 
 import sys
@@ -23,6 +23,7 @@ from torch.nn import functional as F
 import normlab
 
 KEY_SHARE = 0.1  # of the strongest frequency's power in the last snapshot
+MOST_KEYS = 0.25  # of all frequencies; with more, a memorised table would pass for the circuit
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def losses(model: nn.Module, settings: normlab.ClampSettings, key: Tensor) -> di
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
     flags = normlab.parse_flags(Flags, argv)
+    normlab.require(flags.log.suffix == ".csv" and flags.log.is_file(), f"{flags.log} is no log")
     folder, tag = flags.log.parent, flags.log.stem
     runs = normlab.read_runs(folder).query("tag == @tag and script == 'clamp_gen.py'")
     normlab.require(len(runs) and runs["op"].item() == "add", f"{flags.log} is no run on a + b")
@@ -75,6 +77,10 @@ def main(argv: list[str] | None = None) -> None:
     spectra = torch.stack([spectrum(model, settings.p) for model in models.values()])
     key = 1 + torch.nonzero(spectra[-1] > KEY_SHARE * spectra[-1].max()).flatten()
     table = pd.DataFrame({step: losses(one, settings, key) for step, one in models.items()}).T
+    print(f"{len(key)} key frequencies of {spectra.shape[1]}: {key.tolist()}")
+    if len(key) > MOST_KEYS * spectra.shape[1]:
+        print("those are too many for the restricted and excluded loss to show a circuit")
+        table = table[["training", "test"]]
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
     image = left.pcolormesh(list(models), range(1, spectra.shape[1] + 1), spectra.T)
@@ -86,7 +92,7 @@ def main(argv: list[str] | None = None) -> None:
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     (folder / "reports").mkdir(exist_ok=True)
     figure.savefig(path := folder / f"reports/{tag}.circuit.{flags.format}", dpi=160)
-    print(f"key frequencies: {key.tolist()}; wrote {path}")
+    print(f"wrote {path}")
 
 
 if __name__ == "__main__":

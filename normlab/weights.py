@@ -11,7 +11,7 @@ from normlab.clamp.weights import rebuild_model
 from normlab.ngpt.data import Vocabulary
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.weights import build_model
-from normlab.runs import tensors
+from normlab.runs import probe, tensors
 from normlab.runs.files import FORMAT
 from normlab.support.cli import UserError, require
 
@@ -33,6 +33,7 @@ def load_weights(path: str | Path, *, model: nn.Module | None = None) -> tuple[A
         raise UserError(f"{path} is damaged, or is not a run's TAG.weights.pt")
     require(saved["format"] <= FORMAT, f"{path} needs a newer normlab")
     config, vocabulary = saved["config"], None if is_clamp else Vocabulary(saved["vocabulary"])
+    known = saved.get("probe") if model is None else None  # files of version 0.1 have none
     if model is None:
         require(
             not config.get("own_model"),
@@ -46,6 +47,11 @@ def load_weights(path: str | Path, *, model: nn.Module | None = None) -> tuple[A
         f"{path} was trained with another version of the model; use that code, or train again",
     )
     model.load_state_dict(saved["weights"])
+    require(
+        not known or probe.is_reproduced(model, *known),
+        f"the model has been edited since it wrote {path}, and gives other logits; undo the edit "
+        "or, to load the weights all the same, use load_weights(path, model=...)",
+    )
     if vocabulary is not None:
         vars(model)["characters"] = vocabulary.characters  # so that no other text is trained on
     return model, vocabulary

@@ -62,7 +62,9 @@ def test_a_pure_wave_is_all_restricted_and_none_excluded():
     )
 
 
-def test_the_circuit_is_drawn_from_snapshots():
+def test_the_circuit_is_drawn_from_snapshots(capsys):
     assert clamp_gen.main(f"{TINY} --steps 20 --save_every 10".split()) == 0
     assert circuit.main([next(Path("logs").glob("*.csv"))]) == 0
     assert len(list(Path("logs/reports").glob("*.circuit.png"))) == 1
+    assert "too many" in capsys.readouterr().out  # an untrained embedding has every frequency
+    assert circuit.main(["absent.csv"]) == 2 and "is no log" in capsys.readouterr().err

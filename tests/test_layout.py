@@ -1,6 +1,9 @@
 """Imports run one way: down the list of folders in docs/code.md."""
 
 import ast
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
@@ -34,3 +37,9 @@ def test_a_part_imports_only_from_those_below_it(part):
 def test_every_part_has_a_rank():
     parts = {path.relative_to(ROOT).parts[1] for path in ROOT.glob("normlab/**/*.py")}
     assert {part.removesuffix(".py") for part in parts} == {*RANK, "__init__"}
+
+
+def test_a_script_beside_a_clone_named_normlab_finds_the_package():
+    Path("normlab").mkdir()
+    Path("mine.py").write_text("import normlab; normlab.require")
+    subprocess.run([sys.executable, "-E", "mine.py"], check=True)

@@ -3,12 +3,13 @@
 from dataclasses import fields
 from typing import Any
 
+import torch
 from torch import nn
 
 from normlab.clamp.model import MLP
 from normlab.clamp.settings import ClampSettings
 from normlab.clamp.transformer import Transformer
-from normlab.runs import tensors
+from normlab.runs import probe, tensors
 from normlab.runs.files import WEIGHTS, run_file
 from normlab.runs.settings import MACHINE_FLAGS
 
@@ -29,6 +30,6 @@ def save_weights(settings: ClampSettings, model: nn.Module, step: int | None, is
         "experiment": settings.experiment,
         "recipe": settings.recipe,
         "config": settings.config() | ({"own_model": True} if is_own else {}),
-        "weights": {name: weight.cpu() for name, weight in model.state_dict().items()},
     }
-    tensors.save(run_file(settings, suffix), content)
+    pairs = None if is_own else torch.arange(16).view(8, 2) % settings.p
+    tensors.save(run_file(settings, suffix), content | probe.with_weights(model, pairs))

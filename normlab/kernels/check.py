@@ -25,7 +25,8 @@ def fitting() -> Iterator[None]:
             raise
         raise UserError(
             f"the fast engine does not fit this model ({error}). "
-            "If you edited the model, use --engine plain"
+            "If you edited the model, use --engine plain, and take any --same_code for that edit "
+            "out of code/history.json in the log folder"
         ) from None
 
 

@@ -1,6 +1,7 @@
 """`fast(model)`: the kernels for any loop and any loss."""
 
 import functools
+import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +28,8 @@ def fast(model: Model) -> Model:
 
     It is for an `NGPT` of any arch, and for the clamp's MLP and transformer. Any loss works, and
     any `edit`. It uses `torch.get_num_threads()` threads. At each call where the kernels do not
-    apply, as on a GPU or with a hook or a swapped part, the plain model runs.
+    apply, as on a GPU or with a hook or a swapped part, the plain model runs, on the CPU with a
+    warning.
     """
     kernels: ClampKernels | NGPTKernels
     if type(model) in (MLP, Transformer):
@@ -35,22 +37,27 @@ def fast(model: Model) -> Model:
     elif type(model) in (NGPT, FullNGPT, GPT):
         kernels, definition = NGPTKernels(model), NGPTSettings.definition_files
     else:
-        return model
+        return _plain(model, "it is not one of normlab's own classes")
     if not all(map(_is_unedited, definition)):
-        return model
+        return _plain(model, "its definition has been edited")
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             blueprint = Blueprint(kernels.stock_model())
     except (AttributeError, LookupError, TypeError, ValueError, UserError):  # a swapped part
-        return model
+        return _plain(model, "a part of it has been swapped")
     if blueprint.has_patched_method():
-        return model
+        return _plain(model, "a method of it has been replaced")
 
     kind: type = type(model)
     wrapper: Model = object.__new__(_fast_class(kind))
     object.__setattr__(wrapper, "__dict__", vars(model))  # shared, so neither can fall behind
     object.__setattr__(wrapper, "_fast", (model, blueprint, kernels))
     return wrapper
+
+
+def _plain(model: Model, reason: str) -> Model:
+    warnings.warn(f"normlab.fast leaves this model to plain PyTorch, since {reason}", stacklevel=3)
+    return model
 
 
 def _is_unedited(name: str) -> bool:
@@ -66,6 +73,8 @@ class _Fast(nn.Module):
         model, blueprint, kernels = self._fast
         if blueprint.applies_to(model):
             return kernels.logits(torch.get_num_threads(), *args, **kwargs)
+        if not torch.compiler.is_compiling() and next(model.parameters()).is_cpu:
+            _plain(model, "it has a hook or a swapped part, or another dtype or mode than usual")
         return type(model).forward(model, *args, **kwargs)  # its hooks are ours, and run already
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

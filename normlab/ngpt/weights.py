@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from normlab.ngpt import archs
 from normlab.ngpt.data import Vocabulary
 from normlab.ngpt.model import NGPT
 from normlab.ngpt.settings import NGPTSettings
-from normlab.runs import tensors
+from normlab.runs import probe, tensors
 
 
 def build_model(vocabulary: Vocabulary, config: dict[str, Any]) -> NGPT:
@@ -17,6 +19,6 @@ def build_model(vocabulary: Vocabulary, config: dict[str, Any]) -> NGPT:
 
 
 def save_weights(path: Path, model: NGPT, vocabulary: Vocabulary, config: dict[str, Any]) -> None:
-    weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+    tokens = None if config.get("own_model") else torch.arange(8)[None] % len(vocabulary)
     about = {"recipe": NGPTSettings.recipe, "config": config, "vocabulary": vocabulary.characters}
-    tensors.save(path, about | {"weights": weights})
+    tensors.save(path, about | probe.with_weights(model, tokens))

@@ -60,6 +60,8 @@ def compare(
     for name in (by, y, "seed", *names):
         known = map(str, runs.columns)
         require(name in runs, f"these runs have no column `{name}`{suggestion(name, known)}")
+    require(by not in ("seed", y), f"{by} cannot be compared with itself; name a setting")
+    _check_censoring(runs, y)
     if not is_named:
         names = [name for name in names if runs[name].nunique(dropna=False) > 1]
 
@@ -84,6 +86,16 @@ def compare(
         set_up = {name: own[name].iloc[0] for name in (*names, by)}
         rows.append(set_up | effect_of(own[own["_merge"] == "both"], is_ratio=y == "T"))
     return pd.DataFrame(rows)
+
+
+def _check_censoring(runs: pd.DataFrame, y: str) -> None:
+    """A mark that went unseen would pass a budget off as a result."""
+    marks = runs.reindex(columns=["censored"])["censored"].dropna()
+    require(marks.isin([True, False]).all(), "the column `censored` must hold True or False")
+    require(
+        "T" in runs or not marks.any(),
+        f"`censored` is about T; rename `{y}` to T if it is a time, or else drop `censored`",
+    )
 
 
 def with_values(runs: pd.DataFrame, y: str) -> pd.DataFrame:
@@ -139,10 +151,14 @@ def verdict(row: Mapping[str, Any], y: str) -> str:
     if row["n"] < 2:
         return "undecided: it needs two seeds that have both runs"
     if row["bound"] == "undecided":
-        return "undecided: runs are censored on both sides, diverged or unfinished"
+        return "undecided: runs are censored on both sides, or one has no usable value"
     level, more, less = (1, "slower", "faster") if y == "T" else (0, "higher", "lower")
     if row["low"] > level:
         return more
     if row["high"] < level:
         return less
-    return "no clear effect" if row["bound"] == "exact" else "undecided: it needs more steps"
+    if row["bound"] == "exact":
+        return "no clear effect"
+    # Once the bound itself shows an effect, a longer run would only widen the interval.
+    is_past = row["effect"] > level if row["bound"] == "lower" else row["effect"] < level
+    return f"undecided: it needs more {'seeds' if is_past else 'steps'}"

@@ -89,7 +89,7 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
             if len(numbers):
                 panel.plot(means(numbers, ["place"])["value"].sort_index(), color=colours[line])
             _draw_points(panel, some, colours[line], lines.index(line), len(lines))
-        panel.set_ylabel(_label(axes.y))
+        panel.set_ylabel(_outcome_label(runs, axes.y))
         if panel is not first:
             panel.sharex(first)
             panel.sharey(first)
@@ -173,7 +173,7 @@ def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
         panel.set_yticks(range(len(rows)), map(plot.literal, rows))
         panel.set_ylabel(_label(axes.by or ""))
         panel.grid(False)
-    label = f"{_label(axes.y)}\nmean over seeds" + (
+    label = f"{_outcome_label(runs, axes.y)}\nmean over seeds" + (
         "; > is a bound" if runs["is_bound"].any() else ""
     )
     bar = figure.colorbar(image, ax=[panel for panel, _ in panels], label=label)
@@ -218,6 +218,11 @@ def _is_number(value: Any) -> bool:
 
 def _distinct(values: pd.Series) -> list[str]:
     return list(dict.fromkeys(values.sort_values(key=in_order).map(value_text)))
+
+
+def _outcome_label(runs: pd.DataFrame, y: str) -> str:
+    is_own_goal = y == "T" and (runs["experiment"] != "clamp").all()
+    return "steps to the goal, T" if is_own_goal else _label(y)
 
 
 def _label(name: str) -> str:

@@ -23,7 +23,9 @@ def points(runs: pd.DataFrame, axes: Axes) -> list[Row]:
             "seeds": point["seeds"],
             f"mean {axes.y}": "diverged" if point["diverged"] else mean,
         }
-        rows.append(row | {"95% interval": "-" if pd.isna(point["low"]) else ends})
+        if table["low"].notna().any():
+            row["95% interval"] = "-" if pd.isna(point["low"]) else ends
+        rows.append(row)
     return rows
 
 
@@ -36,7 +38,7 @@ def effects(
     baseline = None if pd.isna(baseline) is True else baseline
     table = paired.compare(runs, by, baseline, axes.y, within=names)
     by = paired.unshadowed(by)
-    heading = f"{axes.y} {'over' if axes.y == 'T' else 'less'} that at {value_text(baseline)}"
+    heading = f"{axes.y} {'over' if axes.y == 'T' else 'minus'} that at {value_text(baseline)}"
     rows: list[Row] = []
     for one in table.sort_values([*names, by], key=in_order).to_dict("records"):
         row: Row = {name: value_text(one[name]) for name in (*names, by)}
@@ -44,6 +46,8 @@ def effects(
         rows.append(row | {"verdict": paired.verdict(one, axes.y)})
 
     notes = ["Square brackets hold 95% intervals, over the seeds that have both runs."]
+    if (versions := runs["code"].nunique()) > 1 and by != "code":
+        notes.append(f"{versions} versions of the code made these runs, and no pair spans two.")
     shares = [mean_share(run.log, run.T) for run in runs[is_baseline].itertuples()]
     if by == "eps" and (low := [share for share in shares if share < _FREE_OF_EPS]):
         notes.append(

@@ -102,9 +102,9 @@ def _engine(settings: Any, today: Code, earlier: Record, has_own_model: bool) ->
         return earlier["engine"]
     if edited := _edited_definition(settings, today):
         if not settings.engine:
-            print(f"{edited} is edited, so this takes the plain engine (see --same_code)")
+            print(f"note: {edited} is edited, so this takes the plain engine (see --same_code)")
             return "plain"
-        print(f"{edited} is edited, and --engine fast may still train the unedited model")
+        print(f"note: {edited} is edited, and --engine fast may still train the unedited model")
     return "fast"
 
 

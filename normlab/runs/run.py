@@ -171,7 +171,7 @@ class Run:
                 "use --force, which starts again"
             )
         print(
-            f"{self._settings.tag}: {found}. Another processor, other threads, other code or a GPU "
+            f"note: {found}. Another processor, other threads, other code or a GPU "
             f"may round differently, but so would state outside the checkpoint, such as {cause}"
         )
 
@@ -207,7 +207,7 @@ class Run:
             problem = "does not match the log"
         else:
             return checkpoint.migrated(saved)
-        print(f"{self._settings.tag}: starting again, since its checkpoint {problem}")
+        print(f"note: starting again, since its checkpoint {problem}")
         return {}
 
     @property

@@ -107,7 +107,7 @@ def join_latest(folder: Path, code: Code, in_a_new_folder: str | None = None) ->
     if earlier is None or earlier in same_as(code.script, code.version, joins(folder)):
         print(f"--same_code: nothing new to join for {code.script} in {folder}")
         return
-    print(f"--same_code: {code.script}'s code {code.version} counts as {earlier} in {folder}")
+    print(f"--same_code: in {folder}, {code.script}'s runs of {earlier} code now count as today's")
     before = files_of(folder, UNEDITED) | files_of(folder, earlier)
     for name in _changed(folder, earlier, code):
         if name not in before and (earlier in (UNEDITED, UNKNOWN) or name.startswith("normlab/")):

@@ -64,12 +64,11 @@ class Report(NamedTuple):
     stale: Sequence[str] = ()  # patterns of files that it has at other times
 
 
-def scored(predictions: Sequence[str], holds: Sequence[bool]) -> str:
-    """A list for a page."""
-    verdicts = ["**It holds.**" if one else "**It fails.**" for one in holds]
-    return "\n".join(
-        f"- {one} {verdict}" for one, verdict in zip(predictions, verdicts, strict=True)
-    )
+def scored(predictions: Sequence[str], holds: Sequence[bool | None]) -> str:
+    """A list for a page. None is for a prediction that the runs leave undecided."""
+    words = {True: "holds", False: "fails", None: "is undecided"}
+    pairs = zip(predictions, holds, strict=True)
+    return "\n".join(f"- {prediction} **It {words[result]}.**" for prediction, result in pairs)
 
 
 class Study(NamedTuple):

@@ -60,7 +60,9 @@ def cell(value: Any, spec: str = ".10g") -> str:
 
 
 def check_format(table_format: str) -> None:
-    message = f"--table_format must be one of {', '.join(tabulate_formats)}"
+    message = (
+        "--table_format takes tabulate's names, such as github (Markdown), latex_booktabs or tsv"
+    )
     require(table_format in tabulate_formats, message)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import signal
 import statistics
 import subprocess
@@ -21,6 +22,7 @@ from normlab.sweeps.queue import Job, Trainers, parse_queue
 from normlab.sweeps.warm import CAN_FORK, WarmProcess
 
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
+_NOTE = re.compile(r"(?:^note|UserWarning): (.*)", re.MULTILINE)
 _GRACE_SECONDS = 5.0  # for runs to write their checkpoints
 
 CodeOf = Callable[[Path, str], code.Code]  # `code.on_disk`, cached while many runs are looked at
@@ -62,6 +64,7 @@ class _Child:
     job: Job
     process: subprocess.Popen[bytes] | WarmProcess
     began: float
+    console_start: int  # in bytes; what comes before is from earlier tries
 
 
 class Scheduler:
@@ -86,7 +89,7 @@ class Scheduler:
         self._seconds: list[float] = []
         self._stop_signal = 0
         self._code_of = functools.cache(code.on_disk)
-        self._refusals: set[str] = set()
+        self._said: set[str] = set()  # refusals and notes, which many runs may share
         self._started: set[tuple[Path, str]] = set()  # by folder and script
 
     def drain(self) -> int:
@@ -190,16 +193,17 @@ class Scheduler:
         self._started.add((job.log_dir, job.script.name))
         command = job.command(gpu=bool(gpu))
         with job.console.open("ab") as console:
+            start = console.tell()
             # CUDA does not survive a fork, and a user's script may act before its imports.
             if CAN_FORK and job.settings and job.settings.device == "cpu" and not gpu:
                 if slot not in self._warm or not self._warm[slot].is_alive:
                     self._warm[slot] = WarmProcess(env)
                 self._warm[slot].start(command, job.console)
-                return _Child(job, self._warm[slot], time.monotonic())
+                return _Child(job, self._warm[slot], time.monotonic(), start)
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=console, stderr=console, env=env
             )
-        return _Child(job, process, time.monotonic())
+        return _Child(job, process, time.monotonic(), start)
 
     def _collect(self) -> None:
         for slot, child in list(self._children.items()):
@@ -207,6 +211,7 @@ class Scheduler:
             if status is None or self._stop_signal:
                 continue
             del self._children[slot]
+            self._pass_on_notes(child)
             if status == 0:
                 self._seconds.append(time.monotonic() - child.began)
                 self._settle(job, _last_line(job.console) or f"finished {job.name}")
@@ -224,10 +229,17 @@ class Scheduler:
             elif job.settings is None:  # its lock cannot be watched, unlike a trainer's
                 self._settle(job, f"{job.name}: left to the process that is training it")
 
+    def _pass_on_notes(self, child: _Child) -> None:
+        """In its console file, nobody would see a warning such as that of `watch_eps`."""
+        for note in _NOTE.findall(_output(child.job.console, child.console_start)):
+            if note not in self._said:
+                self._said.add(note)
+                self._say(f"note from {child.job.name}: {note}")
+
     def _refuse(self, job: Job, cause: str) -> None:
         """One edit is the cause for many runs, and is said once."""
-        self._settle(job, "" if cause in self._refusals else f"refused: {cause}", failed=True)
-        self._refusals.add(cause)
+        self._settle(job, "" if cause in self._said else f"refused: {cause}", failed=True)
+        self._said.add(cause)
 
     def _warn_of_edits(self) -> None:
         """An edit in mid-sweep refuses no run, since those before it had ended."""
@@ -272,6 +284,9 @@ class Scheduler:
                 process.wait()
 
 
+def _output(console: Path, start: int = 0) -> str:
+    return console.read_bytes()[start:].decode(errors="replace") if console.exists() else ""
+
+
 def _last_line(console: Path) -> str:
-    text = console.read_text(encoding="utf-8", errors="replace") if console.exists() else ""
-    return text.strip().rpartition("\n")[2]
+    return re.split("[\r\n]", _output(console).strip())[-1]

@@ -318,3 +318,15 @@ def test_threads_give_results_in_order_and_pass_errors_on(has_openmp, monkeypatc
     assert threads.share_out(lambda n: n * n, 5, 2) == [0, 1, 4, 9, 16]
     with pytest.raises(ZeroDivisionError):
         threads.share_out(lambda n: 1 / (n - 1), 3, 2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_warns_exactly_when_the_plain_model_runs(kind, recwarn):
+    model, draw = example(kind)
+    fast(model)(draw())
+    assert not [one for one in recwarn if "normlab.fast" in str(one.message)]
+    model.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="plain PyTorch, since it has a hook"):
+        fast(model)(draw())
+    with pytest.warns(UserWarning, match="not one of normlab's own"):
+        fast(nn.Linear(1, 1))

@@ -9,6 +9,7 @@ from conftest import made_up_log
 from scipy import stats
 
 from normlab import compare, read_runs
+from normlab.reports.paired import verdict
 from normlab.support.cli import UserError
 
 
@@ -71,3 +72,23 @@ def test_set_ups_are_kept_apart_and_a_repeated_seed_is_refused():
         compare(runs, within=[])
     made_up_log(1000, norm=90, seed=2, eps=1e-16)
     assert compare(read_runs())["bound"].tolist() == ["exact", "undecided"]
+
+
+def test_a_mark_of_censoring_never_goes_unseen():
+    runs = runs_of([999, 200], [200, 100], budget=400).fillna(400)
+    assert compare(runs.astype({"censored": int}))["bound"].item() == "lower"
+    with pytest.raises(UserError, match="True or False"):
+        compare(runs.assign(censored=runs["censored"].map({True: "yes", False: "no"})))
+    with pytest.raises(UserError, match="rename `steps_to_goal` to T"):
+        compare(runs.rename(columns={"T": "steps_to_goal"}), y="steps_to_goal")
+    with pytest.raises(UserError, match="name a setting"):
+        compare(runs, by="seed", baseline=0)
+
+
+@pytest.mark.parametrize(
+    ("studied", "budget", "advice"),
+    [([200, 230, 235, 10**6], 10_000, "seeds"), ([50, 60, 70, 10**6], 140, "steps")],
+)
+def test_an_undecided_bound_asks_for_what_would_decide_it(studied, budget, advice):
+    (row,) = compare(runs_of(studied, [100, 110, 120, 130], budget)).to_dict("records")
+    assert verdict(row, "T") == f"undecided: it needs more {advice}"

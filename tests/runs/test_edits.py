@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from conftest import ROOT, TINY, edit_record, edited_main, snapshot, stop_at
+from conftest import ROOT, TINY, TINY_NGPT, edit_record, edited_main, snapshot, stop_at
 
 import clamp_gen
 import fig_sweep
 import knee_find
+import ngpt_train
 import normlab
 import width_summarize
 from examples import own_task
@@ -174,6 +175,29 @@ def test_the_worker_notes_an_edit_in_mid_sweep(mine, capsys):
     Path("queue").write_text("train.py --seed 1")
     assert worker.main(["queue"]) == 0
     assert "2 versions of the code made the runs of train.py in logs" in capsys.readouterr().err
+
+
+def test_the_worker_passes_on_a_warning_once_and_not_an_earlier_trys(capsys):
+    Path("mine.py").write_text("import warnings; warnings.warn('eps is shrinking'); print('done')")
+    Path("queue").write_text("mine.py {1,2}")
+    assert worker.main(["queue"]) == 0
+    assert capsys.readouterr().out.count(": eps is shrinking") == 1
+    Path("mine.py").write_text("")
+    assert worker.main(["queue"]) == 0 and "note from" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("main", "flags", "part"),
+    [(clamp_gen.main, CLAMP, "relu"), (ngpt_train.main, f"{TINY_NGPT} --epochs 1", "gelu")],
+)
+def test_weights_do_not_open_in_a_model_that_computes_otherwise(main, flags, part, monkeypatch):
+    assert main(flags.split()) == 0
+    (path,) = Path("logs").rglob("*.weights.pt")
+    model, _ = normlab.load_weights(path)
+    monkeypatch.setattr(f"torch.nn.functional.{part}", lambda x: x.relu() ** 2)
+    with pytest.raises(UserError, match="has been edited since"):
+        normlab.load_weights(path)
+    assert normlab.load_weights(path, model=model)[0] is model
 
 
 def in_a_cell(source, has_source=True):

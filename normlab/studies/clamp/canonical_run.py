@@ -48,7 +48,8 @@ def _plateau(run: Any) -> dict[str, float]:
 
 def _report(so_far: Runs) -> Report:
     every = paired.with_values(so_far.of(_RUNS), "T")
-    is_whole = every["status"].eq("finished").groupby(every["seed"]).transform("all")
+    has_ended = every["status"].isin(["finished", "diverged"])
+    is_whole = has_ended.groupby(every["seed"]).transform("all")
     runs = every[is_whole].reset_index(drop=True)
     if runs.empty:
         return Report(every, ["No seed's runs have ended."], stale=["figure.*", "table.csv"])
@@ -57,7 +58,8 @@ def _report(so_far: Runs) -> Report:
     ratios = {eps: paired.effect_text(effect) for eps, effect in effects.iterrows()}
     by_eps = runs.groupby("eps", sort=False)
     plateaus = by_eps[[_LOSS, "step_share", "frac_eps", "decay"]].median()
-    power = np.polyfit(np.log(runs["eps"]), np.log(runs[_LOSS]), 1)[0]
+    measured = runs.dropna(subset=_LOSS)
+    power = np.polyfit(np.log(measured["eps"]), np.log(measured[_LOSS]), 1)[0]
     rows: list[Row] = [
         {
             "eps": f"{eps:g}",
@@ -95,6 +97,8 @@ def _beside_the_demo(runs: pd.DataFrame) -> list[Row]:
     ours, rows = pd.concat(log.rows for log in runs["log"]), list[Row]()
     for demo in pd.read_csv(_DEMO).itertuples():
         there = ours[ours["step"] == demo.step + 1]  # it counts from 0
+        if there.empty:
+            break
         row: Row = {"step": demo.step + 1, "seeds": len(there)}
         for name, column, spec in (("train_loss", _LOSS, ".1e"), ("test_loss", "test_loss", ".3g")):
             row[f"its {name}"] = cell(getattr(demo, name), spec)
@@ -118,5 +122,7 @@ def _figure(runs: pd.DataFrame) -> Figure:
                 ax.plot(log.rows["step"], log.rows[column], color=colour, linewidth=0.8)
             ax.plot([], [], color=colour, label=f"eps {eps:g}, a line for each seed")
         ax.set(xlabel="step", ylabel=label, yscale="log" if column == _LOSS else "linear")
+        ax.locator_params("x", nbins=4)
+    axes[-1].set_ylim(0, 1.05)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure

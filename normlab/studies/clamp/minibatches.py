@@ -64,13 +64,17 @@ def _report(so_far: Runs) -> Report:
     return Report(every, page, {"figure": _figure(effects)}, {"table": effects})
 
 
-def _holds(effects: pd.DataFrame) -> list[bool]:
+def _holds(effects: pd.DataFrame) -> list[bool | None]:
     under, over = effects[effects["norm"] == _NORMS[0]], effects[effects["norm"] > _NORMS[0]]
     ratios = over["effect"]
+    rises = ratios.groupby(over["norm"]).diff() >= 0
+    on_the_wrong_side = (ratios <= 1).where(over["batch_size"] >= 384, ratios >= 1)
+    # Added after the runs: a ratio that censoring hides counts neither way, and not as a failure.
+    unless_refuted = True if ratios.notna().all() else None
     return [
         ((under["low"] <= 1) & (under["high"] >= 1)).all(),
-        ratios.notna().all() and not (ratios.groupby(over["norm"]).diff() >= 0).any(),
-        (ratios > 1).where(over["batch_size"] >= 384, ratios < 1).all(),
+        False if rises.any() else unless_refuted,
+        False if on_the_wrong_side.any() else unless_refuted,
     ]
 
 

@@ -21,6 +21,7 @@ def with_baselines(runs: pd.DataFrame, set_up: list[str]) -> pd.DataFrame:
 
 def section(pairs: pd.DataFrame) -> list[str | list[Row]]:
     """From a row for each run and its baseline. It needs both to have grokked."""
+    count = len(pairs)
     pairs = pairs[(pairs["censored"] == 0) & (pairs["censored_base"] == 0)]
     pairs = pairs.dropna(subset=["T", "T_base"])
     if pairs.empty:
@@ -35,12 +36,12 @@ def section(pairs: pd.DataFrame) -> list[str | list[Row]]:
             "median error": f"{own.median():+.0%}",
             "range": f"{own.min():+.0%} to {own.max():+.0%}",
             f"within {_WITHIN:.0%}": (own.abs() <= _WITHIN).sum(),
+            "the rule": "holds" if -_WITHIN <= own.median() < 0 else "fails",
         }
         for name, own in groups.items()
         if len(own)
     ]
     about = "A run's step share, summed up to its T, is set against its baseline's T. The rule was "
     about += f"found in the runs of `law`, and this was predicted of later ones: {_PREDICTION}"
-    holds = -_WITHIN <= errors.median() < 0
-    verdict = f"For these runs, **the rule {'holds' if holds else 'fails'}**."
-    return ["## How much slower, from one run", about, rows, verdict]
+    about += f" Of {count} pairs, {count - len(pairs)} have no T on one side, and are left out."
+    return ["## How much slower, from one run", about, rows]
