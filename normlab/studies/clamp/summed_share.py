@@ -43,5 +43,6 @@ def section(pairs: pd.DataFrame) -> list[str | list[Row]]:
     ]
     about = "A run's step share, summed up to its T, is set against its baseline's T. The rule was "
     about += f"found in the runs of `law`, and this was predicted of later ones: {_PREDICTION}"
-    about += f" Of {count} pairs, {count - len(pairs)} have no T on one side, and are left out."
+    if left_out := count - len(pairs):
+        about += f" Left out, since a run has no T: {left_out} of {count} pairs."
     return ["## How much slower, from one run", about, rows]
