@@ -1,5 +1,7 @@
 """A script's first import. It prepares for the slow ones that follow."""
 
+import atexit
+import gc
 import importlib.util
 import os
 import signal
@@ -18,9 +20,11 @@ def _importer_is_the_command() -> bool:
     return command in (Path(importer).stem, f"width_{Path(importer).stem}")
 
 
-# Inside an import, a KeyboardInterrupt ends in a traceback, or is swallowed by the library.
-if _importer_is_the_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-    signal.signal(signal.SIGINT, end_interrupted)
+if _importer_is_the_command():
+    atexit.register(gc.freeze)  # or Python spends a second on the libraries' objects as it exits
+    # Inside an import, a KeyboardInterrupt ends in a traceback, or is swallowed by the library.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, end_interrupted)
 
 # A notebook hands its backend on to environments that lack it. Our figures need none.
 _kind, _, _module = os.environ.get("MPLBACKEND", "").partition("://")

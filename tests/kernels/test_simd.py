@@ -54,12 +54,14 @@ def test_exp_is_accurate():
     np.testing.assert_allclose(y, np.exp(x.astype(float)), rtol=2**-23)
 
 
-def test_the_kernels_hold_on_a_processor_without_avx():
+def test_the_kernels_hold_on_a_processor_without_avx(tmp_path):
     """This also covers the narrow vectors that AVX2 and Arm get."""
     chosen = "matches_numpy or accurate or odd_shapes or matches_the_plain_one or together"
     chosen += " or (hidden_states and (simple or gpt))"
     command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, Path(__file__).parent]
-    subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)
+    # With a cache and a lock of its own, so that other tests need not wait while it compiles.
+    apart = dict.fromkeys(["NUMBA_CACHE_DIR", "TMPDIR"], str(tmp_path))
+    subprocess.run(command, env=os.environ | apart | {"NUMBA_CPU_NAME": "generic"}, check=True)
 
 
 def test_an_edit_to_any_file_of_the_kernels_changes_their_cache_key(tmp_path):

@@ -104,7 +104,7 @@ def test_an_array_survives_a_cancel_and_matches_the_local_worker(cluster, tmp_pa
     wait_for(lambda: not output("squeue", "-h"), 300)
     assert "nothing to submit" in run_worker(*submit).stdout
     assert sum("going on from" in path.read_text() for path in folder.glob("*.out")) == 1
-    assert run_worker("queue").returncode == 0
+    assert run_worker("queue", "--jobs", "1").returncode == 0
     local = {log.name: log.read_bytes() for log in Path("logs").glob("*.csv")}
     assert len(local) == 2 and {log.name: log.read_bytes() for log in folder.glob("*.csv")} == local
     assert not list(Path().rglob("x"))
