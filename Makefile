@@ -50,7 +50,7 @@ demo: install
 		'To ask a question of your own, run ". .venv/bin/activate" and start at docs/own.md.'
 
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 ship: install
 	$(BIN)/python tests/ship.py

@@ -1,3 +1,4 @@
+import functools
 import gc
 import json
 import runpy
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from normlab.clamp.settings import ClampSettings
+from normlab.runs import recorder
 from normlab.runs.run import Run
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +22,7 @@ SQUARES = ROOT / "tests/format_1/squares.txt"
 TINY_NGPT = f"--width 8 --depth 1 --heads 2 --head_dim 4 --context 16 --text {SQUARES}"
 
 torch.set_num_threads(1)
+recorder._commit = functools.cache(recorder._commit)  # one call of git, and not one for each run
 # Under `nohup`, or in a script's background, these come ignored, and so would every child's.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
