@@ -111,7 +111,8 @@ def main():
             flags += f" --device {NAME} --log_dir {name}"
             stop_at(7, train, f"{flags}/stopped", signal.SIGTERM)
             assert train(f"{flags}/stopped".split()) == train(f"{flags}/unbroken".split()) == 0
-        cpu, stopped, unbroken = (pd.read_csv(log) for log in sorted(Path(name).glob("*/*.csv")))
+        logs = sorted(Path(name).glob("*/*.csv"))
+        cpu, stopped, unbroken = (pd.read_csv(log, dtype=float) for log in logs)
         assert stopped.equals(unbroken), name
         if name == "dropout":
             assert not stopped.equals(cpu)

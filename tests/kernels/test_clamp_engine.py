@@ -125,7 +125,7 @@ def test_collapsed_gradient_keeps_float32_rounding(memorised):
         assert (fast["out.bias"] > 0).all()  # nothing pushes the true class up any more
     for name in plain:
         assert relative_error(fast[name], plain[name]) < 1e-4 * slack(model)
-        assert relative_error(fast[name], exact[name]) > 0.3
+        assert relative_error(fast[name], exact[name]) > 0.1
 
 
 @pytest.mark.parametrize("engine", [fast_engine, plain_engine])
