@@ -8,7 +8,7 @@ import pytest
 import torch
 from small_models import ARCHS, model_with_odd_gains, small_model
 
-from normlab.kernels import ngpt
+from normlab.kernels import compiling, ngpt
 from normlab.kernels.ngpt.passes import best_packing
 from normlab.ngpt import archs
 from normlab.ngpt.model import MLP, PlainEngine, cross_entropy
@@ -123,3 +123,11 @@ def test_the_fast_engine_matches_each_arch(arch, seed):
     assert float(PlainEngine(model.double()).backward(windows)) == pytest.approx(float(loss), 1e-5)
     for name, weight in model.named_parameters():
         assert (got[name] - weight.grad).norm() < 1e-3 * (weight.grad.norm() + 0.01), name
+
+
+def test_no_shape_makes_a_kernel_compile_again():
+    for size in (1, 3):
+        model = small_model(width=size + 2, depth=size, heads=size)
+        ngpt.FastEngine(model, 1).backward(torch.randint(11, (size, 1 + size**4)))
+    kernels = [one for one in compiling._CACHED_KERNELS if ".ngpt." in one.__module__]
+    assert max(len(one.signatures) for one in kernels) == 1

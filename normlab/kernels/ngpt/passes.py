@@ -83,7 +83,8 @@ class _Attention:
         _check_shapes(matrices, (3 * inner, width), (inner, width), (1, inner))
         (self.read, self.write, self.scales), self.space = matrices, space
         self.qkv, self.mixed = chunks(count, 3 * inner), chunks(count, inner)
-        self.log_sums = padded(space.heads, count * CHUNK)
+        # Not padded: it would then be contiguous only at one head, and numba would compile again.
+        self.log_sums = np.zeros((space.heads, count * CHUNK), np.float32)
         self.qk_norm = _Norm(space.norms.qk, count, space.head_dim, 2 * space.heads)
 
     def forward(self, x: Array, y: Array) -> None:
