@@ -28,7 +28,8 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
+def pytest_runtest_setup():
+    gc.collect()
     gc.freeze()  # or each run would search all the libraries' objects for its scheduler
 
 

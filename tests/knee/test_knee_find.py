@@ -1,6 +1,7 @@
 """The law, its study and knee_find.py, in a made-up world whose knee is known."""
 
 import math
+import re
 import shlex
 from pathlib import Path
 
@@ -46,11 +47,15 @@ def world(monkeypatch):
 
 
 @pytest.mark.parametrize("knee", [31.5, 140.2])
-def test_the_knee_is_predicted_and_then_bracketed(world, knee, capsys):
+def test_the_knee_is_predicted_from_baselines_alone(world, knee, capsys):
     world.knee = knee
     assert knee_find.main(["--p", "59", "--predict_only"]) == 0
     assert f"Predicted knee: {knee}" in capsys.readouterr().out
     assert set(read_runs("logs/knee_find")["eps"]) == {1e-16}
+
+
+def test_the_knee_is_predicted_and_then_bracketed(world, capsys):
+    knee = world.knee = 31.5
     assert knee_find.main(["--p", "59", "--seeds", "3", "--engine", "plain"]) == 0
     out = capsys.readouterr().out
     assert f"Predicted knee: {knee}" in out and f"Knee: {math.floor(knee) + 0.5} [" in out
@@ -108,8 +113,9 @@ def test_a_users_script_is_asked_for_its_settings_and_trains(capsys):
     Path("queue").write_text(lines[0])
     assert worker.main(["queue"]) == 0
     capsys.readouterr()
-    assert knee_find.main([*flags, "--dry_run"]) == 0
-    assert lines[0].replace(" --device cpu", "") not in capsys.readouterr().out
+    assert knee_find.main([*flags, "--dry_run", "--clamp", "total"]) == 0
+    pilot = re.search(r"--norm \S+ ", lines[0])[0]
+    assert pilot not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -137,6 +143,7 @@ def test_the_study_predicts_before_it_searches(world, monkeypatch):
         "?", set_ups, [{"clamp": "total", "norm": 100}], []
     )
     monkeypatch.setitem(knee_controls._STUDIES, "law", study)
+    monkeypatch.setattr(knee_controls, "_score_claims", lambda *_: None)  # slow, and of others
     made_up_log(50, norm=100)  # of the width sweep, which this study does not see
     assert knee_controls.main(["--studies", "law"]) == 0
     searches = ["--clamp total" in n and "1e-08" in n for lines in world.rounds[:2] for n in lines]

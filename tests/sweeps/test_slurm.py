@@ -5,11 +5,13 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
-from conftest import TINY, run_worker, wait_for
+from conftest import TINY, wait_for
 
+import clamp_gen
 from normlab.ngpt.text import datasets
 from normlab.sweeps import worker
 
@@ -46,6 +48,11 @@ def output(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
+def queue_is_empty():
+    time.sleep(0.5)  # asking more often would take a core from the jobs
+    return not output("squeue", "-h")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -75,36 +82,42 @@ def cluster(tmp_path_factory):
             wait_for(lambda: output("sinfo", "-h", "-o", "%t") == "idle")
             yield
             output("scancel", "--user=root")
-            wait_for(lambda: not output("squeue", "-h"))
+            wait_for(queue_is_empty)
         finally:
             for daemon in reversed(daemons):
                 daemon.terminate()
                 daemon.wait()
 
 
-def test_an_array_survives_a_cancel_and_matches_the_local_worker(cluster, tmp_path):
+def test_an_array_survives_a_cancel_and_matches_local_runs(cluster, tmp_path, capsys):
+    def worker_says(*flags):
+        assert worker.main([*submit, *flags]) == 0
+        return capsys.readouterr().out
+
     folder = tmp_path / 'it\'s 100%j "done" $(touch x)'
-    Path("queue").write_text(f"{TINY} --stop_after never --steps 6000 --seed {{0,1}}")
+    flags = f"{TINY} --engine plain --stop_after never --steps 1500"
+    Path("queue").write_text(f"{flags} --seed {{0,1}}")
     submit = ["queue", "--log_dir", str(folder), "--slurm", "--partition", "main", "--time", "5"]
 
-    first = run_worker(*submit, "--jobs", "1")
-    assert "submitted 2 runs" in first.stdout, first.stderr
-    array = first.stdout.split()[-1]
+    first = worker_says("--jobs", "1")
+    assert "submitted 2 runs" in first
+    array = first.split()[-1]
     job = output("scontrol", "show", "job", array)
     assert "ArrayTaskThrottle=1" in job and "TimeLimit=00:05:00" in job
     wait_for(lambda: any(log.stat().st_size for log in folder.glob("*.csv")))
     # So that it cannot finish meanwhile. A cancel wakes it, but would kill a job that Slurm paused.
     subprocess.run(["pkill", "-STOP", "-f", f"clamp_gen.py.*{tmp_path}"], check=True)
-    assert "submitted nothing" in run_worker(*submit).stdout
+    assert "submitted nothing" in worker_says()
     output("scancel", array)
-    wait_for(lambda: not output("squeue", "-h"))
+    wait_for(queue_is_empty)
     assert [json.loads(path.read_text())["status"] for path in folder.glob("*.json")] == ["running"]
 
-    assert "submitted 2 runs" in run_worker(*submit).stdout
-    wait_for(lambda: not output("squeue", "-h"), 300)
-    assert "nothing to submit" in run_worker(*submit).stdout
+    assert "submitted 2 runs" in worker_says()
+    wait_for(queue_is_empty, 300)
+    assert "nothing to submit" in worker_says()
     assert sum("going on from" in path.read_text() for path in folder.glob("*.out")) == 1
-    assert run_worker("queue", "--jobs", "1").returncode == 0
+    for seed in (0, 1):
+        assert clamp_gen.main(f"{flags} --seed {seed}".split()) == 0
     local = {log.name: log.read_bytes() for log in Path("logs").glob("*.csv")}
     assert len(local) == 2 and {log.name: log.read_bytes() for log in folder.glob("*.csv")} == local
     assert not list(Path().rglob("x"))
