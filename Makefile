@@ -52,7 +52,9 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+# Without AVX, the kernels use the narrow vectors that AVX2 and Arm get too.
 ship: install
+	NUMBA_CPU_NAME=generic $(BIN)/pytest -q -m kernels
 	$(BIN)/python tests/ship.py
 
 lint: install

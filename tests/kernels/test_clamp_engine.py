@@ -78,7 +78,11 @@ def test_an_edited_transformer_is_refused_even_on_few_pairs(monkeypatch):
         checked_engine(plain_engine(model), train, 1)
 
 
-@pytest.fixture(scope="module", params=CLAMP_MODELS)
+# Each in a group, so that only one of pytest's processes trains it.
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in CLAMP_MODELS],
+)
 def memorised(request):
     # Training leaves some ReLUs so near their kink that rounding would decide these tests.
     settings = ClampSettings(model=request.param, p=23, d_hid=72, d_emb=12, activation="gelu")

@@ -1,8 +1,5 @@
-import os
 import runpy
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numba
@@ -52,16 +49,6 @@ def test_exp_is_accurate():
     exp_in_place(y)
     assert y[0, 0] == 1 and np.isnan(y[0, 1])
     np.testing.assert_allclose(y, np.exp(x.astype(float)), rtol=2**-23)
-
-
-def test_the_kernels_hold_on_a_processor_without_avx(tmp_path):
-    """This also covers the narrow vectors that AVX2 and Arm get."""
-    chosen = "matches_numpy or accurate or odd_shapes or matches_the_plain_one or together"
-    chosen += " or (hidden_states and (simple or gpt))"
-    command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, Path(__file__).parent]
-    # With a cache and a lock of its own, so that other tests need not wait while it compiles.
-    apart = dict.fromkeys(["NUMBA_CACHE_DIR", "TMPDIR"], str(tmp_path))
-    subprocess.run(command, env=os.environ | apart | {"NUMBA_CPU_NAME": "generic"}, check=True)
 
 
 def test_an_edit_to_any_file_of_the_kernels_changes_their_cache_key(tmp_path):

@@ -172,7 +172,9 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
     assert slowed["step"].max() == 3000  # three times its baseline's T
     protocol = Path("results/knee_controls/protocol/table.md").read_text()
     assert (protocol.count("yes |"), protocol.count("no |")) == (1, 8)  # T is 1000 throughout
+    assert Path("results/knee_controls/claims.md").exists()
 
+    monkeypatch.setattr(knee_controls, "_score_claims", lambda *_: None)  # which is slow
     next(Path("logs/knee_controls/protocol").glob("*.csv")).unlink()
     assert knee_controls.main([*studies, "--report_only"]) == 0
     assert "Incomplete: 1 run is" in Path("results/knee_controls/protocol/table.md").read_text()

@@ -1,6 +1,7 @@
 """What a trainer does with whatever it finds in its log folder."""
 
 import errno
+import functools
 import json
 import os
 import resource
@@ -27,6 +28,7 @@ def train(flags=""):
     return clamp_gen.main(f"{TINY} --steps 100 {flags}".split())
 
 
+@functools.cache
 def unbroken(flags=""):
     assert train(f"{flags} --log_dir twin --force") == 0
     return Path("twin", LOG.name).read_bytes()
