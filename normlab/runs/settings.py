@@ -208,9 +208,7 @@ def check_engine(engine: str | None, device: str) -> None:
 
 def stored_flags(settings: Settings) -> dict[str, Any]:
     """All but the folder, which would name a place on one machine, and those that act once."""
-    flags = {
-        name: v for name, v in dataclasses.asdict(settings).items() if name not in NOT_RECORDED
-    }
+    flags = {name: v for name, v in _by_name(settings).items() if name not in NOT_RECORDED}
     for name, value in flags.items():
         if type(value) not in (str, int, float, bool, type(None)):
             flags[name] = json.loads(json.dumps(value, default=_as_stored))
@@ -226,10 +224,17 @@ def stored_defaults(settings: Settings) -> dict[str, Any]:
     return json.loads(json.dumps(defaults, default=_as_stored))
 
 
+def _by_name(settings: Any) -> dict[str, Any]:
+    """`dataclasses.asdict` would copy each value, which fails for some enums in Python 3.11.2."""
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+
+
 def _as_stored(value: Any) -> Any:
     """Of a user's own flag: a NumPy number as a number, and a path or the like as text."""
     if isinstance(value, Enum):
         return value.name
+    if dataclasses.is_dataclass(value):
+        return _by_name(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
