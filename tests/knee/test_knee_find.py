@@ -11,6 +11,7 @@ from conftest import ROOT, TINY, made_up_log
 
 import knee_controls
 import knee_find
+from examples import own_task
 from normlab import ClampSettings, read_runs
 from normlab.knee import law
 from normlab.support.cli import parse_each_flag
@@ -110,8 +111,7 @@ def test_a_users_script_is_asked_for_its_settings_and_trains(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert all("own_task.py" in n and "--power 3" in n and "--device cpu" in n for n in lines)
     assert len(lines) == 2 and not list(Path().iterdir())
-    Path("queue").write_text(lines[0])
-    assert worker.main(["queue"]) == 0
+    assert own_task.main(shlex.split(lines[0])[1:]) == 0
     capsys.readouterr()
     assert knee_find.main([*flags, "--dry_run", "--clamp", "total"]) == 0
     pilot = re.search(r"--norm \S+ ", lines[0])[0]

@@ -21,6 +21,7 @@ import ngpt_sample
 import ngpt_train
 from normlab import read_logs
 from normlab.ngpt.settings import Arch
+from normlab.sweeps import worker
 from normlab.weights import load_weights
 
 TEXT = "the naïve cat sat on a mat.\n" * 40
@@ -181,7 +182,11 @@ def test_the_example_in_the_docs_runs():
     assert list(names["states"]) == [0, 1, 2] and names["flipped"].allclose(-names["logits"])
 
 
-def test_the_grid_trains_what_is_missing_and_reports_the_rest(capsys):
+def test_the_grid_trains_what_is_missing_and_reports_the_rest(monkeypatch, capsys):
+    def train_here(planned, *_):
+        return max(ngpt_train.main(worker.queue_line(run).split()[1:]) for run in planned)
+
+    monkeypatch.setattr(worker, "train", train_here)
     grid = f"{SHARED} --log_dir logs --widths 8 16 --depths 2".split()
     log = train()
     train("--epochs 2", "other").rename(log.with_name("ngpt_w8_d2_seed0_epochs2.csv"))
