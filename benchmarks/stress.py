@@ -101,8 +101,8 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
             runs_hit += len(set(victims) & set(runs))
         for worker in workers:
             worker.wait(_PATIENCE_SECONDS)
-        workers = [start_worker()]
-        status = workers[0].wait(_PATIENCE_SECONDS)
+        workers = [start_worker(), start_worker()]
+        statuses = [worker.wait(_PATIENCE_SECONDS) for worker in workers]
     finally:
         _kill([worker.pid for worker in workers if worker.poll() is None] + trainers())
 
@@ -118,7 +118,7 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
         "runs of a user's loop": sum("own_loop" in twin.name for twin in twins),
         "hits on runs": runs_hit,
         "resumed": sum(out.read_text().count("going on") for out in logs.glob("*.out")),
-        "failed workers": int(status != 0),
+        "failed workers": sum(status != 0 for status in statuses),
         "differing logs": sum(
             twin.read_bytes() != (logs / twin.name).read_bytes() for twin in twins
         ),
