@@ -77,8 +77,7 @@ class Settings:
             is_bare = own and "__dataclass_fields__" not in vars(kind)
             decorator = "@dataclass(frozen=True, kw_only=True)"
             require(not is_bare, f"{kind.__name__} needs {decorator} for its fields to be flags")
-        for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
+        for name, value in _by_name(self).items():
             is_nested = dataclasses.is_dataclass(value) or isinstance(value, dict)
             require(not is_nested, f"--{name} holds other settings; give each a flag of its own")
             is_taken = name in _TAKEN or (hasattr(Settings, name) and name not in _OF_ANY_RUN)
