@@ -8,6 +8,7 @@ Writes logs/TAG.csv and its record, logs/TAG.json. Stop it at any time; the same
 import normlab.support.startup
 
 import functools
+import itertools
 import sys
 from typing import Any
 
@@ -49,7 +50,8 @@ def train(settings: ClampSettings, run: Run, own: Parts) -> str:
     optimizer = make_optimizer(model)
     _clamp(model, settings, step=0)
 
-    for step in run.steps(model=model, optimizer=optimizer):
+    # A last pass measures the state that the last update leaves.
+    for step in itertools.chain(run.steps(model=model, optimizer=optimizer), [run.budget]):
         if settings.eps_switch_step:
             for group in optimizer.param_groups:
                 group["eps"] = settings.eps_at(step)
@@ -72,7 +74,7 @@ def train(settings: ClampSettings, run: Run, own: Parts) -> str:
                 run.log(**joined(row, own.measure(model) if own.measure else {}))
             if row["test_acc"] >= settings.stop_acc and not run.has_diverged:
                 run.outcome.setdefault("T", step)
-            if run.has_diverged or step == _end(settings, run):
+            if run.has_diverged or step in (run.budget, _end(settings, run)):
                 break
 
         optimizer.step()

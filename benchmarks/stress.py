@@ -31,14 +31,14 @@ import os, sys
 def note(event, args):
     if event == "open" and str(args[0]).endswith(".csv") and args[2] & (os.O_WRONLY | os.O_RDWR):
         os.write(journal, f"{os.getpid()} {os.path.basename(args[0])}\\n".encode())
-        sys.modules["normlab.runs.run"].CHECKPOINT_SECONDS = 0.05
+        sys.modules["normlab.runs.proof"].STRETCH_SECONDS = 0.05
 
 journal = os.open(os.environ["STRESS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
 sys.addaudithook(note)
 """
 _RUN = "--p 13 --d_hid 32 --d_emb 8 --clamp total --norm 20 --log_every 7 --steps 1000"
 _OWN_RUN = "--examples 300 --steps 600"  # too few to grok, and so to stop early
-_OWN_EVERY = 25  # each costs seconds of imports after a kill, and to every new worker
+_OWN_EVERY = 2
 _ODDS = (45, 1, 1, 2, 1)  # of each kind of victim; all but the first cost seconds of imports
 _PATIENCE_SECONDS = 300
 
@@ -82,7 +82,7 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
         return _pgrep("-f", f"(clamp_gen|own_loop).py.*{re.escape(str(logs))}")
 
     workers: list[subprocess.Popen[bytes]] = []
-    runs_hit = 0
+    runs_hit = own_hit = 0
     try:
         for _ in range(kills):
             size, deadline = journal.stat().st_size, time.monotonic() + _PATIENCE_SECONDS
@@ -97,6 +97,7 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
             warm = _pgrep("-P", str(bosses[0])) if bosses else []  # which fork the runs
             choices = [one_run, bosses[:1], warm, one_run + bosses[-1:], runs + bosses]
             victims = rng.choices(choices, _ODDS)[0] or runs + bosses
+            own_hit += len(set(victims) & set(_pgrep("-f", "own_loop.py")))
             _kill(victims)
             runs_hit += len(set(victims) & set(runs))
         for worker in workers:
@@ -117,6 +118,7 @@ def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
         "runs": len(twins),
         "runs of a user's loop": sum("own_loop" in twin.name for twin in twins),
         "hits on runs": runs_hit,
+        "hits on a user's loop": own_hit,
         "resumed": sum(out.read_text().count("going on") for out in logs.glob("*.out")),
         "failed workers": sum(status != 0 for status in statuses),
         "differing logs": sum(

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from normlab.clamp.settings import ClampSettings
-from normlab.runs import recorder
+from normlab.runs import proof, recorder
 from normlab.runs.run import Run
 
 ROOT = Path(__file__).parents[1]
@@ -53,16 +53,18 @@ def run_worker(*args, **options):
 
 
 def train_until(step, action, main, flags):
-    """Run a trainer, and call `action` when it reaches `step`."""
-    before_step = Run._before_step
+    """Run a trainer that saves after each row that it logs, and call `action` at `step`."""
+    steps = Run.steps
 
-    def spy(run, is_last):
-        if run.step == step:
-            action()
-        before_step(run, is_last=is_last)
+    def with_action(run, **parts):
+        for each in steps(run, **parts):
+            if each == step:
+                action()
+            yield each
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Run, "_before_step", spy)
+        patch.setattr(Run, "steps", with_action)
+        patch.setattr(proof, "STRETCH_SECONDS", 0)
         return main(flags.split())
 
 

@@ -109,7 +109,7 @@ def main():
         assert train(f"{flags} --log_dir {name}/cpu".split()) == 0
         with Rules():
             flags += f" --device {NAME} --log_dir {name}"
-            stop_at(7, train, f"{flags}/stopped", signal.SIGTERM)
+            stop_at(11, train, f"{flags}/stopped", signal.SIGTERM)
             assert train(f"{flags}/stopped".split()) == train(f"{flags}/unbroken".split()) == 0
         logs = sorted(Path(name).glob("*/*.csv"))
         cpu, stopped, unbroken = (pd.read_csv(log, dtype=float) for log in logs)

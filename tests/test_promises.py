@@ -3,8 +3,10 @@
 import importlib
 import inspect
 import json
+import runpy
 import shlex
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import pandas as pd
 import pytest
 import ship
 import torch
-from conftest import ROOT, TINY, TINY_NGPT, edit_record
+from conftest import ROOT, TINY, TINY_NGPT, edit_record, stop_at
 
 import clamp_gen
 import fig_sweep
@@ -174,6 +176,34 @@ def test_a_run_that_version_0_1_stopped_ends_as_it_would_have(main, flags, patte
     for folder in ("stopped", "afresh"):
         now = pd.read_csv(Path(folder, released.name))
         pd.testing.assert_frame_equal(now, pd.read_csv(released), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "said"),
+    [
+        (ROOT / "clamp_gen.py", f"{TINY} --steps 60", "going on from step 25"),
+        (ROOT / "clamp_gen.py", f"{TINY} --steps 60 --seed 1", "going on from step 25"),
+        (ROOT / "ngpt_train.py", f"{TINY_NGPT} --epochs 4 --steps_per_epoch 3", "from step 7"),
+        ("fit.py", "", "going on from step 12"),
+        ("fit.py", "--forgets", "starting again"),
+    ],
+)
+def test_a_run_that_version_0_2_left_keeps_its_proof(script, flags, said, capsys, monkeypatch):
+    shutil.copytree(FILES / "0.2", ".", dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(sys.modules, "shapes", raising=False)
+    main, argv = runpy.run_path(str(script))["main"], flags.split()
+    assert main([*argv, "--log_dir", "afresh"]) == 0
+    (log,) = Path("afresh").glob("*.csv")
+    if "--forgets" in argv:  # only where the rounding is the same does a failed proof count
+        stop_at(5, main, f"{flags} --log_dir here")
+        saved = torch.load(path := Path("logs", log.stem + ".ckpt"))
+        by = torch.load(Path("here", path.name))["proof"]["by"]
+        saved["one_step_later"]["by"] = repr([*by, "the hash of our files"])
+        torch.save(saved, path)
+        assert main(argv) == 75
+    assert main([*argv, "--log_dir", "logs"]) == 0 and said in capsys.readouterr().out
+    pd.testing.assert_frame_equal(pd.read_csv(Path("logs", log.name)), pd.read_csv(log), rtol=1e-4)
 
 
 def test_a_snapshot_of_version_0_1_gives_its_logged_norm():

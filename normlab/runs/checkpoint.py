@@ -1,205 +1,192 @@
-"""All that a run's next step depends on: its parts, and the global random generators."""
+"""A run's checkpoint: when it is saved, and whether the run may go on from it."""
 
-import contextlib
-import gc
-import hashlib
-import random
-from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+import ast
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from normlab.runs.tensors import packed, unpacked
-from normlab.support.cli import UserError, is_out_of_memory
+from normlab.runs import files, proof, tensors
+from normlab.runs.carried import carried_locals
+from normlab.runs.parts import LoopParts, State
+from normlab.runs.recorder import Recorder
+from normlab.runs.settings import Settings
+from normlab.runs.writer import LogWriter
+from normlab.support.cli import UserError, is_out_of_memory, require
 
-Parts = Mapping[str, Any]  # what `Run.steps` is given, by name
-State = dict[str, Any]
+if TYPE_CHECKING:
+    from normlab.runs.run import Run
 
-
-def completed(parts: Parts) -> Parts:
-    """With what belongs to their optimisers, and is easily forgotten."""
-    optimizers = [one for one in parts.values() if isinstance(one, Optimizer)]
-    held = {id(w) for one in parts.values() if isinstance(one, nn.Module) for w in one.parameters()}
-    loose = [w for optimizer in optimizers for w in _trained(optimizer) if id(w) not in held]
-    more: dict[str, Any] = {f"parameter {n} outside the model": w for n, w in enumerate(loose)}
-    for n, scheduler in enumerate(_schedulers_of(optimizers)):
-        if not any(scheduler is part for part in parts.values()):
-            more[f"scheduler {n}"] = scheduler
-    return {**parts, **more}
+_MOST_SECONDS_TO_DISCARD = 600
+_MEND = "Give that state to run.steps, as a part or in a dict, or keep it in run.outcome"
 
 
-def _schedulers_of(optimizers: list[Optimizer]) -> list[LRScheduler]:
-    """An optimiser does not know its scheduler, whose loss might show only many steps later."""
-    every = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
-    ours = [one for one in every if getattr(one, "optimizer", None) in optimizers]
-    inner = [part for one in ours for part in getattr(one, "_schedulers", [])]
-    return sorted(
-        (one for one in ours if one not in inner),
-        key=lambda one: (
-            optimizers.index(one.optimizer),
-            type(one).__name__,
-            str(one.state_dict()),
-        ),
-    )
+class StartAgain(BaseException):
+    """A resume has failed, and may have changed the script's globals on the way."""
 
 
-def capture(parts: Parts, outcome: dict[str, Any], device: str) -> State:
-    """A copy on the CPU, which later steps leave alone."""
-    on_device: list[bool] = []
+class Checkpoints:
+    def __init__(
+        self, run: "Run", settings: Settings, recorder: Recorder, log: LogWriter, is_fixed: bool
+    ) -> None:
+        """A run that `is_fixed` may depend on its --steps, though they are not in its tag."""
+        self._run, self._settings, self._recorder, self._log = run, settings, recorder, log
+        self._is_fixed = is_fixed
+        self._path = files.run_file(settings, ".ckpt")
+        # Any GPU may go on from another.
+        self._made_by = {"engine": recorder.engine, "device": torch.device(settings.device).type}
+        self._resumed_at = 0
+        self._unproved: State = {}  # the checkpoint whose stretch the run is repeating
+        self._to_extend: State = {}
+        self._stretch: proof.Stretch
 
-    def copied(tensor: Tensor) -> Tensor:
-        on_device.append(tensor.device.type != "cpu")
-        return tensor.detach().to("cpu", copy=True)
+    def restore_or_start(self, named: Mapping[str, Any]) -> None:
+        self._parts = LoopParts(named, self._run.outcome, self._settings.device)
+        self._recorder.note_optimizers(named)
+        carried = ", ".join(f"`{name}`" for name in carried_locals(named.values()))
+        doubt = carried and f"its loop carries {carried} from step to step, unsaved. {_MEND}"
+        if self._is_fixed and self._recorder.has_another_budget:
+            doubt = "it began with other --steps, and your parts may have a schedule"
+        saved = self._load() if self._recorder.earlier else {}
+        if saved and (not doubt or self._goes_on_despite(doubt, saved)):
+            self._restore(saved)
+            return
+        if carried and not saved:
+            print(f"note: this run could not be resumed, since {doubt}")
+        files.set_aside(self._settings)
+        self._write_from_here()
 
-    states = {}
-    for name, part in [*parts.items(), ("run.outcome", outcome)]:
+    def save_when_due(self) -> None:
+        """Between two steps."""
+        if self._unproved:
+            if self._run.step == self._unproved["proof"]["step"]:
+                now = self._evidence(self._rows_before)
+                self._conclude(proof.difference(self._unproved["proof"], now))
+        elif self._stretch.is_long_enough(self._log.rows):
+            began = time.monotonic()
+            state = self._stretch.state | {"proof": self._evidence(self._stretch.rows_before)}
+            self._save(state, "running")
+            self._to_extend = state if self._settings.can_extend else {}
+            self._stretch = proof.Stretch(self._capture(), self._log.rows, time.monotonic() - began)
+
+    def save_the_end(self, status: str) -> None:
+        if self._unproved:
+            self._conclude("its end")
+        state = self._capture() | {"has_ended": True}
+        if self._settings.can_extend:
+            state["to_extend"] = self._to_extend or self._stretch.state
+        self._save(state, status)
+
+    def blame(self, error: Exception) -> None:
+        """An error that the unbroken run did not meet shows that the resume has lost something."""
+        is_repeating = self._unproved and self._rounds_alike()
+        lost_a_local = self._resumed_at and isinstance(error, UnboundLocalError)
+        if (is_repeating or lost_a_local) and not self._settings.resume_anyway:
+            self._goes_on_despite(f"its resume raised {error!r}. {_MEND}", self._unproved)
+            raise StartAgain
+
+    def _restore(self, saved: State) -> None:
         try:
-            states[name] = packed(_state_of(part), copied)
-        except TypeError as error:
-            advice = (
-                "use tensors, numbers, text, lists, dicts and deques, or a `state_dict` of them"
-            )
-            raise UserError(f"a checkpoint cannot hold {error}, as in `{name}`; {advice}") from None
-    state = {"memo": states.pop("run.outcome"), "parts": states, "on_device": on_device}
-    return state | {"random": packed(random_state(device), Tensor.cpu)}
-
-
-def restore(parts: Parts, outcome: dict[str, Any], device: str, state: State) -> None:
-    on_device = iter(state.get("on_device", []))
-
-    def placed(tensor: Tensor) -> Tensor:
-        return tensor.to(device if next(on_device, False) else "cpu", copy=True)
-
-    saved = unpacked({**state["parts"], "run.outcome": state["memo"]}, placed)
-    for name, part in [*parts.items(), ("run.outcome", outcome)]:
-        try:
-            _load(part, saved[name])
-        except (KeyError, RuntimeError, ValueError) as error:
+            self._parts.restore(self._run.outcome, saved)
+        except (KeyError, RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
-            mend = "use --force to start again, or another --log_dir"
-            raise UserError(f"the run's checkpoint does not fit its `{name}`; {mend}") from None
-    if "random" in state:
-        set_random_state(device, unpacked(state["random"], Tensor.cpu))
+            doubt = f"its checkpoint does not fit the parts ({' '.join(repr(error).split())})"
+            require(not self._settings.resume_anyway, f"{doubt}; use --force to start again")
+            self._goes_on_despite(doubt, saved)
+            raise StartAgain from None
+        self._run.step = self._resumed_at = saved["step"]
+        self._log.lines = saved.pop("lines")
+        self._recorder.go_on(saved["seconds"])
+        print(f"{self._settings.tag}: going on from step {saved['step']}")
+        self._unproved, self._rows_before = saved, self._log.rows
+        if "proof" not in saved:  # one of step 0, or of an earlier release
+            self._conclude(None)
+
+    def _conclude(self, difference: str | None) -> None:
+        saved = self._unproved
+        if difference:
+            found = f"{difference} came out differently when it repeated its last steps"
+            if not self._rounds_alike():
+                print(
+                    f"note: {found}. Another processor, other threads, other code or a GPU may "
+                    "round differently, but so would state that is outside the checkpoint"
+                )
+            elif not self._goes_on_despite(f"{found}, so some state is unsaved. {_MEND}", saved):
+                raise StartAgain
+        self._unproved, self._to_extend = {}, saved if self._settings.can_extend else {}
+        if self._recorder.earlier["status"] == "finished":
+            files.keep_as_snapshot(self._settings, self._recorder.earlier["last_step"])
+        self._write_from_here()
+
+    def _goes_on_despite(self, doubt: str, saved: State) -> bool:
+        """Otherwise it starts again, unless that would discard too much."""
+        if self._settings.resume_anyway:
+            print(f"note: going on with --resume_anyway, though {doubt}")
+            self._recorder.resumed_anyway.append(saved["step"])
+            return True
+        is_whole = self._recorder.earlier["status"] == "finished"  # and so it stays, in old/
+        seconds = 0 if is_whole else max(saved.get("seconds", 0), self._recorder.seconds)
+        if seconds >= _MOST_SECONDS_TO_DISCARD:
+            raise UserError(
+                f"{self._settings.tag} cannot be shown to resume exactly, since {doubt}. --force "
+                f"discards its {seconds / 60:.0f} minutes and starts again; --resume_anyway goes on"
+            )
+        print(f"note: starting again, since {doubt}")
+        return False
+
+    def _rounds_alike(self) -> bool:
+        # Version 0.2 listed our own files last, whether or not the run used them.
+        now = self._recorder.arithmetic
+        return self._settings.device == "cpu" and self._unproved["proof"]["by"][: len(now)] == now
+
+    def _write_from_here(self) -> None:
+        """Until now, the run has changed none of its files."""
+        began = time.monotonic()
+        self._recorder.write("running", self._run.step, {}, self._log.lines)
+        self._log.sync()
+        self._stretch = proof.Stretch(self._capture(), self._log.rows, time.monotonic() - began)
+
+    def _capture(self) -> State:
+        about = {"step": self._run.step, "seconds": self._recorder.seconds, **self._made_by}
+        return self._parts.capture(self._run.outcome) | self._log.mark() | about
+
+    def _evidence(self, rows_before: int) -> proof.Proof:
+        found = proof.evidence(
+            self._parts.states(self._run.outcome), self._log.columns_after(rows_before)
+        )
+        return found | {"step": self._run.step, "by": self._recorder.arithmetic}
+
+    def _save(self, state: State, status: str) -> None:
+        self._log.sync()
+        tensors.save(self._path, state)
+        self._recorder.write(status, self._run.step, self._run.outcome, self._log.lines)
+
+    def _load(self) -> State:
+        saved = tensors.load(self._path) or {}
+        saved = saved.get("to_extend", saved)
+        if "log_sha256" not in saved:
+            problem = "is damaged" if self._path.exists() else "is missing"
+        elif not self._made_by.items() <= saved.items():
+            engine = f"the {saved['engine']} engine" if saved["engine"] else "a run"
+            problem = f"is from {engine} on {saved['device']}"
+        elif saved.get("has_ended") or (lines := self._log.marked_lines(saved)) is None:
+            problem = "does not match the log"
+        else:
+            return _migrated(saved) | {"lines": lines}
+        print(f"note: starting again, since its checkpoint {problem}")
+        return {}
 
 
-def fingerprint(parts: Parts) -> str:
-    """Of every tensor that they hold."""
-    digest = hashlib.sha256()
-
-    def add(tensor: Tensor) -> Tensor:
-        flat = tensor.detach().cpu().to_dense().contiguous().flatten()
-        digest.update(flat.view(torch.uint8).numpy().tobytes())
-        return tensor
-
-    packed([_state_of(part) for part in parts.values()], add)
-    return digest.hexdigest()
-
-
-def unsaved_attributes(parts: Parts) -> list[str]:
-    """The likely cause, when a resumed run goes another way."""
-    found = []
-    for name, part in parts.items():
-        if isinstance(part, Optimizer):
-            saved = {"defaults", *part.state_dict(), *vars(Optimizer([torch.zeros(1)], {}))}
-            changing = Tensor | dict | list | deque
-            own = [key for key, value in vars(part).items() if isinstance(value, changing)]
-            found += [f"{name}.{key}" for key in own if key not in saved]
-    return found
-
-
-def _trained(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
-def _state_of(part: Any) -> Any:
-    match part:
-        case torch.Generator() | np.random.RandomState():
-            return part.get_state()
-        case np.random.Generator():
-            return part.bit_generator.state
-        case random.Random():
-            return part.getstate()
-        case Tensor() | dict() | list() | deque():
-            return part
-    if not hasattr(part, "state_dict"):
-        raise TypeError(f"a bare {type(part).__name__}")  # it could not be changed in place
-    return part.state_dict()
-
-
-def _load(part: Any, state: Any) -> None:
-    match part:
-        case torch.Generator() | np.random.RandomState():
-            part.set_state(state)
-        case np.random.Generator():
-            part.bit_generator.state = state
-        case random.Random():
-            part.setstate(state)
-        case Tensor():
-            part.detach().copy_(state)
-        case dict():
-            values = {key: _refilled(part.get(key), value) for key, value in state.items()}
-            part.clear()
-            part.update(values)
-        case list() | deque():
-            items = [_refilled(old, new) for old, new in zip(part, state, strict=False)]
-            part.clear()
-            part.extend([*items, *list(state)[len(items) :]])
-        case _:
-            part.load_state_dict(state)
-    if isinstance(part, Optimizer):  # torch rebuilds a deque without its limit
-        for number, weight in enumerate(_trained(part)):
-            for key, value in state["state"].get(number, {}).items():
-                if isinstance(value, deque):
-                    part.state[weight][key] = deque(part.state[weight][key], value.maxlen)
-
-
-def _refilled(old: Any, new: Any) -> Any:
-    """A tensor that is trained must stay the very one that its optimiser has."""
-    if not (isinstance(old, Tensor) and old.requires_grad and old.is_leaf):
-        return new
-    old.detach().copy_(new)
-    return old
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def random_state(device: str) -> State:
-    state = {"python": random.getstate(), "numpy": np.random.get_state()}
-    own = None if device == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return state | {"torch": torch.get_rng_state(), "device": own}
-
-
-def set_random_state(device: str, state: State) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if device != "cpu" and state["device"] is not None:
-        torch.get_device_module(device).set_rng_state(state["device"], device)
-
-
-@contextlib.contextmanager
-def undisturbed_randomness(device: str) -> Iterator[None]:
-    """Whatever is drawn inside leaves training's random numbers as they were."""
-    before = random_state(device)
-    yield
-    set_random_state(device, before)
-
-
-def migrated(state: State) -> State:
-    """A checkpoint of version 0.1 in today's form."""
-    if "on_device" not in state:
+def _migrated(state: State) -> State:
+    """A checkpoint of an earlier release in today's form."""
+    if "on_device" not in state:  # version 0.1
         if "random" in state:
             state["random"]["device"] = state["random"].pop("cuda")
         # nGPT's losses since its last row, which are now a part.
         state["parts"]["this_epoch"] = state["memo"].pop("this_epoch", [])
-    return state
+    if later := state.pop("one_step_later", None):  # version 0.2
+        by = ast.literal_eval(later["by"])
+        state["proof"] = {"step": state["step"] + 1, "hash": later["hash"], "by": by}
+    return {"on_device": [], "gradients": {}, "training": {}, "kept": [], "seconds": 0} | state

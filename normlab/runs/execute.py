@@ -3,7 +3,7 @@
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,16 +12,17 @@ import torch
 from filelock import Timeout
 from threadpoolctl import threadpool_limits
 
-from normlab.runs import checkpoint, code, files, standing, versions
+from normlab.runs import code, files, randomness, standing, versions
+from normlab.runs.checkpoint import StartAgain
 from normlab.runs.code import Code
 from normlab.runs.files import Record
 from normlab.runs.recorder import Recorder
-from normlab.runs.run import Run, Stopped
+from normlab.runs.run import Run
 from normlab.runs.settings import DESCRIBE, Settings, described, users_script
 from normlab.support import sources
 from normlab.support.cli import UserError, is_out_of_memory, require
 from normlab.support.disk import make_folder
-from normlab.support.terminal import on_stop_signal
+from normlab.support.terminal import restart, stopping_at_once
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -31,14 +32,14 @@ def execute(settings: AnySettings, train: Callable[[AnySettings, Run], object]) 
 
     Returns an exit status.
     """
-    return execute_with(settings, train, functions=[train], has_own_model=False)
+    return execute_with(settings, train, functions=[train], own_parts=())
 
 
 def execute_with(
     settings: AnySettings,
     train: Callable[[AnySettings, Run], object],
     functions: Iterable[Any],
-    has_own_model: bool,
+    own_parts: Collection[str],
 ) -> int:
     """`functions` are those that the run's code is found from."""
     require(isinstance(settings, Settings), "settings must be a subclass of normlab.RunSettings")
@@ -56,14 +57,14 @@ def execute_with(
     with ExitStack() as stack:
         found, record = _look_at(settings, today)
         if found in ("new", "unfinished"):
-            engine = _engine(settings, today, record, has_own_model)
+            engine = _engine(settings, today, record, "model" in own_parts)
             settings.fetch()
             make_folder(settings.log_dir, "--log_dir")
             try:  # a worker that only looks at the lock holds it for a moment
                 stack.enter_context(files.run_lock(settings).acquire(timeout=1))
             except Timeout:
                 print(f"{settings.tag}: another process is training it")
-                return files.BUSY
+                return files.TRY_AGAIN
             found, record = _look_at(settings, today)
         if found in ("finished", "diverged"):
             advice = "use --force or another --log_dir to run it again"
@@ -76,9 +77,20 @@ def execute_with(
         torch.set_num_threads(settings.threads)
         torch.set_float32_matmul_precision("highest")  # no TF32
         torch.backends.cudnn.allow_tf32 = False
-        checkpoint.seed_everything(settings.seed)
-        run = Run(settings, Recorder(settings, script, today, engine, record), record)
-        return _train_or_stop(settings, run, train)
+        randomness.seed_everything(settings.seed)
+        recorder = Recorder(settings, script, today, engine, record)
+        is_fixed = settings.can_extend and bool({*own_parts} - {"task"})
+        require(
+            not is_fixed or recorder.budget == settings.steps,
+            f"{settings.tag} began with --steps {recorder.budget}; give that, or use --force",
+        )
+        try:
+            return _train_or_stop(settings, Run(settings, recorder, is_fixed), train)
+        except StartAgain:
+            files.set_aside(settings)
+    restart(script)
+    print(f"{settings.tag}: run it again, in a new process or kernel, and it starts from step 0")
+    return files.TRY_AGAIN
 
 
 def _look_at(settings: Settings, today: Code) -> tuple[files.State, Record]:
@@ -120,16 +132,19 @@ def _edited_definition(settings: Settings, today: Code) -> str | None:
 
 
 def _train_or_stop(settings: Any, run: Run, train: Callable[[Any, Run], object]) -> int:
-    try:
-        with on_stop_signal(run.stop):
+    with stopping_at_once() as signals:
+        try:
             last_words = train(settings, run)
             run.finish()
-    except Stopped:
-        return 128 + run.stop_signal
-    except (MemoryError, RuntimeError, OSError) as error:
-        if is_out_of_memory(error):
-            raise UserError(f"out of memory; lower {settings.size_flags}") from None
-        raise
+        except BaseException as error:
+            if signals:  # any other error is its effect, as when it has ended a loader's workers
+                print(f"{settings.tag}: stopped at step {run.step}; the same command goes on")
+                return 128 + signals[0]
+            if is_out_of_memory(error) and not isinstance(error, UserError):
+                raise UserError(f"out of memory; lower {settings.size_flags}") from None
+            if isinstance(error, Exception) and not isinstance(error, UserError | OSError):
+                run.checkpoints.blame(error)
+            raise
     if run.has_diverged:
         last_words = f"diverged by step {run.step} (the loss is not finite); try a lower --lr"
     elif not isinstance(last_words, str):

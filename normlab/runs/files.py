@@ -20,7 +20,7 @@ FORMAT = 1
 WEIGHTS = ".weights.pt"  # the suffix of a run's final weights, if it keeps them
 TRAINERS = ("clamp_gen.py", "ngpt_train.py")
 UNKNOWN = "unknown"  # the code of a user's run that is older than the record of it
-BUSY = 75  # a trainer's exit status when another process has its run
+TRY_AGAIN = 75  # an exit status: another process has the run, or it needs a new one
 
 Record = dict[str, Any]
 State = Literal["new", "unfinished", "finished", "diverged"]
@@ -132,12 +132,6 @@ def set_aside(settings: Settings) -> None:
         if run_file(settings, suffix).exists():
             make_folder(old, "--log_dir")
             run_file(settings, suffix).replace(old / (name + suffix))
-
-
-def read_own(settings: Settings) -> dict[Path, bytes]:
-    """The files that going on with a run changes."""
-    paths = [run_file(settings, suffix) for suffix in (".csv", WEIGHTS, ".json")]
-    return {path: path.read_bytes() for path in paths if path.exists()}
 
 
 def keep_as_snapshot(settings: Settings, step: int) -> None:

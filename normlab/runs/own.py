@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from normlab.adam import has_step_share, step_share
-from normlab.runs.checkpoint import undisturbed_randomness
 from normlab.runs.execute import execute_with
+from normlab.runs.randomness import undisturbed_randomness
 from normlab.runs.run import Run
 from normlab.runs.settings import Settings, users_script
 from normlab.support.cli import UserError, require, suggestion
@@ -59,7 +59,7 @@ def trainer(
                 }
                 return loop(settings, run, Parts(**ready))
 
-            return execute_with(settings, with_parts, [loop, *parts.values()], "model" in parts)
+            return execute_with(settings, with_parts, [loop, *parts.values()], parts.keys())
 
         train.__module__, train.__doc__ = loop.__module__, loop.__doc__
         return train

@@ -27,10 +27,13 @@ class Recorder:
     def __init__(
         self, settings: Settings, script: Path, code: Code, engine: str | None, earlier: Record
     ) -> None:
-        self.engine = engine
-        self.budget = max(settings.steps, earlier.get("config", {}).get("steps", 0))
+        """`earlier` is the record of a run to go on with, or empty."""
+        self.engine, self.earlier = engine, earlier
+        earlier_budget = earlier.get("config", {}).get("steps", settings.steps)
+        self.budget = max(settings.steps, earlier_budget)
+        self.has_another_budget = settings.steps != earlier_budget
+        self.resumed_anyway: list[int] = []  # the steps
         self._settings, self._code, self._began = settings, code, time.monotonic()
-        self._was_unknown = earlier.get("code") == files.UNKNOWN
 
         config = settings.config()
         config |= {
@@ -55,20 +58,23 @@ class Recorder:
 
         # While all this is the same, so is the rounding of every sum.
         processor = binding.get_host_cpu_name(), torch.backends.cpu.get_cpu_capability()
-        ours = code.version, meaning_hash(SHIPPED.read_bytes())
-        self.arithmetic = repr([*processor, settings.threads, libraries, *ours])
+        self.arithmetic = [*processor, settings.threads, libraries, code.version]
+        if code.files.keys() - code.own_files.keys():
+            self.arithmetic.append(meaning_hash(SHIPPED.read_bytes()))
 
-    def begin(self, parts: Mapping[str, Any], seconds_so_far: float) -> None:
-        self._began -= seconds_so_far
-        if seconds_so_far and self._was_unknown:  # today's code did not make its earlier steps
-            self._about["code"] = files.UNKNOWN
-        else:
-            versions.keep(self._settings.log_dir, self._code)
+    def note_optimizers(self, parts: Mapping[str, Any]) -> None:
         self._about["optimizers"] = {
             name: _real_settings(part)
             for name, part in parts.items()
             if isinstance(part, torch.optim.Optimizer)
         }
+
+    def go_on(self, seconds_so_far: float) -> None:
+        """The run resumes, and does not start again."""
+        self._began -= seconds_so_far
+        self.resumed_anyway[:0] = self.earlier.get("resumed_anyway", [])
+        if self.earlier["code"] == files.UNKNOWN:  # today's code did not make its earlier steps
+            self._about["code"] = files.UNKNOWN
 
     @property
     def seconds(self) -> float:
@@ -76,6 +82,8 @@ class Recorder:
 
     def write(self, status: str, step: int, outcome: dict[str, Any], lines: list[str]) -> None:
         """`lines` are the log's, with its header."""
+        if self._about["code"] != files.UNKNOWN:
+            versions.keep(self._settings.log_dir, self._code)
         has_ended = status != "running"
         record = self._about | {
             "status": status,
@@ -85,6 +93,8 @@ class Recorder:
             "last_row": lines[-1] if has_ended and lines else None,
             "wall_seconds": round(self.seconds, 1),
         }
+        if self.resumed_anyway:
+            record["resumed_anyway"] = sorted(set(self.resumed_anyway))
         text = json.dumps(record, indent=2, default=_as_json) + "\n"
         write_atomically(files.run_file(self._settings, ".json"), text.encode())
 

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, get_args
 from normlab.support.cli import command_file, require
 
 # How and where a run is computed and kept. They are in no tag.
-_OF_ANY_RUN = frozenset({"device", "threads", "log_dir", "force", "same_code"})
+NOT_RECORDED = ("log_dir", "force", "same_code", "resume_anyway")
+_OF_ANY_RUN = frozenset({"device", "threads", *NOT_RECORDED})
 MACHINE_FLAGS = _OF_ANY_RUN | {"engine", "save_every"}  # with those of our trainers
-NOT_RECORDED = ("log_dir", "force", "same_code")
 DESCRIBE = "NORMLAB_DESCRIBE"  # names a file to which a script describes its run, and trains none
 
 # `read_runs` has columns of these names.
@@ -34,7 +34,7 @@ class Settings:
     script: ClassVar[str] = ""  # our trainer's file name; see `belong_to`
     machine_flags: ClassVar[frozenset[str]] = _OF_ANY_RUN
     size_flags: ClassVar[str] = "the size of the model or of its batches"
-    watched_losses: ClassVar[tuple[str, ...]] = ("loss",)  # the run diverges with any of these
+    watched_losses: ClassVar[tuple[str, ...]] = ("loss", "train_loss")  # it diverges with any
     can_extend: ClassVar[bool] = False  # whether a larger `steps` goes on with the same run
     definition_files: ClassVar[tuple[str, ...]] = ()  # those that our fast engine copies
     replaced_flags: ClassVar[dict[str, list[str]]] = {}  # by the user's part that replaces them
@@ -57,6 +57,8 @@ class Settings:
     """Start again, after moving an earlier run's files into old/."""
     same_code: bool = False
     """Your word that the code's latest edit changes no number, so that earlier runs still count."""
+    resume_anyway: bool = False
+    """Go on from a checkpoint even if that cannot be shown to give an unbroken run's log."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "log_dir", Path(self.log_dir))

@@ -47,20 +47,27 @@ def packed(value: Any, each_tensor: Callable[[Tensor], Tensor]) -> Any:
         return {_KIND: "deque", "items": packed(list(value), each_tensor), "most": value.maxlen}
     if type(value) in (dict, OrderedDict, Counter, defaultdict):
         # A `state_dict` is an OrderedDict with metadata, which a copy keeps.
-        value = dict(value) if isinstance(value, defaultdict) else copy.copy(value)
-        for key in value:
-            packed(key, _refuse_as_key)
-            value[key] = packed(value[key], each_tensor)
-        return value
-    if type(value) in (list, tuple, set):
+        result = {} if isinstance(value, defaultdict) else copy.copy(value)
+        result.clear()
+        for key, member in value.items():
+            result[_as_key(key)] = packed(member, each_tensor)
+        return result
+    if type(value) is set:
+        return set(map(_as_key, value))
+    if type(value) in (list, tuple):
         return type(value)(packed(one, each_tensor) for one in value)
     if type(value) not in _PLAIN:
         raise TypeError(f"a {type(value).__name__}")
     return value
 
 
-def _refuse_as_key(_: Tensor) -> Tensor:
-    raise TypeError("a dict whose keys are tensors")  # they would come back as other tensors
+def _as_key(key: Any) -> Any:
+    """A NumPy number becomes Python's, which finds the same entry."""
+    if isinstance(key, Tensor):
+        raise TypeError("a dict whose keys are tensors")  # they would come back as other tensors
+    if type(key) is tuple:
+        return tuple(map(_as_key, key))
+    return packed(key.item() if isinstance(key, np.generic) else key, Tensor.cpu)
 
 
 def unpacked(value: Any, each_tensor: Callable[[Tensor], Tensor]) -> Any:

@@ -1,6 +1,7 @@
 """Write a log's rows by name, and take them up again from a checkpoint."""
 
 import contextlib
+import csv
 import hashlib
 import os
 import re
@@ -9,54 +10,74 @@ from pathlib import Path
 from typing import Any
 
 from normlab.support.cli import require
-from normlab.support.disk import trying_to, write_atomically
+from normlab.support.disk import make_folder, trying_to, write_atomically
 
 
 class LogWriter:
+    """Its lines are the truth, and the file follows them from the first `sync` on."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines: list[str] = []  # the header, then the rows
+        self._bytes_written: int | None = None
+
+    @property
+    def rows(self) -> int:
+        return max(len(self.lines) - 1, 0)
 
     def append(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """Return the row as Python's own numbers."""
         numbers = {name: _number(name, value) for name, value in row.items()}
         require(isinstance(numbers["step"], int), "the logged `step` must be a whole number")
         columns = self.lines[0].split(",") if self.lines else []
-        new = [name for name in row if name not in columns]
-        line = ",".join(_cell(numbers.get(name)) for name in columns + new)
-        if new:
+        if new := [name for name in row if name not in columns]:
             _check_names(columns + new)
             earlier = [old + "," * len(new) for old in self.lines[1:]]
-            self.lines = [",".join(columns + new), *earlier, line]
-            self.rewrite()
-        else:
-            with trying_to("write", self.path), self.path.open("ab") as file:
-                file.write(_as_bytes([line]))
-            self.lines.append(line)
+            self.lines = [",".join(columns + new), *earlier]
+        self.lines.append(",".join(_cell(numbers.get(name)) for name in columns + new))
+        if self._bytes_written is not None and (new or not self._append_last_line()):
+            self.sync()
         return numbers
 
-    def rewrite(self) -> None:
-        write_atomically(self.path, _as_bytes(self.lines))
+    def _append_last_line(self) -> bool:
+        """Not to a file that has been replaced or deleted, as by `git stash`."""
+        if not self.path.exists() or self.path.stat().st_size != self._bytes_written:
+            return False
+        with trying_to("write", self.path), self.path.open("ab") as file:
+            self._bytes_written += file.write(_as_bytes(self.lines[-1:]))
+        return True
 
     def sync(self) -> None:
-        with trying_to("write", self.path), self.path.open("ab") as file:
-            os.fsync(file.fileno())
+        content = _as_bytes(self.lines)
+        make_folder(self.path.parent, "--log_dir")
+        with trying_to("write", self.path), self.path.open("a+b") as file:
+            file.seek(0)
+            if file.read() == content:
+                os.fsync(file.fileno())
+            else:
+                write_atomically(self.path, content)
+        self._bytes_written = len(content)
+
+    def columns_after(self, rows: int) -> dict[str, list[str]]:
+        """Each column's cells that are filled, with their steps."""
+        reader = csv.DictReader(self.lines[:1] + self.lines[1 + rows :])
+        names, table = reader.fieldnames or [], list(reader)
+        return {name: [f"{r['step']}:{r[name]}" for r in table if r[name]] for name in names}
 
     def mark(self) -> dict[str, Any]:
         """What a checkpoint knows the lines so far by."""
         content = _as_bytes(self.lines)
         return {"log_bytes": len(content), "log_sha256": hashlib.sha256(content).hexdigest()}
 
-    def go_back_to(self, mark: Mapping[str, Any]) -> bool:
-        """Take up the marked lines, if the file still holds them. It may have gained columns."""
+    def marked_lines(self, mark: Mapping[str, Any]) -> list[str] | None:
+        """If the file still holds them. It may have gained columns."""
         lines = self.path.read_text(encoding="utf-8", errors="replace").split("\n")
         rows = [line.split(",") for line in lines]
         for width in range(len(rows[0]), 0, -1):
             content = _as_bytes([",".join(cells[:width]) for cells in rows])[: mark["log_bytes"]]
             if hashlib.sha256(content).hexdigest() == mark["log_sha256"]:
-                self.lines = content.decode().split("\n")[:-1]
-                return True
-        return False
+                return content.decode().split("\n")[:-1]
+        return None
 
 
 def _as_bytes(lines: list[str]) -> bytes:

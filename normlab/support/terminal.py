@@ -2,14 +2,20 @@
 
 import contextlib
 import errno
+import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TextIO
 
 INTERRUPTED = 128 + signal.SIGINT
+
+_ECHO_SECONDS = 0.25  # a signal to a group comes again from a parent that passes it on
+_FIRST_FOLDER = os.getcwd()
 
 _is_stopping = threading.Event()
 
@@ -42,6 +48,47 @@ def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
                 before = signal.signal(number, caught)
                 stack.callback(signal.signal, number, before)
         yield
+
+
+@contextlib.contextmanager
+def stopping_at_once() -> Iterator[list[int]]:
+    """The first signal is noted in this list, and raises KeyboardInterrupt. A second one kills."""
+    signals: list[int] = []
+    first_at = 0.0
+
+    def stop(number: int) -> None:
+        nonlocal first_at
+        if not signals:
+            signals.append(number)
+            first_at = time.monotonic()
+            if "torch" in getattr(signal.getsignal(signal.SIGCHLD), "__module__", ""):
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # which raises as its workers end
+            raise KeyboardInterrupt
+        if time.monotonic() - first_at > _ECHO_SECONDS:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    _is_stopping.clear()
+    with on_stop_signal(stop):
+        yield signals
+
+
+def raise_if_stopping() -> None:
+    """In case the first KeyboardInterrupt was swallowed, by the script or in a `__del__`."""
+    if _is_stopping.is_set():
+        raise KeyboardInterrupt
+
+
+def restart(script: Path) -> None:
+    """Become a new process with the same command, if that command is Python and this script."""
+    first = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+    if Path(_FIRST_FOLDER, first).resolve() == script:
+        for child in multiprocessing.active_children():
+            child.terminate()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.chdir(_FIRST_FOLDER)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 class _Output:

@@ -23,7 +23,7 @@ from normlab.sweeps.warm import CAN_FORK, WarmProcess
 
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
 _NOTE = re.compile(r"(?:^note|UserWarning): (.*)", re.MULTILINE)
-_GRACE_SECONDS = 5.0  # for runs to write their checkpoints
+_GRACE_SECONDS = 5.0  # for runs to clean up
 
 CodeOf = Callable[[Path, str], code.Code]  # `code.on_disk`, cached while many runs are looked at
 
@@ -217,7 +217,7 @@ class Scheduler:
                 self._settle(job, _last_line(job.console) or f"finished {job.name}")
             elif status == 2 and versions.EDITED in _last_line(job.console):
                 self._refuse(job, _last_line(job.console).removeprefix("error: "))
-            elif status != files.BUSY:
+            elif status != files.TRY_AGAIN:
                 cause = f"killed by signal {-status}" if status < 0 else _last_line(job.console)
                 if status == -signal.SIGKILL:
                     cause += ", perhaps for lack of memory"

@@ -156,7 +156,7 @@ def _main() -> None:
     if has_threads:  # a fork lacks them, and the locks that they held stay locked
         os.execv(command[0], command)
     _pass_for(command)
-    sys.argv = command[1:]
+    sys.orig_argv, sys.argv = command, command[1:]
     sys.path.insert(0, str(Path(command[1]).parent))
     runpy.run_path(command[1], run_name="__main__")
 

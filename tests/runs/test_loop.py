@@ -3,7 +3,6 @@
 import json
 import math
 import random
-import signal
 import subprocess
 import sys
 from collections import deque
@@ -14,10 +13,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, TINY, snapshot, stop_at
+from conftest import ROOT, stop_at
 from torch import nn
 
-import clamp_gen
 import fig_sweep
 import normlab
 from examples import own_loop
@@ -44,11 +42,11 @@ def the(suffix, folder="logs"):
     return path
 
 
-def assert_resumes_exactly(train, stops=(0, 7, 18)):
+def assert_resumes_exactly(train, stops=(7, 18)):
     main = main_of(train)
     for step in stops:
         stop_at(step, main, "")
-    assert main([]) == main(["--log_dir", "twin"]) == 0
+    assert main([]) == main(["--log_dir", "twin"]) == 0 and not Path("logs/old").exists()
     assert the(".csv").read_bytes() == the(".csv", "twin").read_bytes()
     outcomes = [json.loads(the(".json", one).read_text())["outcome"] for one in ("logs", "twin")]
     assert outcomes[0] == outcomes[1]
@@ -121,6 +119,11 @@ def groks(settings, run):
             break
 
 
+def test_a_training_loss_that_is_not_finite_ends_the_run():
+    main = main_of(lambda _, run: [run.log(train_loss=math.nan) for _ in run.steps()])
+    assert main([]) == 1 and json.loads(the(".json").read_text())["last_step"] == 0
+
+
 def test_a_break_a_censored_run_and_a_diverged_one_reach_the_figure():
     statuses = [main_of(groks)(["--lr", lr]) for lr in (0.01, 0.3, 0.5)]
     runs = normlab.read_runs().set_index("lr")
@@ -150,32 +153,6 @@ def test_values_that_are_logged_apart_share_a_row_and_each_has_its_last():
     assert normlab.read_runs()["final_lost"].isna().all()
 
 
-@pytest.mark.parametrize("last", [19, 5])
-def test_a_run_that_finishes_as_a_signal_arrives_exits_0(last):
-    def train(settings, run):
-        for step in run.steps():
-            if step == last:
-                signal.raise_signal(signal.SIGTERM)
-                if last < 19:
-                    break
-
-    assert main_of(train)([]) == 0 and normlab.read_runs()["status"].item() == "finished"
-
-
-class Grokfast(torch.optim.SGD):
-    """It adds a running mean of the gradient, which it keeps where torch saves nothing."""
-
-    def __init__(self, weights):
-        super().__init__(weights, 0.01)
-        self.slow = {}
-
-    def step(self):
-        for n, weight in enumerate(self.param_groups[0]["params"]):
-            self.slow[n] = 0.9 * self.slow.get(n, 0) + 0.1 * weight.grad
-            weight.grad += 2 * self.slow[n]
-        super().step()
-
-
 class Windowed(torch.optim.SGD):
     def step(self):
         for weight in self.param_groups[0]["params"]:
@@ -200,29 +177,6 @@ def with_optimizer(kind):
 
 def test_a_deque_in_an_optimisers_state_resumes_with_its_limit():
     assert_resumes_exactly(with_optimizer(Windowed))
-
-
-def test_state_outside_the_checkpoint_is_named_every_time(capsys):
-    main = main_of(with_optimizer(Grokfast))
-    stop_at(7, main, "")
-    for _ in range(2):
-        assert main([]) == 2
-        error = capsys.readouterr().err
-        assert "optimizer.slow" in error and "state_dict" in error and "code has" not in error
-    assert main(["--threads", 2]) == 0  # which may round differently
-    assert "optimizer.slow" in capsys.readouterr().out
-
-
-def test_state_outside_the_checkpoint_also_stops_a_longer_budget():
-    def train(steps):
-        settings = normlab.parse_flags(normlab.ClampSettings, f"{TINY} --steps {steps}".split())
-        return clamp_gen.train(settings, optimizer=lambda model: Grokfast(model.parameters()))
-
-    assert train(20) == 0
-    before = snapshot()
-    with pytest.raises(UserError, match="optimizer.slow"):
-        train(40)
-    assert before.items() <= snapshot().items() and train(20) == 0
 
 
 @pytest.mark.parametrize(
@@ -268,7 +222,7 @@ def test_both_trainers_and_the_example_stop_and_resume_on_another_device():
         env=job_environment(),
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("going on from step 7") == 4
+    assert done.stdout.count("going on from step") == 4
 
 
 def test_a_forgotten_scheduler_and_a_trained_tensor_in_a_dict_resume():

@@ -2,11 +2,11 @@
 
 import errno
 import functools
+import itertools
 import json
 import os
 import resource
 import signal
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -18,7 +18,6 @@ from filelock import FileLock
 import clamp_gen
 from normlab import load_weights
 from normlab.runs import files
-from normlab.runs import run as run_module
 
 LOG = Path("logs/none0_lr0.001_T1_seed0_wd1_p7_h16_e4_log_every10.csv")
 RECORD, CHECKPOINT = LOG.with_suffix(".json"), LOG.with_suffix(".ckpt")
@@ -39,65 +38,49 @@ def interrupt(step=35, flags="", number=signal.SIGTERM):
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
-def test_signals_lose_nothing(engine, capsys):
-    for step, number in (
-        (0, signal.SIGINT),
-        (35, signal.SIGTERM),
-        (60, signal.SIGHUP),
-        (99, signal.SIGINT),
-    ):
+def test_a_signal_costs_only_the_latest_stretches(engine, capsys):
+    interrupt(0, f"--engine {engine}", signal.SIGINT)
+    assert not CHECKPOINT.exists()
+    stops = {35: signal.SIGTERM, 60: signal.SIGHUP, 99: signal.SIGINT}
+    for (step, number), saved in zip(stops.items(), [21, 41, 81], strict=True):
         interrupt(step, f"--engine {engine}", number)
-        assert torch.load(CHECKPOINT, weights_only=True)["step"] == step
+        assert torch.load(CHECKPOINT, weights_only=True)["step"] == saved
         assert json.loads(RECORD.read_text())["status"] == "running"
     assert train(f"--engine {engine}") == 0
-    assert capsys.readouterr().out.count("going on") == 4
+    assert capsys.readouterr().out.count("going on") == 3
     assert LOG.read_bytes() == unbroken(f"--engine {engine}")
 
 
-@pytest.mark.parametrize("lines_before", range(12))
-def test_a_signal_between_any_two_lines_leaves_a_checkpoint(lines_before):
-    lines_seen = []
+@pytest.mark.parametrize("writes_before", range(7))
+def test_a_signal_between_any_two_writes_spoils_nothing(writes_before, monkeypatch):
+    interrupt(15)
+    writes, replace = itertools.count(), Path.replace
 
-    def trace(frame, event, _):
-        if frame.f_code.co_filename != run_module.__file__ or frame.f_locals["self"].step < 5:
-            return None
-        if event == "line":
-            lines_seen.append(frame.f_lineno)
-            if len(lines_seen) == lines_before + 1:
-                signal.raise_signal(signal.SIGTERM)
-        return trace
+    def replace_or_stop(*paths):
+        if next(writes) == writes_before:
+            signal.raise_signal(signal.SIGTERM)
+        return replace(*paths)
 
-    def trace_methods(frame, *rest):
-        is_ready = isinstance(run := frame.f_locals.get("self"), run_module.Run) and hasattr(
-            run, "step"
-        )
-        return trace(frame, *rest) if is_ready else None
-
-    tracer_before = sys.gettrace()
-    sys.settrace(trace_methods)
-    try:
-        assert train() == 128 + signal.SIGTERM
-    finally:
-        sys.settrace(tracer_before)
-    saved_step = torch.load(CHECKPOINT, weights_only=True)["step"]
-    assert saved_step == json.loads(RECORD.read_text())["last_step"] in (5, 6, 7)
+    monkeypatch.setattr(Path, "replace", replace_or_stop)
+    assert train_until(0, int, clamp_gen.main, f"{TINY} --steps 100") == 128 + signal.SIGTERM
+    assert train() == 0 and not Path("logs/old").exists()
+    assert LOG.read_bytes() == unbroken()
 
 
-def test_a_crash_goes_on_from_the_timed_checkpoint(monkeypatch, capsys):
-    monkeypatch.setattr(run_module, "CHECKPOINT_SECONDS", 0)
+def test_a_crash_goes_on_from_the_checkpoint(capsys):
     with pytest.raises(ZeroDivisionError):
         train_until(42, lambda: 1 / 0, clamp_gen.main, f"{TINY} --steps 100")
     with LOG.open("a") as file:
         file.write("50,1.9")
     assert train() == 0
-    assert "going on from step 41" in capsys.readouterr().out
+    assert "going on from step 31" in capsys.readouterr().out
     assert LOG.read_bytes() == unbroken()
 
 
-@pytest.mark.parametrize("first", [0, 40, 45])
-def test_a_larger_budget_continues_a_censored_run(first, capsys):
-    assert train(f"--steps {first}") == train() == 0
-    assert f"going on from step {first}" in capsys.readouterr().out
+@pytest.mark.parametrize(("first", "saved"), [(0, 0), (40, 21), (41, 31), (45, 31)])
+def test_a_larger_budget_continues_a_censored_run(first, saved, capsys):
+    assert train_until(0, int, clamp_gen.main, f"{TINY} --steps {first}") == train() == 0
+    assert f"going on from step {saved}" in capsys.readouterr().out
     assert LOG.read_bytes() == unbroken()
 
 
@@ -210,7 +193,7 @@ def test_a_second_writer_is_turned_away_even_with_force(capsys):
     interrupt()
     with FileLock(LOG.with_suffix(".lock")):
         before = snapshot()
-        assert train() == train("--force") == files.BUSY
+        assert train() == train("--force") == files.TRY_AGAIN
         assert snapshot() == before
     assert "another process" in capsys.readouterr().out
 
@@ -237,7 +220,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(room, capsys):
     assert status == 2 and os.strerror(errno.EFBIG) in error and LOG.stem in error
     assert not list(Path("logs").glob("*.tmp"))
     assert train() == 0
-    assert "going on from step 20" in capsys.readouterr().out
+    assert "going on from step 0" in capsys.readouterr().out
     assert LOG.read_bytes() == unbroken()
 
 

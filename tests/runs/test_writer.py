@@ -24,10 +24,11 @@ def test_rows_are_written_by_name(seed):
         {"step": step} | {name: rng.randrange(99) for name in rng.sample("abcdef", k=3)}
         for step in range(8)
     ]
+    writer.sync()
     for row in rows[:4]:
         writer.append(row)
     mark, lines = writer.mark(), list(writer.lines)
     for row in rows[4:]:
         writer.append(row)
     pd.testing.assert_frame_equal(pd.read_csv("log.csv"), pd.DataFrame(rows))
-    assert writer.go_back_to(mark) and writer.lines == lines
+    assert writer.marked_lines(mark) == lines

@@ -50,7 +50,7 @@ def test_ctrl_c_ends_a_shell_loop(when, monkeypatch):
         subprocess.run(["pkill", "-KILL", "-s", str(shell.pid)])
         os.close(terminal)
     assert not Path("seed1").exists() and "Traceback" not in Path("out").read_text()
-    assert len(list(Path().glob("logs/*.ckpt"))) == (when == "training")
+    assert len(list(Path().glob("logs/*.json"))) == (when == "training")
 
 
 def test_ctrl_c_is_heard_in_the_last_held_out_pass(monkeypatch):

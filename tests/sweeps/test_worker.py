@@ -157,7 +157,7 @@ def test_real_runs_and_an_edited_copy_from_any_folder():
 
 
 @pytest.mark.parametrize("kill", [os.killpg, os.kill])  # Ctrl-C reaches the whole group
-def test_an_interrupt_checkpoints_and_leaves_no_orphans(kill):
+def test_an_interrupt_leaves_no_orphans(kill):
     Path("queue").write_text(f"{TINY} --steps 999999999 --stop_after never --seed {{0,1}}")
     process = subprocess.Popen([WORKER, "queue", "--jobs", "1"], start_new_session=True)
     try:
@@ -168,15 +168,15 @@ def test_an_interrupt_checkpoints_and_leaves_no_orphans(kill):
             os.killpg(process.pid, 0)
     finally:
         subprocess.run(["pkill", "-KILL", "-g", str(process.pid)])
-    assert len(list(Path("logs").glob("*.ckpt"))) == len(list(Path("logs").glob("*.out"))) == 1
+    assert len(list(Path("logs").glob("*.csv"))) == len(list(Path("logs").glob("*.out"))) == 1
 
 
-def test_two_workers_survive_sigkill(tmp_path, monkeypatch):
-    monkeypatch.setattr(stress, "_OWN_EVERY", 1)  # never, since its imports would double the time
+def test_two_workers_survive_sigkill(tmp_path):
     assert stress.count_shared_logs("1 a\n2 a\n1 a\n1 b\n1 b\n2 b\n") == 1
     counts = stress.stress(kills=4, seed=2, folder=tmp_path)
     assert counts.pop("runs") >= 2 and counts.pop("hits on runs") >= 1
-    del counts["resumed"], counts["runs of a user's loop"]
+    assert counts.pop("runs of a user's loop") >= 1
+    del counts["resumed"], counts["hits on a user's loop"]
     assert counts == {"failed workers": 0, "differing logs": 0, "logs with two writers": 0}
 
 
