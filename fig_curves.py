@@ -1,6 +1,7 @@
 """What happened inside a run? Overlay the curves of any runs, finished or still going.
 
     python fig_curves.py logs/total88_lr0.001_T1_seed0_wd0{,_eps1e-16}.csv
+    python fig_curves.py mine/*.csv --by method
 
 Draws fig_curves: accuracy, loss, weight norm and gradient against step, with Adam's eps marked;
 or for nGPT runs, losses, learning rate and gradient. --columns chooses any other logged values.
@@ -10,6 +11,8 @@ import normlab.support.startup
 
 import contextlib
 import sys
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -22,7 +25,8 @@ from matplotlib.lines import Line2D
 from normlab.clamp.outcomes import complete_columns
 from normlab.reports import plot
 from normlab.reports.output import output_for
-from normlab.reports.reader import settings_of
+from normlab.reports.reader import judged, settings_of
+from normlab.reports.sweep_figure import distinct, value_text
 from normlab.runs.logs import Log, load
 from normlab.runs.settings import Settings
 from normlab.support.cli import Argv, UserError, command, parse_flags, require, suggestion
@@ -65,6 +69,8 @@ class Flags:
     """Draw these logged columns, a panel each, in place of the usual ones."""
     labels: tuple[str, ...] = ()
     """The runs' names in the legend, in order. Unless given: their tags."""
+    by: str | None = None
+    """A setting. Runs that share its value share a colour, and a name in the legend."""
     out_dir: Path | None = None
     """Where the figure goes. Unless given: reports/ beside the first log."""
     format: plot.Format = "png"
@@ -74,6 +80,7 @@ class Flags:
         require(self.logs, "name at least one log, such as logs/TAG.csv, before any --columns")
         message = f"--labels needs a name for each of the {len(self.logs)} logs"
         require(len(self.labels) in (0, len(self.logs)), message)
+        require(not (self.labels and self.by), "--by names the runs; give it or --labels, not both")
 
 
 def _kind(logs: list[Log]) -> str | None:
@@ -100,6 +107,27 @@ def _chosen_panels(columns: tuple[str, ...], logs: list[Log]) -> list[_Panel]:
     return [
         _Panel(_IN_WORDS.get(name, plot.literal(name)), None, name) for name in dict.fromkeys(names)
     ]
+
+
+def _labels(logs: list[Log], flags: Flags) -> tuple[list[str], list[str]]:
+    """Each run's, and the different ones in the legend's order."""
+    if flags.by:
+        configs = [{"script": (log.record or {}).get("script")} | settings_of(log) for log in logs]
+        known = {name for config in configs for name in config}
+        require(flags.by in known, f"--by: no run has `{flags.by}`{suggestion(flags.by, known)}")
+        values = pd.Series([config.get(flags.by) for config in configs], dtype=object)
+        labels = [f"{flags.by} {value_text(value)}" for value in values]
+        return labels, [f"{flags.by} {text}" for text in distinct(values)]
+    names_differ = len({path.stem for path in flags.logs}) == len(flags.logs)
+    labels = [*flags.labels] or [path.stem if names_differ else str(path) for path in flags.logs]
+    return labels, list(dict.fromkeys(labels))
+
+
+def _key(label: str, colour: str, states: Sequence[str | None]) -> Line2D:
+    for state in ("unfinished", "diverged"):
+        if count := states.count(state):
+            label += f" ({state})" if len(states) == 1 else f" ({count} of {len(states)} {state})"
+    return Line2D([], [], color=colour, label=plot.literal(label))
 
 
 def _draw(ax: Axes, panel: _Panel, curves: list[tuple[pd.DataFrame, str]]) -> None:
@@ -129,21 +157,21 @@ def _mark_eps(ax: Axes, eps: float) -> None:
 @command
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
-    logs = [load(path) for path in flags.logs]
+    logs = [judged(load(path)) for path in flags.logs]
     kind = None if flags.columns else _kind(logs)
     panels = _PANELS[kind] if kind else _chosen_panels(flags.columns, logs)
-    names_differ = len({path.stem for path in flags.logs}) == len(flags.logs)
-    labels = flags.labels or [path.stem if names_differ else str(path) for path in flags.logs]
-    curves, handles, eps_values = [], [], set()
-    for log, label, colour in zip(logs, labels, plot.colours(len(logs)), strict=True):
+    labels, in_legend = _labels(logs, flags)
+    colours = dict(zip(in_legend, plot.colours(len(in_legend)), strict=True))
+    curves, eps_values, states = [], set(), defaultdict(list)
+    for log, label in zip(logs, labels, strict=True):
         rows = log.rows
         with contextlib.suppress(UserError):  # a renamed log still has curves
             if not log.record or log.record["experiment"] == "clamp":
                 rows = complete_columns(rows, config := settings_of(log))
                 eps_values.add(config["eps"])
-        curves.append((rows, colour))
-        label += f" ({log.state})" if log.state in ("unfinished", "diverged") else ""
-        handles.append(Line2D([], [], color=colour, label=plot.literal(label)))
+        curves.append((rows, colours[label]))
+        states[label].append(log.state)
+    handles = [_key(label, colour, states[label]) for label, colour in colours.items()]
 
     figure, axes = plot.panels(len(panels), columns=2, size=(4.6, 3.0))
     for ax, panel in zip(axes, panels, strict=True):
@@ -158,6 +186,7 @@ def main(argv: Argv = None) -> None:
     ncols = min(2, len(panels))
     figure.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=ncols)
     choices = {"logs": [path.name for path in flags.logs], "columns": flags.columns}
+    choices |= {"by": [flags.by]} if flags.by else {}
     output = output_for(flags.out_dir, [path.parent for path in flags.logs], None, choices)
     output.save(figure, "fig_curves", flags.format)
 

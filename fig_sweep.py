@@ -2,6 +2,7 @@
 
     python fig_sweep.py --log_dir mine
     python fig_sweep.py --log_dir mine --versus eps=1e-16
+    python fig_sweep.py --log_dir mine --versus method=adamw --within width
     python fig_sweep.py --log_dir mine --x norm --by eps --map --where p=97
 
 Writes fig_sweep.png, and fig_sweep.csv with a row for each run drawn. Only seeds are ever averaged:
@@ -13,22 +14,26 @@ import normlab.support.startup
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
+from matplotlib.figure import Figure
 from tyro.conf import UseAppendAction
 
-from normlab.reports import plot, sweep_figure, sweep_table
+from normlab.reports import effect_figure, paired, plot, sweep_figure, sweep_table
+from normlab.reports.averages import with_values
 from normlab.reports.output import changed, output_for
 from normlab.reports.paired import unshadowed
 from normlab.reports.reader import run_table, set_up_columns
 from normlab.reports.sweep_figure import Axes, value_text
+from normlab.runs.logs import mean_share
 from normlab.support import tables
 from normlab.support.cli import Argv, command, parse_flags, require, suggestion
 
 _USUAL_OUTCOMES = ["T", "converged_loss", "final_loss", "last_step"]
 _SPELLED_OUT = {"learning_rate": "lr", "weight_decay": "wd", "N": "norm"}
 _MOST_PANELS, _MOST_LINES, _MOST_ROWS = 12, 12, 40
+_FREE_OF_EPS = 0.9  # a baseline's mean step share, under which eps has a part in it too
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,9 @@ class Flags:
     where: UseAppendAction[list[list[str]]] = field(default_factory=list)
     """Keep only some runs, as in --where p=97 eps=1e-8,1e-16."""
     versus: str | None = None
-    """Print what a setting did to --y, against each seed's run at a baseline, as in eps=1e-16."""
+    """Show what a setting did to --y, against each seed's run at a baseline, as in eps=1e-16."""
+    within: tuple[str, ...] | None = None
+    """The settings that a pair of --versus must share, which may be none. Unless given: all."""
     out_dir: Path | None = None
     """Where the files go. Unless given: reports/ in the first --log_dir; with no flags, results."""
     format: plot.Format = "png"
@@ -58,6 +65,15 @@ class Flags:
 
     def __post_init__(self) -> None:
         tables.check_format(self.table_format)
+        require(not self.x or self.x != self.by, "--x and --by must differ")
+        require(self.versus or self.within is None, "--within needs --versus NAME=VALUE")
+
+
+class _Report(NamedTuple):
+    runs: pd.DataFrame
+    settings: list[str]  # those that tell the runs apart
+    rows: list[tables.Row]
+    figure: Figure
 
 
 def _check_name(flag: str, name: str, known: list[str]) -> None:
@@ -70,8 +86,10 @@ def _matching(runs: pd.DataFrame, flag: str, condition: str) -> tuple[str, pd.Se
     name, equals, wanted = condition.partition("=")
     require(equals, f"--{flag} takes NAME=VALUE, such as eps=1e-16, not `{condition}`")
     _check_name(flag, name, list(runs.columns.drop(["log", "config"])))
-    words = [wanted, *wanted.split(",")]
-    matches = runs[name].map(lambda value: any(_is_written_as(value, word) for word in words))
+    matches = runs[name].map(lambda value: _is_written_as(value, wanted))
+    if not matches.any():  # only then is 3,4 two values, and not one tuple
+        words = wanted.split(",")
+        matches = runs[name].map(lambda value: any(_is_written_as(value, word) for word in words))
     values = ", ".join(runs[name].map(value_text).drop_duplicates().head(20))
     require(matches.any(), f"--{flag} {condition} keeps no run; `{name}` is {values}")
     return name, matches
@@ -98,12 +116,6 @@ def _choose_outcome(runs: pd.DataFrame, flags: Flags) -> str:
 
 
 def _choose_axes(runs: pd.DataFrame, y: str, flags: Flags) -> Axes:
-    settings = [*dict.fromkeys(name for one in runs["config"] for name in one), "script", "code"]
-    for flag, name in (("x", flags.x), ("by", flags.by)):
-        if name:
-            _check_name(flag, name, settings)
-    require(not flags.x or flags.x != flags.by, "--x and --by must differ")
-
     counts = runs[set_up_columns(runs, y)].nunique(dropna=False)
     varying = [name for name in counts.index[counts > 1] if name not in (flags.x, flags.by)]
     # Numbers make a better axis than words, and more values a better one than fewer.
@@ -129,24 +141,69 @@ def _is_free(runs: pd.DataFrame, x: str) -> pd.Series:
     return runs[x].isna() & (x == "norm") & (runs["experiment"] == "clamp")
 
 
-def _drawable(runs: pd.DataFrame, axes: Axes) -> pd.DataFrame:
-    """Say which runs are left out, and why. Unfinished ones stay, for the table."""
-    runs = runs.assign(has_ended=runs["status"] != "unfinished")
-    runs = runs.sort_values(["has_ended", "last_step"], ascending=False, kind="stable")
-    has_value = runs[axes.y].notna() | (runs["status"] != "finished")
-    if axes.y == "T":
-        has_value |= runs["censored"]
-    runs = _without(runs, ~has_value, f"have no {axes.y}")
+def _sweep(runs: pd.DataFrame, y: str, flags: Flags) -> _Report:
+    axes = _choose_axes(runs, y, flags)
     runs = _without(runs, _is_free(runs, axes.x), "have no norm")
-    repeats = runs.duplicated(list({*axes.settings, "seed"}))
-    return _without(runs, repeats, "repeat a run that is at least as long").sort_index()
+    require(len(runs), "no run is left to draw")
+    runs = _without_repeats(runs, axes.settings)
+    count = len(runs[axes.panels].drop_duplicates()) if axes.panels else 1
+    require(
+        count <= _MOST_PANELS,
+        f"{', '.join(axes.panels)} also vary, which makes {count} panels; "
+        "choose among them with --where NAME=VALUE",
+    )
+    runs = runs.assign(**{unshadowed(name): runs[name] for name in axes.settings})
+    by = axes.by and unshadowed(axes.by)
+    axes = Axes(unshadowed(axes.x), y, by, list(map(unshadowed, axes.panels)))
+    valued = with_values(runs, y)
+    draw = sweep_figure.heat_maps if flags.map else sweep_figure.curves
+    return _Report(runs, axes.settings, sweep_table.points(valued, axes), draw(valued, axes))
+
+
+def _versus(runs: pd.DataFrame, y: str, condition: str, flags: Flags) -> _Report:
+    by, is_baseline = _matching(runs, "versus", condition)
+    baselines = runs[by][is_baseline].drop_duplicates()
+    require(len(baselines) == 1, "--versus takes one value")
+    varying = [name for name in set_up_columns(runs, y) if runs[name].nunique(dropna=False) > 1]
+    set_up = [*varying, *filter(None, [flags.by, flags.x])]
+    within = set_up if flags.within is None else list(flags.within)
+    runs = _without_repeats(runs, [*set_up, *within, by])
+    found = paired.comparison(runs, by, baselines.iloc[0], y, within)
+
+    _note("Square brackets hold 95% intervals, over the seeds that have both runs.")
+    if found.arms["verdict"].str.startswith(paired.NO_BASELINE).any():
+        _note("To pair runs at their own settings, give --within and only those that they share.")
+    if free := [name for name in varying if name not in (*within, by)]:
+        _note(f"The runs of a pair may differ in {', '.join(free)}.")
+    if "code" in found.keys[:-1]:
+        _note(f"{runs['code'].nunique()} versions of the code made these; no pair spans two.")
+    shares = [mean_share(run.log, run.T) for run in runs[is_baseline[runs.index]].itertuples()]
+    if by == "eps" and (low := [share for share in shares if share < _FREE_OF_EPS]):
+        _note(
+            f"The baseline is not free of eps: in {len(low)} of its {len(shares)} runs the step "
+            f"share sinks too, to a mean as low as {min(low):.2f}."
+        )
+    settings = [*within, by, *free]
+    return _Report(runs, settings, sweep_table.effects(found), effect_figure.draw(found))
+
+
+def _without_repeats(runs: pd.DataFrame, settings: list[str]) -> pd.DataFrame:
+    """Each seed keeps one run: one that has ended, and the longest."""
+    ranks = runs.assign(has_ended=runs["status"] != "unfinished")
+    ranks = ranks.sort_values(["has_ended", "last_step"], ascending=False, kind="stable")
+    repeats = ranks.duplicated(list({*settings, "seed"})).sort_index()
+    return _without(runs, repeats, "repeat a run that is at least as long")
 
 
 def _without(runs: pd.DataFrame, unwanted: pd.Series, problem: str) -> pd.DataFrame:
     if unwanted.any():
         example = runs["tag"][unwanted].iloc[0]
-        print(f"left out: {unwanted.sum()} runs {problem}, such as {example}", file=sys.stderr)
+        _note(f"left out: {unwanted.sum()} runs {problem}, such as {example}")
     return runs[~unwanted]
+
+
+def _note(words: str) -> None:
+    print(words, file=sys.stderr)
 
 
 @command
@@ -155,7 +212,7 @@ def main(argv: Argv = None) -> None:
     folders = [folder for group in flags.log_dir for folder in group] or [Path("logs")]
     runs = run_table(folders)
     for cause in runs.attrs["left_out"].values():
-        print(f"left out: {cause}", file=sys.stderr)
+        _note(f"left out: {cause}")
     require(len(runs), "no readable logs; name another --log_dir")
     for condition in (one for group in flags.where for one in group):
         runs = runs[_matching(runs, "where", condition)[1]]
@@ -163,37 +220,24 @@ def main(argv: Argv = None) -> None:
         runs["experiment"].nunique() == 1,
         "these logs are of several experiments; choose one, as in --where experiment=clamp",
     )
-    axes = _choose_axes(runs, _choose_outcome(runs, flags), flags)
-    runs = runs.assign(**{unshadowed(name): runs[name] for name in axes.settings})
-    by = axes.by and unshadowed(axes.by)
-    axes = Axes(unshadowed(axes.x), axes.y, by, list(map(unshadowed, axes.panels)))
-    runs = _drawable(runs, axes)
-    ended = _without(runs, ~runs["has_ended"], "are unfinished")
-    require(len(ended), "no run is left to draw")
-    count = len(ended[axes.panels].drop_duplicates()) if axes.panels else 1
-    require(
-        count <= _MOST_PANELS,
-        f"{', '.join(axes.panels)} also vary, which makes {count} panels; "
-        "choose among them with --where NAME=VALUE",
-    )
+    settings = [*dict.fromkeys(name for one in runs["config"] for name in one), "script", "code"]
+    for flag, names in (("x", [flags.x]), ("by", [flags.by]), ("within", flags.within or [])):
+        for name in filter(None, names):
+            _check_name(flag, name, settings)
+    y = _choose_outcome(runs, flags)
+    causes = with_values(runs, y)["why_none"]
+    require(causes.isin(["", "diverged"]).any(), f"no run has finished with a value of {y}")
 
-    if flags.versus:
-        name, is_baseline = _matching(runs, "versus", flags.versus)
-        require(runs[name][is_baseline].nunique(dropna=False) == 1, "--versus takes one value")
-        rows, notes = sweep_table.effects(runs, axes, name, is_baseline)
-    else:
-        rows, notes = sweep_table.points(ended, axes), []
-    print(tables.render(rows, flags.table_format), flush=True)
-    for note in notes:
-        print(note, file=sys.stderr)
-
-    choices = changed(flags, ["x", "y", "by", "map", "where", "versus"])
+    report = _versus(runs, y, flags.versus, flags) if flags.versus else _sweep(runs, y, flags)
+    if flags.versus and flags.map:
+        report = report._replace(figure=_sweep(runs, y, flags).figure)
+    print(tables.render(report.rows, flags.table_format), flush=True)
+    choices = changed(flags, ["x", "y", "by", "map", "where", "versus", "within"])
     output = output_for(flags.out_dir, folders, Path("logs"), choices)
-    draw = sweep_figure.heat_maps if flags.map else sweep_figure.curves
-    output.save(draw(ended, axes), "fig_sweep", flags.format)
-    keys = list(dict.fromkeys([*axes.settings, "seed"]))
-    columns = dict.fromkeys(["tag", *keys, axes.y, "censored", "status", "last_step", "folder"])
-    table = ended[list(columns)].sort_values(keys, key=sweep_figure.in_order)
+    output.save(report.figure, "fig_sweep", flags.format)
+    keys = list(dict.fromkeys([*report.settings, "seed"]))
+    columns = dict.fromkeys(["tag", *keys, y, "censored", "status", "last_step", "folder"])
+    table = report.runs[list(columns)].sort_values(keys, key=sweep_figure.in_order)
     as_text = table.map(lambda value: value_text(value) if isinstance(value, tuple) else value)
     output.write_csv("fig_sweep.csv", as_text)
 

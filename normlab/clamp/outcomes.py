@@ -59,7 +59,8 @@ def outcome(log: Log, config: Config) -> dict[str, Any]:
         return {"status": status}
     require(rows["test_acc"].between(0, 1).all(), "has a `test_acc` that is not from 0 to 1")
     grok_step = rows["step"][rows["test_acc"] >= config["stop_acc"]].min()
-    return {"status": status, "T": grok_step, "censored": bool(np.isnan(grok_step))}
+    goal = {"T": grok_step, "censored": bool(np.isnan(grok_step)), "T_spacing": config["log_every"]}
+    return {"status": status} | goal
 
 
 def nparam(config: Config) -> int:

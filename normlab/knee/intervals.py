@@ -5,7 +5,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from normlab.knee.knee import KNEE_RATIO
-from normlab.reports.paired import Interval, mean_interval
+from normlab.reports.averages import Interval, mean_interval
 
 LEAST_SEEDS = 3  # two that fall between the same norms would pass for no spread at all
 SCALES = ("wc_50", "wc_99", "init_norm")  # a free run's norms, which the knee might follow

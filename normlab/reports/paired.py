@@ -6,37 +6,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
-from scipy.special import stdtrit
 
-from normlab.reports.reader import set_up_columns
+from normlab.reports.averages import Interval, mean_interval, mean_of, unrounded, with_values
+from normlab.reports.reader import doubtful_columns, set_up_columns
 from normlab.support.cli import require, suggestion
 
+_EFFECT = ["n", "effect", "low", "high", "bound", "verdict"]
 # Columns that this folder adds to a table of runs. A user's flag may have any of these names.
-_ADDED = ["n", "effect", "low", "high", "bound", "value", "is_bound", "diverged", "seeds"]
+_ADDED = [*_EFFECT, "value", "value_low", "value_high", "is_bound", "why_none", "seeds", "reached"]
 _ADDED += ["line", "row", "column", "place"]  # of a figure
+NO_BASELINE = "undecided: no baseline has the same"
 
 
 def unshadowed(name: str) -> str:
     return f"{name} (setting)" if name in _ADDED else name
 
 
-class Interval(NamedTuple):
-    mean: float = math.nan
-    low: float = math.nan
-    high: float = math.nan
+class Comparison(NamedTuple):
+    """An arm is the runs of one set-up at one value of `by`."""
 
-    def columns(self, name: str) -> dict[str, float]:
-        return {f"{name}_{end}": value for end, value in self._asdict().items()}
-
-
-def mean_interval(values: ArrayLike) -> Interval:
-    """The mean, with its 95% t-interval if there are two values or more."""
-    numbers = np.asarray(values, dtype=float)
-    if len(numbers) < 2:
-        return Interval(numbers.mean() if len(numbers) else math.nan)
-    margin = stdtrit(len(numbers) - 1, 0.975) * numbers.std(ddof=1) / math.sqrt(len(numbers))
-    return Interval(numbers.mean(), numbers.mean() - margin, numbers.mean() + margin)
+    arms: pd.DataFrame  # the `keys`, `mean_of` and `effect_of`; a baseline's verdict is `baseline`
+    pairs: dict[int, pd.DataFrame]  # by the row of each other arm, with each pair's `effect`
+    keys: list[str]  # the columns of a set-up, and last `by`
+    baseline: Any
+    y: str
 
 
 def compare(
@@ -49,23 +42,23 @@ def compare(
     """The effect on `y` of each value of `by`, against `baseline`, from runs that share a seed.
 
     `runs` has a row per run, and `within` names the columns of a set-up. The result has a row for
-    each set-up and value, with the number of pairs `n`, and `effect` with its 95% interval from
-    `low` to `high`. For T the effect is the geometric mean of the ratios, and otherwise the mean
-    difference. `bound` is `exact`, `lower` or `upper` if censored runs limit it, or `undecided`.
+    each set-up and value, with the number of pairs `n`, `effect` with its 95% interval from `low`
+    to `high`, and a `verdict`. For T the effect is the geometric mean of the ratios, and otherwise
+    the mean difference. `bound` is `exact`, `lower` or `upper` if censored runs limit it, or
+    `undecided`.
     """
-    is_named = within is not None
-    within = [within] if isinstance(within, str) else within
-    names = [one for one in within or [] if one != by] if is_named else set_up_columns(runs, y)
-    names = [name for name in names if name not in (by, y, "seed")]
-    for name in (by, y, "seed", *names):
-        known = map(str, runs.columns)
-        require(name in runs, f"these runs have no column `{name}`{suggestion(name, known)}")
-    require(by not in ("seed", y), f"{by} cannot be compared with itself; name a setting")
-    _check_censoring(runs, y)
-    if not is_named:
-        names = [name for name in names if runs[name].nunique(dropna=False) > 1]
+    found = comparison(runs, by, baseline, y, within)
+    return found.arms.loc[list(found.pairs), [*found.keys, *_EFFECT]].reset_index(drop=True)
 
-    runs = runs.assign(**{unshadowed(name): runs[name] for name in (*names, by)})
+
+def comparison(
+    runs: pd.DataFrame, by: str, baseline: Any, y: str, within: Sequence[str] | str | None
+) -> Comparison:
+    """As `compare`, with each arm's own outcome and its pairs too."""
+    names = _set_up(runs, by, y, within)
+    _check_censoring(runs, y)
+    # As plain objects, since pandas would group by categories that no run has.
+    runs = runs.assign(**{unshadowed(name): runs[name].astype(object) for name in (*names, by)})
     names, by = list(map(unshadowed, names)), unshadowed(by)
     runs = with_values(runs, y).reset_index(drop=True)
     if (repeats := runs.duplicated([*names, by, "seed"])).any():
@@ -76,16 +69,41 @@ def compare(
     require(is_baseline.any(), f"no run has {by} {baseline}, to compare the others with")
     require(not is_baseline.all(), f"every run has {by} {baseline}; train some with another")
 
-    # A run with no partner stays, so that a set-up with no pairs is shown as such.
-    keys, values = [*names, "seed"], ["value", "is_bound"]
-    pairs = runs[~is_baseline][[*keys, by, *values]].merge(
-        runs[is_baseline][[*keys, *values]], "left", keys, suffixes=("", "_base"), indicator=True
-    )
-    rows = []
-    for _, own in pairs.groupby([*names, by], dropna=False, sort=False):
-        set_up = {name: own[name].iloc[0] for name in (*names, by)}
-        rows.append(set_up | effect_of(own[own["_merge"] == "both"], is_ratio=y == "T"))
-    return pd.DataFrame(rows)
+    shared, values = [*names, "seed"], ["value", "is_bound", "why_none", "T_spacing"]
+    baselines = runs[is_baseline][[*shared, *values]]
+    runs = runs[[*shared, by, *values]].merge(baselines, "left", shared, suffixes=("", "_base"))
+    with np.errstate(all="ignore"):
+        runs["effect"] = (np.divide if y == "T" else np.subtract)(runs["value"], runs["value_base"])
+    arms, pairs = [], {}
+    for row, (_, own) in enumerate(runs.groupby([*names, by], dropna=False, sort=False)):
+        arm = {name: own[name].iloc[0] for name in (*names, by)} | mean_of(own, y)
+        if is_baseline[own.index[0]]:
+            arm |= {"n": 0, "verdict": "baseline"}
+        else:
+            pairs[row] = own[own["is_bound_base"].notna()]  # the seeds that have both runs
+            arm |= effect_of(pairs[row], y)
+            if not arm["n"] and (apart := _set_apart(arm, baselines[names])):
+                arm["verdict"] = f"{NO_BASELINE} {' and '.join(apart)}"
+        arms.append(arm)
+    return Comparison(pd.DataFrame(arms), pairs, [*names, by], baseline, y)
+
+
+def _set_up(runs: pd.DataFrame, by: str, y: str, within: Sequence[str] | str | None) -> list[str]:
+    """The columns in which the two runs of a pair must agree."""
+    within = [within] if isinstance(within, str) else within
+    for name in (by, y, "seed", *(() if within is None else within)):
+        known = map(str, runs.columns)
+        require(name in runs, f"these runs have no column `{name}`{suggestion(name, known)}")
+    require(by not in ("seed", y), f"{by} cannot be compared with itself; name a setting")
+    if within is None:
+        doubtful = [str(name) for name in doubtful_columns(runs, y) if name != by]
+        require(
+            not doubtful,
+            f"cannot tell which of these columns are settings: {', '.join(doubtful)}; name those "
+            "that a pair must share in `within`, or give `within=[]` for none",
+        )
+        within = [name for name in set_up_columns(runs, y) if runs[name].nunique(dropna=False) > 1]
+    return [name for name in dict.fromkeys(within) if name not in (by, y, "seed")]
 
 
 def _check_censoring(runs: pd.DataFrame, y: str) -> None:
@@ -98,67 +116,73 @@ def _check_censoring(runs: pd.DataFrame, y: str) -> None:
     )
 
 
-def with_values(runs: pd.DataFrame, y: str) -> pd.DataFrame:
-    """Adds `value`, which for a censored run's T is its last step, and `is_bound`.
-
-    A run that diverged or has not finished has no value.
-    """
-    others = runs.reindex(columns=["censored", "last_step", "status"])
-    values = runs[y].astype(float)
-    is_bound = others["censored"].eq(True) & (y == "T")
-    values = values.mask(is_bound & values.isna(), others["last_step"].astype(float))
-    has_none = others["status"].isin(["diverged", "unfinished"]) | ~np.isfinite(values)
-    return runs.assign(value=values.mask(has_none), is_bound=is_bound)
-
-
-def effect_of(pairs: pd.DataFrame, *, is_ratio: bool) -> dict[str, Any]:
-    """From `value` and `is_bound`, and the baselines' `value_base` and `is_bound_base`."""
-    values, baselines = pairs["value"], pairs["value_base"]
-    with np.errstate(all="ignore"):
-        gaps = np.log(values / baselines) if is_ratio else values - baselines
-    may_be_larger, may_be_smaller = pairs["is_bound"].any(), pairs["is_bound_base"].any()
-    # Dropping a pair that has no value would drop the extremes.
-    if pairs.empty or not np.isfinite(gaps).all() or (may_be_larger and may_be_smaller):
-        found, bound = Interval(), "undecided"
-    elif may_be_larger:
-        found, bound = mean_interval(gaps)._replace(high=math.inf), "lower"
-    elif may_be_smaller:
-        found, bound = mean_interval(gaps)._replace(low=-math.inf), "upper"
-    else:
-        found, bound = mean_interval(gaps), "exact"
-    effect, low, high = np.exp(found) if is_ratio else found
-    return {"n": len(pairs), "effect": effect, "low": low, "high": high, "bound": bound}
+def _set_apart(arm: Mapping[str, Any], baselines: pd.DataFrame) -> list[str]:
+    """The settings in which the nearest baseline differs."""
+    differences = [
+        [name for name, value in one.items() if not _is_same(value, arm[name])]
+        for one in baselines.to_dict("records")
+    ]
+    return min(differences, key=len, default=[])
 
 
 def _is_same(value: Any, wanted: Any) -> bool:
-    if wanted is None:
-        return pd.isna(value) is True
+    if pd.isna(value) is True or pd.isna(wanted) is True:
+        return pd.isna(value) is pd.isna(wanted)
     if isinstance(value, float) and isinstance(wanted, int | float):
         return math.isclose(value, wanted, rel_tol=1e-12)  # a CSV parser may be off in a last digit
-    return value is not pd.NA and bool(value == wanted)
+    return bool(value == wanted)
+
+
+def effect_of(pairs: pd.DataFrame, y: str) -> dict[str, Any]:
+    """From the columns of `with_values`, and the baselines' with `_base` after their names."""
+    values, baselines = pairs["value"].to_numpy(), pairs["value_base"].to_numpy()
+    may_be_larger, may_be_smaller = pairs["is_bound"].any(), pairs["is_bound_base"].any()
+    with np.errstate(all="ignore"):
+        gaps = np.log(values / baselines) if y == "T" else values - baselines
+    # Dropping a pair that has no value would drop the extremes.
+    has_values = len(gaps) > 0 and np.isfinite(gaps).all()
+    found, bound = Interval(), "undecided"
+    if has_values and not (may_be_larger and may_be_smaller):
+        found, bound = mean_interval(gaps), "exact"
+        if y == "T":
+            # Seeds that round alike show no spread, so allow for all that rounding could do.
+            (early, late), (early_base, late_base) = unrounded(pairs), unrounded(pairs, "_base")
+            low = np.minimum(found.low, early - late_base)
+            high = np.maximum(found.high, late - early_base)
+            found = Interval(found.mean, low, high)
+        if may_be_larger:
+            found, bound = found._replace(high=math.inf), "lower"
+        if may_be_smaller:
+            found, bound = found._replace(low=-math.inf), "upper"
+
+    if len(pairs) < 2:
+        verdict = "undecided: it needs two seeds that have both runs"
+    elif not has_values:
+        verdict = "undecided: a run has no usable value"
+    else:
+        verdict = _verdict(found, bound, y)
+    effect, low, high = np.exp(found) if y == "T" else found
+    return dict(n=len(pairs), effect=effect, low=low, high=high, bound=bound, verdict=verdict)
+
+
+def _verdict(gap: Interval, bound: str, y: str) -> str:
+    if bound == "undecided":
+        return "undecided: runs are censored on both sides"
+    if gap.low > 0:
+        return "slower" if y == "T" else "higher"
+    if gap.high < 0:
+        return "faster" if y == "T" else "lower"
+    if bound == "exact":
+        return "no clear effect"
+    # Once the bound itself shows an effect, a longer run would only widen the interval.
+    is_past = gap.mean > 0 if bound == "lower" else gap.mean < 0
+    return f"undecided: it needs more {'seeds' if is_past else 'steps'}"
 
 
 def effect_text(row: Mapping[str, Any]) -> str:
     """Of one of `compare`'s rows, as in `1.52 [1.31, 1.76]`."""
-    if row["bound"] == "undecided":
+    if pd.isna(row["effect"]):
         return "-"
     sign = {"lower": ">= ", "upper": "<= "}.get(row["bound"], "")
     ends = f" [{row['low']:.3g}, {row['high']:.3g}]" if row["n"] > 1 else ""
     return f"{sign}{row['effect']:.3g}{ends}"
-
-
-def verdict(row: Mapping[str, Any], y: str) -> str:
-    if row["n"] < 2:
-        return "undecided: it needs two seeds that have both runs"
-    if row["bound"] == "undecided":
-        return "undecided: runs are censored on both sides, or one has no usable value"
-    level, more, less = (1, "slower", "faster") if y == "T" else (0, "higher", "lower")
-    if row["low"] > level:
-        return more
-    if row["high"] < level:
-        return less
-    if row["bound"] == "exact":
-        return "no clear effect"
-    # Once the bound itself shows an effect, a longer run would only widen the interval.
-    is_past = row["effect"] > level if row["bound"] == "lower" else row["effect"] < level
-    return f"undecided: it needs more {'seeds' if is_past else 'steps'}"

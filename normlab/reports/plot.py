@@ -15,7 +15,7 @@ from matplotlib.axis import Axis
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from normlab.support.disk import write_atomically
 
@@ -94,6 +94,16 @@ def plain_log_ticks(axis: Axis) -> None:
     """At 1, 2 and 5 times each power of ten, written out."""
     axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
     axis.set_major_formatter("{x:,g}")
+
+
+def ratio_axis(ax: Axes) -> None:
+    """A logarithmic x, whose ticks are written out however little it spans."""
+    ax.set_xscale("log")
+    low, high = ax.get_xlim()
+    if high < 300 * low:
+        plain_log_ticks(ax.xaxis)
+    if high < 6 * low:
+        ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
 
 
 def key(marker: str, label: str, colour: str = GREY, **style: Any) -> Line2D:

@@ -1,9 +1,10 @@
 """The one way from folders of logs to data frames: a row per run, or a row per logged step."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ from normlab.support.cli import UserError, require
 _KINDS = {kind.experiment: kind for kind in (ClampSettings, NGPTSettings)}
 _NOT_RECORDED = {*NOT_RECORDED, *TEXT_FLAGS}
 _LEADING = ["tag", "folder", "experiment", "script", "code", "status", "log", "config"]
-_OUTCOMES = {"T": np.nan, "censored": False, "converged_loss": np.nan, "last_step": np.nan}
+_NO_GOAL = {"T": np.nan, "censored": False, "T_spacing": np.nan}
+_OUTCOMES = _NO_GOAL | {"converged_loss": np.nan, "last_step": np.nan}
 
 
 def read_runs(*folders: str | Path) -> pd.DataFrame:
@@ -52,10 +54,13 @@ def run_table(folders: Iterable[Path]) -> pd.DataFrame:
     for log in logs:
         if log.record and log.record["code"] != UNKNOWN:
             defaults[labels[log]] |= _frozen(log.record.get("defaults") or {})
+    # A loop may set T only on success, so its other runs tell whether it has a goal.
+    with_goal = {labels[log][0] for log in logs if log.record and "T" in log.record["outcome"]}
     rows = []
     for log in logs:
+        has_goal = labels[log][0] in with_goal
         try:
-            rows.append(_row(log, *labels[log], defaults[labels[log]]))
+            rows.append(_row(judged(log), *labels[log], defaults[labels[log]], has_goal))
         except UserError as error:
             left_out[log.path] = f"{log.path.name} {error}"
     settings: dict[str, None] = {}
@@ -79,6 +84,15 @@ def set_up_columns(runs: pd.DataFrame, y: str) -> list[str]:
     if y != "T" and "steps" not in names and _has_uneven_budgets(runs, names):
         names.append("steps")
     return names
+
+
+def doubtful_columns(runs: pd.DataFrame, y: str) -> list[str]:
+    """Those that vary and may be a user's flags, in a frame that does not list its settings."""
+    trainers = [kind.script for kind in _KINDS.values()]
+    if "settings" in runs.attrs or ("script" in runs and runs["script"].isin(trainers).all()):
+        return []
+    known = {*set_up_columns(runs, y), *_LEADING, *_OUTCOMES, "seed", y}
+    return [name for name in runs if name not in known and len(set(map(str, runs[name]))) > 1]
 
 
 def _has_uneven_budgets(runs: pd.DataFrame, names: list[str]) -> bool:
@@ -129,7 +143,9 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def _row(log: Log, script: str, code: str, script_defaults: dict[str, Any]) -> dict[str, Any]:
+def _row(
+    log: Log, script: str, code: str, script_defaults: dict[str, Any], has_goal: bool
+) -> dict[str, Any]:
     record = log.record or {"experiment": ClampSettings.experiment, "outcome": {}}
     kind, config = _KINDS.get(record["experiment"]), settings_of(log)
     config |= {name: value for name, value in script_defaults.items() if name not in config}
@@ -139,9 +155,8 @@ def _row(log: Log, script: str, code: str, script_defaults: dict[str, Any]) -> d
         measured = clamp_outcomes.outcome(log, config)
     elif kind is NGPTSettings:
         measured = ngpt_outcomes.outcome(log)
-    elif log.state == "finished" and "T" in record["outcome"]:
-        grok_step = record["outcome"]["T"]
-        measured |= {"T": np.nan if grok_step is None else grok_step, "censored": grok_step is None}
+    elif log.state == "finished" and (has_goal or record["outcome"].get("censored")):
+        measured |= _time_to_goal(log.rows, record["outcome"])
     leading = {
         "tag": log.path.stem,
         "folder": str(log.path.parent),
@@ -152,16 +167,45 @@ def _row(log: Log, script: str, code: str, script_defaults: dict[str, Any]) -> d
         "log": log,
         "config": config,
     }
-    recorded = {name: value for name, value in record["outcome"].items() if np.isscalar(value)}
-    # A loop may log some values more often than others, and each counts when it was last logged.
-    last = log.rows.ffill().iloc[-1].to_dict() if len(log.rows) else {}
-    last |= {name: np.nan for name in log.rows.attrs["ends_in_nan"] if name in last}
-    finals = {f"final_{name}": value for name, value in last.items()}
-    outcomes = _OUTCOMES | {"last_step": log.rows["step"].max()} | measured
+    recorded = {
+        name: np.nan if value is None else value
+        for name, value in record["outcome"].items()
+        if not isinstance(value, list | dict) and name not in (*_NO_GOAL, "last_step")
+    }
+    finals = {f"final_{name}": value for name, value in _last_values(log.rows).items()}
+    last_step = finals.get("final_step", record.get("last_step", np.nan))
+    outcomes = _OUTCOMES | {"last_step": last_step} | measured | finals | recorded
+    # These come first among the columns, and win where two share a name.
+    return leading | config | outcomes | config | leading
 
-    # Where two share a name, the log counts before a setting, and a setting before the record.
-    row = leading | config | recorded | outcomes | finals
-    return row | config | outcomes | leading
+
+def _last_values(rows: pd.DataFrame) -> dict[str, float]:
+    """A loop may log some more often than others, and each counts when it was last logged."""
+    last = rows.ffill().iloc[-1].to_dict() if len(rows) else {}
+    return last | {name: np.nan for name in rows.attrs["ends_in_nan"] if name in last}
+
+
+def judged(log: Log) -> Log:
+    """It has diverged if a loss ends non-finite, unless that is one which the run never used."""
+    if log.state in ("finished", None):
+        for name, value in _last_values(log.rows).items():
+            if "loss" not in name or math.isfinite(value):
+                continue
+            is_watched = name in Settings.watched_losses and name in log.rows.attrs["ends_in_nan"]
+            if is_watched or np.isfinite(log.rows[name]).any():
+                return replace(log, state="diverged")
+    return log
+
+
+def _time_to_goal(rows: pd.DataFrame, outcome: dict[str, Any]) -> dict[str, Any]:
+    """Of a user's loop that has finished."""
+    steps = outcome.get("T")
+    if outcome.get("censored") or not isinstance(steps, int | float) or not 0 <= steps < np.inf:
+        return {"censored": True}
+    # The goal is often checked less often than the loss is logged.
+    rows = rows[rows["step"] <= steps]
+    gaps = [gap for name in rows for gap in np.diff(rows["step"][rows[name].notna()])[-1:]]
+    return {"T": steps, "T_spacing": max(gaps, default=np.nan)}
 
 
 def read_logs(*folders: str | Path) -> pd.DataFrame:
@@ -176,7 +220,7 @@ def read_logs(*folders: str | Path) -> pd.DataFrame:
         config = {}
         with contextlib.suppress(UserError):  # a renamed log with no record still has rows
             config = settings_of(log)
-        about = {"tag": log.path.stem, "folder": str(log.path.parent), "status": log.state}
+        about = {"tag": log.path.stem, "folder": str(log.path.parent), "status": judged(log).state}
         about |= dict(zip(("script", "code"), labels[log], strict=True)) | config
         # A logged value wins over a setting of the same name, such as a scheduled lr.
         more = {

@@ -1,6 +1,7 @@
-"""Draw an outcome over a sweep's settings, from a table with a row per run."""
+"""Draw an outcome over a sweep's settings, from the runs that `with_values` gives."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from matplotlib import colors
 from matplotlib.axes import Axes as Panel
 from matplotlib.figure import Figure
 
-from normlab.reports import paired, plot
+from normlab.reports import plot
+from normlab.reports.averages import means
 from normlab.runs.settings import spell
 
 _LEAST_SEEDS = 3  # for an interval to be drawn; that of two would dwarf the points
@@ -62,22 +64,26 @@ def _rank(word: str) -> tuple[int, float, str]:
     return (2, 0, word) if pd.isna(number) else (1, number, "")
 
 
-def means(runs: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """Over seeds. A censored run makes the mean a bound, and a diverged one leaves none."""
-    groups = runs.groupby(keys, dropna=False, sort=False)
-    table = groups[["is_bound", "diverged"]].any().assign(seeds=groups.size())
-    table[["value", "low", "high"]] = groups["value"].agg(paired.mean_interval).tolist()
-    table.loc[table["is_bound"], ["low", "high"]] = np.nan
-    return table
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 999.95 else f"{value:.4g}"
+
+
+def mean_name(y: str) -> str:
+    return "geometric mean" if y == "T" else "mean"
+
+
+def mean_text(point: Mapping[str, Any]) -> str:
+    """Of a row of `means`."""
+    return point["why_none"] or (">" if point["is_bound"] else "") + number(point["value"])
 
 
 def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
-    runs = with_values(runs, axes)
-    words = None if _is_numeric(runs[axes.x]) else _distinct(runs[axes.x])
+    runs = runs.copy()
+    words = None if _is_numeric(runs[axes.x]) else distinct(runs[axes.x])
     runs["place"] = (
         runs[axes.x].map(value_text).map(words.index) if words else runs[axes.x].astype(float)
     )
-    lines = _distinct(runs[axes.by]) if axes.by else [""]
+    lines = distinct(runs[axes.by]) if axes.by else [""]
     runs["line"] = runs[axes.by].map(value_text) if axes.by else ""
     colours = dict(zip(lines, plot.colours(len(lines)), strict=True))
 
@@ -85,10 +91,10 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     first = panels[0][0]
     for panel, own in panels:
         for line, some in own.groupby("line"):
-            numbers = some[some[axes.x].map(_is_number)]  # words have nothing between them
-            if len(numbers):
-                panel.plot(means(numbers, ["place"])["value"].sort_index(), color=colours[line])
-            _draw_points(panel, some, colours[line], lines.index(line), len(lines))
+            mean = means(some, ["place"], axes.y).set_index("place").sort_index()
+            numbers = some["place"][some[axes.x].map(_is_number)]  # words have nothing between them
+            panel.plot(mean["value"][mean.index.isin(numbers)], color=colours[line])
+            _draw_points(panel, some, mean, colours[line], lines.index(line) / len(lines))
         panel.set_ylabel(_outcome_label(runs, axes.y))
         if panel is not first:
             panel.sharex(first)
@@ -98,7 +104,8 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     else:
         plot.scale_axis(first.xaxis, runs["place"], is_outcome=False)
     plot.scale_axis(first.yaxis, runs["value"], is_outcome=True)
-    first.margins(0.08, 0.2 if runs["diverged"].any() else 0.08)
+    causes = sorted(set(runs["why_none"]) - {""})
+    first.margins(0.08, 0.2 if causes else 0.08)
     first.autoscale()
     keys = [
         plot.key("o", plot.wrapped(f"{axes.by} {line}", 24), colours[line], linestyle="-")
@@ -107,43 +114,45 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     ]
     if runs["seed"].nunique() > 1:
         keys += [
-            plot.key("o", "mean over seeds", linestyle="-"),
+            plot.key("o", f"{mean_name(axes.y)} over seeds", linestyle="-"),
             plot.key(".", "one seed", alpha=0.5),
         ]
-    if means(runs, [*axes.panels, "line", "place"])["seeds"].max() >= _LEAST_SEEDS:
+    if runs.value_counts([*axes.panels, "line", "place"], dropna=False).max() >= _LEAST_SEEDS:
         keys.append(plot.key("|", "95% interval of the mean", alpha=0.35, markeredgewidth=3))
     if runs["is_bound"].any():
         keys.append(plot.key("^", "censored: T is larger", fillstyle="none"))
-    if runs["diverged"].any():
-        keys.append(plot.key("x", "diverged, so no mean"))
+    if causes:
+        keys.append(plot.key("x", plot.wrapped(f"{' or '.join(causes)}, so no mean", 28)))
     if keys:
         figure.legend(handles=keys, loc="outside right center")
         figure.set_figwidth(figure.get_figwidth() + 1.8)
     return figure
 
 
-def _draw_points(panel: Panel, runs: pd.DataFrame, colour: str, rank: int, lines: int) -> None:
-    """Lines often share a budget, or all diverge, so their `rank` keeps such marks apart."""
-    mean = means(runs, ["place"])
+def _draw_points(
+    panel: Panel, runs: pd.DataFrame, mean: pd.DataFrame, colour: str, rank: float
+) -> None:
+    """Lines often share a budget, or all diverge, so a `rank` under 1 keeps such marks apart."""
     for points, size, alpha in ((runs.set_index("place"), 3, 0.5), (mean, 5.5, 1)):
         style: dict[str, Any] = {"color": colour, "markersize": size, "alpha": alpha}
         panel.plot(points["value"][~points["is_bound"]], "o", markeredgewidth=0, **style)
-        style["markersize"] *= 2 - (rank + 1) / lines
+        style["markersize"] *= 1.5 - rank / 2
         panel.plot(points["value"][points["is_bound"]], "^", fillstyle="none", **style)
     enough = mean[mean["seeds"] >= _LEAST_SEEDS]
-    panel.vlines(enough.index, enough["low"], enough["high"], colour, alpha=0.35, linewidth=3)
-    places, height = runs["place"][runs["diverged"]], 0.97 - 0.1 * rank / lines
+    ends = enough["value_low"], enough["value_high"]
+    panel.vlines(enough.index, *ends, colour, alpha=0.35, linewidth=3)
+    places, height = runs["place"][runs["value"].isna()], 0.97 - 0.1 * rank
     panel.plot(
         places, [height] * len(places), "x", color=colour, transform=panel.get_xaxis_transform()
     )
 
 
 def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
-    runs = with_values(runs, axes)
-    rows = _distinct(runs[axes.by])
+    runs = runs.copy()
+    rows = distinct(runs[axes.by])
     runs["column"] = runs[axes.x].map(value_text)
     runs["row"] = runs[axes.by].map(value_text).map(rows.index)
-    every = means(runs, [*axes.panels, "row", "column"])["value"].dropna()
+    every = means(runs, [*axes.panels, "row", "column"], axes.y)["value"].dropna()
     scale = (
         colors.LogNorm
         if plot.wants_log(every, is_outcome=True) and every.min() > 0
@@ -158,34 +167,35 @@ def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
     size = max(3.2, 1 + 0.62 * widest), max(2.4, 1.1 + 0.35 * len(rows))
     figure, panels = _panels(runs, axes, size)
     for panel, own in panels:
-        columns = _distinct(own[axes.x])
+        columns = distinct(own[axes.x])
         own = own.assign(column=own["column"].map(columns.index))
         grid = np.full((len(rows), len(columns)), np.nan)
-        cells = means(own, ["row", "column"])[["value", "is_bound", "diverged"]]
-        for (row, column), value, is_bound, diverged in cells.itertuples():
-            grid[row, column] = value
-            words = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-            words = "diverged" if diverged else f">{words}" if is_bound else words
-            ink = "white" if not diverged and norm(value) < 0.55 else "black"
+        for point in means(own, ["row", "column"], axes.y).to_dict("records"):
+            row, column, words = (
+                point["row"],
+                point["column"],
+                mean_text(point),
+            )
+            grid[row, column] = point["value"]
+            if point["why_none"]:
+                words = words.replace(", ", ",\n")
+            elif point["is_bound"]:
+                words += f"\n{point['reached']} of {point['seeds']}"
+            ink = "white" if pd.notna(point["value"]) and norm(point["value"]) < 0.55 else "black"
             panel.text(column, row, words, ha="center", va="center", color=ink, fontsize=8)
         image = panel.imshow(grid, norm=norm, origin="lower", aspect="auto", cmap="viridis")
         panel.set_xticks(range(len(columns)), [plot.wrapped(word, 8) for word in columns])
         panel.set_yticks(range(len(rows)), map(plot.literal, rows))
         panel.set_ylabel(_label(axes.by or ""))
         panel.grid(False)
-    label = f"{_outcome_label(runs, axes.y)}\nmean over seeds" + (
-        "; > is a bound" if runs["is_bound"].any() else ""
-    )
+    label = f"{_outcome_label(runs, axes.y)}\n{mean_name(axes.y)} over seeds"
+    if runs["is_bound"].any():
+        label += "\n> is a bound; k of n reached the goal"
     bar = figure.colorbar(image, ax=[panel for panel, _ in panels], label=label)
     if scale is colors.LogNorm:
         plot.plain_log_ticks(bar.ax.yaxis)
     figure.set_figwidth(figure.get_figwidth() + 1.2)
     return figure
-
-
-def with_values(runs: pd.DataFrame, axes: Axes) -> pd.DataFrame:
-    runs = paired.with_values(runs, axes.y)
-    return runs.assign(diverged=runs["value"].isna())
 
 
 def _panels(
@@ -216,7 +226,7 @@ def _is_number(value: Any) -> bool:
     return is_numeric and bool(np.isfinite(value))
 
 
-def _distinct(values: pd.Series) -> list[str]:
+def distinct(values: pd.Series) -> list[str]:
     return list(dict.fromkeys(values.sort_values(key=in_order).map(value_text)))
 
 

@@ -90,10 +90,10 @@ def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
 
 
 def _ending_in_nan(lines: list[str], separator: str) -> list[str]:
-    if not any("nan" in line for line in lines[1:]):
+    if not any("nan" in line.lower() for line in lines[1:]):
         return []
     columns = itertools.zip_longest(*(line.lower().split(separator) for line in lines))
-    filled = ([cell.strip() for cell in column if cell] for column in columns)
+    filled = ([cell.strip('" ') for cell in column if cell and cell.strip()] for column in columns)
     return [cells[0].replace(" ", "_") for cells in filled if cells[-1:] == ["nan"]]
 
 

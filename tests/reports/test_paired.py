@@ -9,7 +9,7 @@ from conftest import made_up_log
 from scipy import stats
 
 from normlab import compare, read_runs
-from normlab.reports.paired import verdict
+from normlab.reports.paired import comparison
 from normlab.support.cli import UserError
 
 
@@ -17,7 +17,7 @@ def runs_of(studied, baseline, budget=math.inf, y="T"):
     values = pd.Series([*studied, *baseline], dtype=float)
     runs = pd.DataFrame({"eps": [1e-8] * len(studied) + [1e-16] * len(baseline)})
     runs["seed"] = [*range(len(studied)), *range(len(baseline))]
-    return runs.assign(
+    return runs.assign(T_spacing=0).assign(
         **{y: values.mask(values > budget)}, censored=values > budget, last_step=budget
     )
 
@@ -59,6 +59,30 @@ def test_the_interval_covers_the_true_ratio(budget):
     assert len(found) == trials and 0.925 < covered <= (0.975 if budget == math.inf else 1)
 
 
+@pytest.mark.parametrize(("spread", "ratio"), [(0.03, 1.1), (0.1, 1), (0.3, 1.5)])
+def test_the_intervals_allow_for_a_t_that_is_logged_every_200_steps(spread, ratio):
+    rng, trials = np.random.default_rng(0), 200
+    centres = rng.uniform(900, 1100, trials)
+    times = (
+        np.repeat(centres, 3) * one * rng.lognormal(0, spread, 3 * trials) for one in (ratio, 1)
+    )
+    runs = runs_of(*(200 * np.ceil(one / 200) for one in times)).drop(columns="T_spacing")
+    arms = comparison(runs.assign(trial=runs["seed"] // 3), "eps", 1e-16, "T", "trial").arms
+    effects, baselines = arms[arms["eps"] == 1e-8], arms[arms["eps"] == 1e-16]
+    assert ((effects["low"] <= ratio) & (ratio <= effects["high"])).mean() >= 0.9
+    assert (
+        (baselines["value_low"] <= centres) & (centres <= baselines["value_high"])
+    ).mean() >= 0.9
+    assert (effects["high"] / effects["low"]).min() > 1.1
+
+
+def test_settings_may_be_categories():
+    runs = runs_of([200, 800], [100, 100]).assign(size="small")
+    kinds = {"eps": [1e-16, 1e-8, 1], "size": ["small", "large"]}
+    runs = runs.astype({name: pd.CategoricalDtype(values) for name, values in kinds.items()})
+    assert compare(runs, within="size")["effect"].tolist() == pytest.approx([4])
+
+
 def test_set_ups_are_kept_apart_and_a_repeated_seed_is_refused():
     for norm, seed in ((50, 0), (50, 1), (90, 0), (90, 1)):
         made_up_log(1000, norm=norm, seed=seed, eps=1e-16, threads=1 + seed)
@@ -91,4 +115,4 @@ def test_a_mark_of_censoring_never_goes_unseen():
 )
 def test_an_undecided_bound_asks_for_what_would_decide_it(studied, budget, advice):
     (row,) = compare(runs_of(studied, [100, 110, 120, 130], budget)).to_dict("records")
-    assert verdict(row, "T") == f"undecided: it needs more {advice}"
+    assert row["verdict"] == f"undecided: it needs more {advice}"

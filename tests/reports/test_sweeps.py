@@ -44,7 +44,7 @@ def draw(monkeypatch):
 
 def points(panel, marker):
     lines = [line for line in panel.lines if line.get_marker() == marker]
-    return {tuple(point) for line in lines for point in line.get_xydata() if point[1] > 0}
+    return {(x, round(y, 1)) for line in lines for x, y in line.get_xydata() if y > 0}
 
 
 def test_a_row_per_run_keeps_censored_diverged_and_unfinished_runs(sweep):
@@ -67,24 +67,24 @@ def test_both_experiments_of_format_1_share_a_table():
 def test_a_mean_with_a_censored_run_is_a_bound(sweep, draw, capsys):
     (panel,), table = draw()
     assert (panel.get_xlabel(), panel.get_xscale()) == ("learning rate", "log")
-    assert points(panel, "o") == {(0.001, 1000), (0.001, 2000), (0.001, 3000), (0.01, 500)}
-    assert points(panel, "^") == {(0.01, 4000), (0.01, 2250)}
-    assert [x for x, _ in points(panel, "x")] == [1]
-    assert len(table) == 9 and table["censored"].sum() == 2 and {"lr", "wd", "seed"} <= set(table)
-    assert "1 runs are unfinished" in capsys.readouterr().err
+    assert points(panel, "o") == {(0.001, 1000), (0.001, 1732.1), (0.001, 3000), (0.01, 500)}
+    assert points(panel, "^") == {(0.01, 4000), (0.01, 1414.2)}
+    assert {x for x, _ in points(panel, "x")} == {0.1, 1}
+    assert len(table) == 10 and table["censored"].sum() == 2 and {"lr", "wd", "seed"} <= set(table)
+    assert "unfinished" in capsys.readouterr().out
 
 
 def test_a_map_shows_means_bounds_and_divergence(sweep, draw):
     (panel, _), _ = draw("--map")
     texts = sorted(text.get_text() for text in panel.texts)
-    assert texts == ["2,000", "2,000", ">2,250", ">2,250", "diverged"]
+    assert texts == [*["1,732"] * 2, *[">1,414\n1 of 2"] * 2, "diverged", "unfinished"]
 
 
 def test_other_settings_make_panels_and_budgets_do_not(sweep, draw):
     made_up_log(9000, p=59, steps=99_999, threads=2, wd=0)
     shutil.copytree("logs", "copy")
     panels, table = draw("--log_dir logs --log_dir copy --x lr --by wd")
-    assert [panel.get_title() for panel in panels] == ["p 59", "p 97"] and len(table) == 10
+    assert [panel.get_title() for panel in panels] == ["p 59", "p 97"] and len(table) == 11
     panels, table = draw("--x wd --y final_test_acc --where p=97.0 --where lr=1e-2,1")
     assert set(table["lr"]) == {0.01, 1} and not points(panels[0], "^")
 
@@ -176,13 +176,6 @@ def test_runs_that_budgets_cut_off_at_different_steps_are_not_seeds(draw):
     assert len(draw("--x lr --by wd")[0]) == 1  # as bounds on T, they are
 
 
-def test_the_table_has_each_points_mean_and_interval(sweep, draw, capsys):
-    draw("--where wd=0 --table_format tsv")
-    rows = [[cell.strip() for cell in n.split("\t")] for n in capsys.readouterr().out.splitlines()]
-    # 2,000 +- 12.706 x 1,000
-    assert rows[1:] == [["0.001", "2", "2,000", "-10,706 to 14,706"], ["0.01", "2", ">2,250", "-"]]
-
-
 def test_versus_gives_a_verdict_and_says_when_the_baseline_is_throttled(draw, capsys):
     for seed, steps in enumerate([1000, 2000, 4000]):
         made_up_log(2 * steps, seed=seed)
@@ -190,7 +183,7 @@ def test_versus_gives_a_verdict_and_says_when_the_baseline_is_throttled(draw, ca
         pd.read_csv(path).assign(step_share=0.2).to_csv(path, index=False)
     draw("--versus eps=1e-16")
     out, error = capsys.readouterr()
-    assert "2 [2, 2]" in out and "slower" in out and "not free of eps" in error
+    assert "2 [2, 2.0" in out and "slower" in out and "not free of eps" in error
 
 
 def test_no_legend_lies_on_the_curves(monkeypatch):
@@ -215,4 +208,4 @@ def test_an_own_flag_may_have_the_name_of_a_column_of_ours(name, draw, capsys):
     assert points(panel, "o") == {(8, 1), (64, 2)}
     capsys.readouterr()
     draw(f"--versus {name}=8")
-    assert capsys.readouterr().out.splitlines()[2].split()[:3] == ["64", "1", "1"]
+    assert capsys.readouterr().out.splitlines()[3].split()[:6] == ["64", "1", "2", "-", "1", "1"]

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from normlab.clamp.outcomes import nparam
 from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.sweep_tables import time_cell
-from normlab.reports import paired, plot
+from normlab.reports import averages, paired, plot
 from normlab.studies.clamp import summed_share
 from normlab.studies.runner import Report, Runs, Study, scored
 from normlab.support.tables import Row, cell
@@ -47,7 +47,7 @@ def _plateau(run: Any) -> dict[str, float]:
 
 
 def _report(so_far: Runs) -> Report:
-    every = paired.with_values(so_far.of(_RUNS), "T")
+    every = averages.with_values(so_far.of(_RUNS), "T")
     has_ended = every["status"].isin(["finished", "diverged"])
     is_whole = has_ended.groupby(every["seed"]).transform("all")
     runs = every[is_whole].reset_index(drop=True)

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from normlab.knee.knee import BASELINE_EPS
-from normlab.reports import paired, plot
+from normlab.reports import averages, paired, plot
 from normlab.runs.logs import mean_share
 from normlab.studies.clamp import summed_share
 from normlab.studies.clamp.one_run_alarms import alarm_step
@@ -37,7 +37,7 @@ def study(question: str) -> Study:
 
 
 def _report(so_far: Runs) -> Report:
-    every = paired.with_values(so_far.of(_RUNS), "T")
+    every = averages.with_values(so_far.of(_RUNS), "T")
     if not every["status"].isin(["finished", "diverged"]).all():
         return Report(every, ["The runs have not ended."], stale=["figure.*", "table.csv"])
     every["batch_size"] = every["batch_size"].astype(float).fillna(_FULL).astype(int)
@@ -91,7 +91,7 @@ def _row(effect: Row, runs: pd.DataFrame) -> Row:
         "N": cell(effect["norm"]),
         "batch": effect["batch_size"],
         "ratio": paired.effect_text(effect),
-        "eps 1e-8 is": paired.verdict(effect, "T").partition(":")[0],
+        "eps 1e-8 is": str(effect["verdict"]).partition(":")[0],
         "seeds warned": sum(alarm_step(run.log.rows) <= run.value for run in studied),
         "mean T": " / ".join(times),
         "step share": " / ".join(cell(share, ".2f") for share in shares),

@@ -5,7 +5,7 @@ import pandas as pd
 
 from normlab.knee import intervals, knee
 from normlab.knee.sweep_tables import time_cell
-from normlab.reports import paired
+from normlab.reports import averages
 from normlab.runs.logs import mean_share
 from normlab.studies.clamp.predictor_scores import separation
 from normlab.support.tables import Row, cell
@@ -66,7 +66,7 @@ def late_section(runs: pd.DataFrame) -> list[str | list[Row]]:
     rows = []
     for (norm, eps), own in runs[runs["status"] == "finished"].groupby(["norm", "eps"]):
         row = spike_row(f"N = {norm:g}, eps {eps:g}", own["log"])
-        steps = paired.with_values(own, "T")["value"]
+        steps = averages.with_values(own, "T")["value"]
         row["T"] = ", ".join(map(time_cell, steps, own["censored"]))
         row["warned at"] = ", ".join(cell(alarm_step(log.rows), ".0f") for log in own["log"])
         late = [run.log.rows[run.log.rows["step"] >= run.T] for run in own.itertuples()]

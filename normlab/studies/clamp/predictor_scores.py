@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from normlab.knee import intervals, knee
-from normlab.reports.paired import Interval
+from normlab.reports.averages import Interval
 
 
 def prediction_error(knees: pd.Series, predictor: pd.Series) -> float:

@@ -12,7 +12,7 @@ from normlab.knee import knee
 from normlab.knee.conditions import Condition
 from normlab.knee.search import Changes
 from normlab.knee.sweep_tables import bracket_cell, interval_cell, time_cell
-from normlab.reports import paired, plot
+from normlab.reports import averages, plot
 from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.runner import Report, Runs, Study
 from normlab.support.tables import Row, cell
@@ -63,7 +63,7 @@ def _arm_runs(arm: Arm, so_far: Runs) -> pd.DataFrame:
     """A row for each seed. A censored run's T is its last step, and an unfinished one has none."""
     runs = so_far.of(arm.changes | {"seed": seed} for seed in _SEEDS)
     censored = runs["censored"].astype(float).where(runs["status"] == "finished")
-    runs = runs.assign(T=paired.with_values(runs, "T")["value"], censored=censored)
+    runs = runs.assign(T=averages.with_values(runs, "T")["value"], censored=censored)
     return runs.assign(arm=arm.name, **dict(zip(_PUBLISHED, arm.published, strict=True)))
 
 

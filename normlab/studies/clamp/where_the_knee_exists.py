@@ -12,7 +12,7 @@ from normlab.knee import knee, law
 from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.search import Changes
 from normlab.knee.sweep_tables import ratio_cell, time_cell
-from normlab.reports import paired, plot
+from normlab.reports import averages, paired, plot
 from normlab.runs.logs import mean_share
 from normlab.studies.clamp import one_run_alarms
 from normlab.studies.clamp.one_run_alarms import SPIKE_RULE, alarm_step
@@ -62,9 +62,10 @@ def _pairs(set_up: SetUp, so_far: Runs) -> pd.DataFrame:
     climbed = _climb(set_up, so_far)
     sides = []
     for side in zip(*(set_up.pair(*step) for step in climbed), strict=True):
-        runs = paired.with_values(so_far.of(side), "T")
+        runs = averages.with_values(so_far.of(side), "T")
         runs = runs.assign(T=runs["value"], censored=runs["is_bound"])
-        sides.append(runs[["T", "censored", "value", "is_bound", "status", "log", "folder"]])
+        columns = ["T", "censored", "value", "is_bound", "T_spacing", "status", "log", "folder"]
+        sides.append(runs[columns])
     pairs = sides[0].join(sides[1], rsuffix="_base")
     pairs[["N", "seed"]] = pd.DataFrame(climbed, dtype=float)
     pairs["is_done"] = (pairs["status"] == "finished") & (pairs["status_base"] == "finished")
@@ -93,7 +94,7 @@ def _by_norm(pairs: pd.DataFrame) -> pd.DataFrame:
             row[f"early{side}"] = early.mean(skipna=False)
             row[f"best_acc{side}"] = pd.Series([log["test_acc"].max() for log in logs]).mean()
             row[f"spiked{side}"] = sum(one_run_alarms.spikes(log)[1] for log in logs)
-        row["paired"] = paired.effect_text(paired.effect_of(own, is_ratio=True))
+        row["paired"] = paired.effect_text(paired.effect_of(own, "T"))
         rows.append(row | {"ratio": ratio, "bound": bound})
     return pd.DataFrame(rows)
 

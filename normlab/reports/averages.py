@@ -1,0 +1,103 @@
+"""What each run counts as, and the mean over seeds with its interval. Pure functions."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
+
+
+class Interval(NamedTuple):
+    mean: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+    def columns(self, name: str) -> dict[str, float]:
+        return {f"{name}_{end}": value for end, value in self._asdict().items()}
+
+
+def mean_interval(values: ArrayLike) -> Interval:
+    """The mean, with its 95% t-interval if there are two values or more."""
+    numbers = np.asarray(values, dtype=float)
+    if len(numbers) < 2:
+        return Interval(numbers.mean() if len(numbers) else math.nan)
+    margin = stdtrit(len(numbers) - 1, 0.975) * numbers.std(ddof=1) / math.sqrt(len(numbers))
+    return Interval(numbers.mean(), numbers.mean() - margin, numbers.mean() + margin)
+
+
+def with_values(runs: pd.DataFrame, y: str) -> pd.DataFrame:
+    """Adds `value`, which for a censored run's T is its last step, and `is_bound`.
+
+    `why_none` is empty, or says why a run has no value. Where no log has given a `T_spacing`, it
+    is the largest that the values allow.
+    """
+    others = runs.reindex(columns=["censored", "last_step", "status", "T_spacing"])
+    values = runs[y].astype(float)
+    is_bound = others["censored"].isin([True]) & (y == "T")
+    values = values.mask(is_bound & values.isna(), others["last_step"].astype(float))
+    has_stopped = others["status"].isin(["diverged", "unfinished"])
+    why_none = np.select([has_stopped, ~np.isfinite(values)], [others["status"], "no value"], "")
+    values = values.where(why_none == "")
+    spacing = others["T_spacing"].astype(float).fillna(_divisor(values[~is_bound]))
+    return runs.assign(value=values, is_bound=is_bound, why_none=why_none, T_spacing=spacing)
+
+
+def unrounded(runs: pd.DataFrame, suffix: str = "") -> tuple[float, float]:
+    """The least and the most that the mean of log T may be, for one arm's seeds.
+
+    A run met its goal in the gap before its T. If all seeds have one T, that may be anywhere in the
+    gap. The fewer of them share one, the nearer to its middle they are on average.
+    """
+    times, is_bound, spacing = (
+        runs[name + suffix].to_numpy(float) for name in ("value", "is_bound", "T_spacing")
+    )
+    reached = is_bound == 0
+    # Times that are not whole rows of the log apart show that the loop checked more often.
+    gap = _divisor([*spacing[reached], *np.diff(times[reached])])
+    share = max(Counter(times[reached]).values(), default=0) / max(1, reached.sum())
+    ends = (times - reached * gap * (1 + side * share) / 2 for side in (1, -1))
+    early, late = (np.log(np.maximum(end, np.minimum(times, 1))).mean() for end in ends)
+    return early, late
+
+
+def _divisor(numbers: Iterable[float]) -> int:
+    """Their greatest common one, or 0 unless they are whole."""
+    known = [number for number in numbers if not math.isnan(number)]
+    return 0 if any(number % 1 for number in known) else math.gcd(*map(int, known))
+
+
+def mean_of(runs: pd.DataFrame, y: str) -> dict[str, Any]:
+    """Over one arm's seeds, from `with_values`. For T it is the geometric mean.
+
+    A censored run makes it a bound. A run with no value leaves none, since the mean of the others
+    would be that of the survivors.
+    """
+    values, is_bound = runs["value"].to_numpy(), runs["is_bound"].to_numpy()
+    mean, low, high = mean_interval(values)
+    if y == "T":
+        with np.errstate(all="ignore"):
+            mean, low, high = np.exp(mean_interval(np.log(values)))
+            low = np.minimum(low, np.exp(unrounded(runs)[0]))
+    if is_bound.any():
+        low = high = math.nan
+    return {
+        "seeds": len(runs),
+        "reached": (~is_bound & ~np.isnan(values)).sum(),
+        "value": mean,
+        "value_low": low,
+        "value_high": high,
+        "is_bound": is_bound.any(),
+        "why_none": ", ".join(sorted(set(runs["why_none"]) - {""})),
+    }
+
+
+def means(runs: pd.DataFrame, keys: list[str], y: str) -> pd.DataFrame:
+    """A row for each combination of the `keys`, with its `mean_of`."""
+    groups = runs.groupby(keys, dropna=False, sort=False)
+    return pd.DataFrame(
+        {name: own[name].iloc[0] for name in keys} | mean_of(own, y) for _, own in groups
+    )
