@@ -1,6 +1,7 @@
 """Draw a paired comparison: a row for each arm, with its pairs, its effect and its verdict."""
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from normlab.reports import plot
@@ -12,12 +13,12 @@ _MARKERS = {"exact": "o", "lower": ">", "upper": "<"}
 
 def draw(found: Comparison) -> Figure:
     arms = found.arms.loc[list(found.pairs)].sort_values(found.keys, key=in_order)
-    names = [
-        plot.wrapped(", ".join(f"{key} {value_text(arm[key])}" for key in found.keys), 40)
-        for arm in arms.to_dict("records")
-    ]
+    shared = [key for key in found.keys[:-1] if arms[key].nunique(dropna=False) == 1]
+    own = [key for key in found.keys if key not in shared]
+    names = [_name(arm, own) for _, arm in arms.iterrows()]
     height = 0.2 + 0.15 * max(len(name.splitlines()) for name in names)
     figure, (ax,) = plot.panels(1, size=(6.5, 1.3 + height * len(arms)))
+    ax.set_title(_name(arms.iloc[0], shared))
     ax.axvline(1 if found.y == "T" else 0, color=plot.GREY, linestyle=":")
     for place, (row, arm) in enumerate(arms.iterrows()):
         pairs = found.pairs[row]
@@ -49,3 +50,7 @@ def draw(found: Comparison) -> Figure:
         keys.append(plot.key(">", "a bound: it lies the way this points"))
     figure.legend(handles=keys, loc="outside lower center", ncols=3)
     return figure
+
+
+def _name(arm: pd.Series, keys: list[str]) -> str:
+    return plot.wrapped(", ".join(f"{key} {value_text(arm[key])}" for key in keys), 40)

@@ -83,7 +83,7 @@ def comparison(
             pairs[row] = own[own["is_bound_base"].notna()]  # the seeds that have both runs
             arm |= effect_of(pairs[row], y)
             if not arm["n"] and (apart := _set_apart(arm, baselines[names])):
-                arm["verdict"] = f"{NO_BASELINE} {' and '.join(apart)}"
+                arm["verdict"] = f"{NO_BASELINE} {', '.join(apart)}"
         arms.append(arm)
     return Comparison(pd.DataFrame(arms), pairs, [*names, by], baseline, y)
 

@@ -190,7 +190,7 @@ def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
         panel.grid(False)
     label = f"{_outcome_label(runs, axes.y)}\n{mean_name(axes.y)} over seeds"
     if runs["is_bound"].any():
-        label += "\n> is a bound; k of n reached the goal"
+        label += "\n> is a bound, where only\nk of n reached the goal"
     bar = figure.colorbar(image, ax=[panel for panel, _ in panels], label=label)
     if scale is colors.LogNorm:
         plot.plain_log_ticks(bar.ax.yaxis)

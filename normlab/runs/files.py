@@ -1,5 +1,6 @@
 """A run's files: its record, its log and its lock. Free of torch."""
 
+import csv
 import fcntl
 import glob
 import itertools
@@ -92,8 +93,8 @@ def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
 def _ending_in_nan(lines: list[str], separator: str) -> list[str]:
     if not any("nan" in line.lower() for line in lines[1:]):
         return []
-    columns = itertools.zip_longest(*(line.lower().split(separator) for line in lines))
-    filled = ([cell.strip('" ') for cell in column if cell and cell.strip()] for column in columns)
+    columns = itertools.zip_longest(*csv.reader(lines, delimiter=separator), fillvalue="")
+    filled = ([cell.strip().lower() for cell in column if cell.strip()] for column in columns)
     return [cells[0].replace(" ", "_") for cells in filled if cells[-1:] == ["nan"]]
 
 

@@ -77,6 +77,13 @@ def test_a_loss_that_ends_non_finite_has_diverged(columns, status):
     assert set(read_logs()["status"]) == {status}
 
 
+def test_a_log_that_a_spreadsheet_has_quoted_still_ends_in_nan():
+    own_log(None, {"loss": [1] * 3}).write_text(
+        '"step","Val Loss","acc"\n"0","2","0.1"\n"200","nan","0.1"\n"400","","0.1"\n'
+    )
+    assert read_runs()["status"].item() == "diverged"
+
+
 def test_runs_whose_training_loss_is_lost_are_not_called_slower(table):
     arm([200, 300, 250], method="a")
     for seed in range(3):
