@@ -26,18 +26,30 @@ from normlab.clamp.model import (
     make_task,
     matrices,
 )
-from normlab.clamp.own import CHECKS, PARTS
+from normlab.clamp.own import CHECKS
 from normlab.clamp.settings import ClampSettings
 from normlab.clamp.weights import build_model, save_weights
 from normlab.kernels.clamp import checked_engine
-from normlab.runs.own import Parts, joined, scoring, trainer
+from normlab.runs.own import Part, Parts, execute_with_parts, joined, scoring
 from normlab.runs.run import Run
 from normlab.support.cli import Argv, command, parse_flags
 
 
-@trainer(PARTS, CHECKS)
-def train(settings: ClampSettings, run: Run, own: Parts) -> str:
-    """Call it as `train(settings, **parts)`, for an exit status. docs/own.md has the parts."""
+def train(
+    settings: ClampSettings,
+    *,
+    task: Part = None,
+    model: Part = None,
+    optimizer: Part = None,
+    extra_loss: Part = None,
+    measure: Part = None,
+) -> int:
+    """Returns an exit status. Each keyword is a function of your own; see docs/own.md."""
+    own = Parts(task, model, optimizer, extra_loss, measure)
+    return execute_with_parts(settings, _loop, own, CHECKS)
+
+
+def _loop(settings: ClampSettings, run: Run, own: Parts) -> str:
     train_set, test_set = make_task(settings, own.task)
     torch.manual_seed(settings.seed)
     model = own.model() if own.model else build_model(settings)

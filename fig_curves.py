@@ -26,9 +26,10 @@ from normlab.clamp.outcomes import complete_columns
 from normlab.reports import plot
 from normlab.reports.output import output_for
 from normlab.reports.reader import judged, settings_of
-from normlab.reports.sweep_figure import distinct, value_text
+from normlab.reports.sweep_figure import distinct
 from normlab.runs.logs import Log, load
 from normlab.runs.settings import Settings
+from normlab.runs.where import value_text
 from normlab.support.cli import Argv, UserError, command, parse_flags, require, suggestion
 
 

@@ -14,7 +14,7 @@ import normlab.support.startup
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -25,13 +25,13 @@ from normlab.reports.averages import with_values
 from normlab.reports.output import changed, output_for
 from normlab.reports.paired import unshadowed
 from normlab.reports.reader import run_table, set_up_columns
-from normlab.reports.sweep_figure import Axes, value_text
+from normlab.reports.sweep_figure import Axes
 from normlab.runs.logs import mean_share
+from normlab.runs.where import check_name, matching, value_text
 from normlab.support import tables
-from normlab.support.cli import Argv, command, parse_flags, require, suggestion
+from normlab.support.cli import Argv, command, parse_flags, require
 
 _USUAL_OUTCOMES = ["T", "converged_loss", "final_loss", "last_step"]
-_SPELLED_OUT = {"learning_rate": "lr", "weight_decay": "wd", "N": "norm"}
 _MOST_PANELS, _MOST_LINES, _MOST_ROWS = 12, 12, 40
 _FREE_OF_EPS = 0.9  # a baseline's mean step share, under which eps has a part in it too
 
@@ -76,42 +76,11 @@ class _Report(NamedTuple):
     figure: Figure
 
 
-def _check_name(flag: str, name: str, known: list[str]) -> None:
-    likely = f"final_{name}" if f"final_{name}" in known else _SPELLED_OUT.get(name, name)
-    require(name in known, f"--{flag}: these runs have no `{name}`{suggestion(likely, known)}")
-
-
-def _matching(runs: pd.DataFrame, flag: str, condition: str) -> tuple[str, pd.Series]:
-    """The name in NAME=VALUE, and which runs have that value."""
-    name, equals, wanted = condition.partition("=")
-    require(equals, f"--{flag} takes NAME=VALUE, such as eps=1e-16, not `{condition}`")
-    _check_name(flag, name, list(runs.columns.drop(["log", "config"])))
-    matches = runs[name].map(lambda value: _is_written_as(value, wanted))
-    if not matches.any():  # only then is 3,4 two values, and not one tuple
-        words = wanted.split(",")
-        matches = runs[name].map(lambda value: any(_is_written_as(value, word) for word in words))
-    values = ", ".join(runs[name].map(value_text).drop_duplicates().head(20))
-    require(matches.any(), f"--{flag} {condition} keeps no run; `{name}` is {values}")
-    return name, matches
-
-
-def _is_written_as(value: Any, word: str) -> bool:
-    if isinstance(value, str):  # in which 1.1 is not 1.10
-        return word in (value, value_text(value))
-    if isinstance(value, tuple):
-        words = word.replace(",", " ").split()
-        return len(words) == len(value) and all(map(_is_written_as, value, words))
-    try:
-        return float(word) == value
-    except ValueError:
-        return word.strip().lower() == value_text(value).lower()
-
-
 def _choose_outcome(runs: pd.DataFrame, flags: Flags) -> str:
     has_values = runs.reindex(columns=_USUAL_OUTCOMES).notna().any()
     has_values["T"] |= runs["censored"].any() or (runs["experiment"] == "clamp").all()
     y = flags.y or has_values.idxmax()
-    _check_name("y", y, list(runs.select_dtypes(["number", "bool"])))
+    check_name("y", y, list(runs.select_dtypes(["number", "bool"])))
     return y
 
 
@@ -161,7 +130,7 @@ def _sweep(runs: pd.DataFrame, y: str, flags: Flags) -> _Report:
 
 
 def _versus(runs: pd.DataFrame, y: str, condition: str, flags: Flags) -> _Report:
-    by, is_baseline = _matching(runs, "versus", condition)
+    by, is_baseline = matching(runs, "versus", condition)
     baselines = runs[by][is_baseline].drop_duplicates()
     require(len(baselines) == 1, "--versus takes one value")
     varying = [name for name in set_up_columns(runs, y) if runs[name].nunique(dropna=False) > 1]
@@ -213,9 +182,11 @@ def main(argv: Argv = None) -> None:
     runs = run_table(folders)
     for cause in runs.attrs["left_out"].values():
         _note(f"left out: {cause}")
+    if bare := sum(not log.record for log in runs["log"]):
+        _note(f"{bare} logs have no record, so their code is unknown, and they are kept apart.")
     require(len(runs), "no readable logs; name another --log_dir")
     for condition in (one for group in flags.where for one in group):
-        runs = runs[_matching(runs, "where", condition)[1]]
+        runs = runs[matching(runs, "where", condition)[1]]
     require(
         runs["experiment"].nunique() == 1,
         "these logs are of several experiments; choose one, as in --where experiment=clamp",
@@ -223,7 +194,7 @@ def main(argv: Argv = None) -> None:
     settings = [*dict.fromkeys(name for one in runs["config"] for name in one), "script", "code"]
     for flag, names in (("x", [flags.x]), ("by", [flags.by]), ("within", flags.within or [])):
         for name in filter(None, names):
-            _check_name(flag, name, settings)
+            check_name(flag, name, settings)
     y = _choose_outcome(runs, flags)
     causes = with_values(runs, y)["why_none"]
     require(causes.isin(["", "diverged"]).any(), f"no run has finished with a value of {y}")

@@ -33,15 +33,15 @@ from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.runner import Report, Runner, Runs, Study, StudyFlags
 from normlab.support.cli import (
     Argv,
-    UserError,
     command,
     flag_names,
+    parse_each_flag,
     parse_flags,
     parse_own_flags,
     require,
 )
 from normlab.support.tables import Row, cell
-from normlab.sweeps.describe import describe, stand_in
+from normlab.sweeps.trainers import settings_class
 
 _CAP = 2  # a run stops at this many times its baseline's T, which is enough to call it slowed
 _KNEE_FILES = ["width_knees*.csv", "width_dose_response.csv", "fig_width_knee.*"]
@@ -73,12 +73,10 @@ def _settings_like(trainer: Path | None, passed_on: list[str]) -> tuple[ClampSet
     argv = ["--norm", "1", "--stop_after", "0", *passed_on]
     if not trainer:
         return parse_flags(ClampSettings, ["--clamp", "total", *argv]), None
-    try:
-        run, code = describe(trainer, argv)  # the script may have a clamp of its own
-    except UserError:
-        run, code = describe(trainer, ["--clamp", "total", *argv])
-    require(run.experiment == ClampSettings.experiment, f"{trainer} does not train under the clamp")
-    return stand_in(run, ClampSettings)(**run.config), code
+    kind, code = settings_class(trainer, argv)
+    require(issubclass(kind, ClampSettings), f"{trainer} does not train under the clamp")
+    clamp = ["--clamp", "total"] if kind.clamp == "none" else []  # it may have one of its own
+    return kind(**parse_each_flag(kind, [*clamp, *argv])), code
 
 
 def _set_up(flags: Flags, passed_on: list[str]) -> tuple[Condition, Code | None]:

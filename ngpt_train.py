@@ -21,18 +21,29 @@ from normlab.ngpt import diagnostics
 from normlab.ngpt.data import Data
 from normlab.ngpt.model import NGPT, PlainEngine, cross_entropy
 from normlab.ngpt.outcomes import overfitting_note
-from normlab.ngpt.own import CHECKS, PARTS
+from normlab.ngpt.own import CHECKS
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.weights import build_model, save_weights
 from normlab.runs.files import WEIGHTS, read_log, run_file
-from normlab.runs.own import Parts, joined, scoring, trainer
+from normlab.runs.own import Part, Parts, execute_with_parts, joined, scoring
 from normlab.runs.run import Run
 from normlab.support.cli import Argv, command, parse_flags
 
 
-@trainer(PARTS, CHECKS)
-def train(settings: NGPTSettings, run: Run, own: Parts) -> str:
-    """Call it as `train(settings, **parts)`, for an exit status. docs/own.md has the parts."""
+def train(
+    settings: NGPTSettings,
+    *,
+    model: Part = None,
+    optimizer: Part = None,
+    extra_loss: Part = None,
+    measure: Part = None,
+) -> int:
+    """Returns an exit status. Each keyword is a function of your own; see docs/own.md."""
+    own = Parts(model=model, optimizer=optimizer, extra_loss=extra_loss, measure=measure)
+    return execute_with_parts(settings, _loop, own, CHECKS)
+
+
+def _loop(settings: NGPTSettings, run: Run, own: Parts) -> str:
     data = Data(*settings.read_split(), settings.context)
     for note in settings.notes_on_text():
         print(note)

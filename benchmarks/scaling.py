@@ -14,13 +14,12 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from normlab import ClampSettings
 from normlab.runs.code import ROOT
 from normlab.support import tables
 from normlab.support.disk import read_text
 from normlab.sweeps.queue import parse_queue
-from normlab.sweeps.worker import _TRAINERS
 
 _LOGS = 150
 
@@ -53,12 +52,12 @@ def _ngpt_run(characters: int) -> tuple[float, float]:
 def _finished_queue(count: int) -> tuple[str, ...]:
     """The flags for a queue of finished runs: committed ones, filed again under other seeds."""
     queue, folder, lines = ROOT / "width_queue.txt", Path(f"sweep{count}"), []
-    jobs, _ = parse_queue(read_text(queue), queue, _TRAINERS, None)
+    jobs, _ = parse_queue(read_text(queue), queue, None)
     jobs = [job for job in jobs if (ROOT / "logs" / f"{job.name}.json").exists()]
     folder.mkdir()
     for n in range(count):
         job = jobs[n % len(jobs)]
-        settings: Any = job.settings
+        settings = ClampSettings(**job.config)
         refiled = replace(settings, seed=settings.seed + n // len(jobs) * 100)
         lines.append(" ".join([*job.args, f"--seed {refiled.seed}"]))
         shutil.copy(ROOT / "logs" / f"{settings.tag}.csv", folder / f"{refiled.tag}.csv")

@@ -29,7 +29,7 @@ import numpy as np
 import pandas as pd
 
 from normlab.support import tables
-from normlab.sweeps.scheduler import job_environment
+from normlab.sweeps.job import job_environment
 
 FAST, TWO_THREADS, JAX = "fast", "fast, two threads", "jax.jit"
 TEXTBOOK, COMPILED = "textbook PyTorch", "torch.compile"

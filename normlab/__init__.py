@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from normlab.support import sources
 
-sources.watch_imports()  # so that a run records its code as it was loaded
+sources.watch()  # so that a run records its code as it was loaded, and what it has read
 
 if TYPE_CHECKING:
     from normlab.adam import step_share, watch_eps

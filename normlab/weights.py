@@ -13,24 +13,32 @@ from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.weights import build_model
 from normlab.runs import probe, tensors
 from normlab.runs.files import FORMAT
+from normlab.support import sources
 from normlab.support.cli import UserError, require
 
 
-def load_weights(path: str | Path, *, model: nn.Module | None = None) -> tuple[Any, Any]:
+def load_weights(
+    path: str | Path, *, model: nn.Module | None = None, part: str | None = None
+) -> tuple[Any, Any]:
     """The plain model, on the CPU, and its `Vocabulary`, which is None for a clamp run.
 
-    A run that brought its own model needs a new one of those, to load the weights into.
+    A run that brought its own model needs a new one of those, to load the weights into. So does
+    a loop's TAG.ckpt, with the name of the `part` if several fit.
     """
     require(
         Path(path).is_file(),
-        f"there is no file {path}; name a TAG.weights.pt, which training writes and git ignores",
+        f"there is no file {path}; name our trainer's TAG.weights.pt or your loop's TAG.ckpt, "
+        "which training writes and git ignores",
     )
+    sources.note(path, is_write=False)  # it is an input of any run that follows
     saved = tensors.load(Path(path)) or {}
+    if "parts" in saved:
+        return _from_checkpoint(Path(path), saved, model, part), None
     is_clamp = saved.get("experiment") == ClampSettings.experiment
     if not {"recipe", "config", "weights"} <= saved.keys() or not (
         is_clamp or "vocabulary" in saved
     ):
-        raise UserError(f"{path} is damaged, or is not a run's TAG.weights.pt")
+        raise UserError(f"{path} is damaged, or is not a run's TAG.weights.pt or TAG.ckpt")
     require(saved["format"] <= FORMAT, f"{path} needs a newer normlab")
     config, vocabulary = saved["config"], None if is_clamp else Vocabulary(saved["vocabulary"])
     known = saved.get("probe") if model is None else None  # files of version 0.1 have none
@@ -57,5 +65,26 @@ def load_weights(path: str | Path, *, model: nn.Module | None = None) -> tuple[A
     return model, vocabulary
 
 
-def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in weights.items()}
+def _from_checkpoint(
+    path: Path, saved: dict[str, Any], model: nn.Module | None, part: str | None
+) -> nn.Module:
+    if model is None:
+        raise UserError(f"{path} is a checkpoint; open it with load_weights(path, model=...)")
+    require(saved.get("has_ended"), f"{path} is not the end of a loop; train its run to the end")
+    fitting = {}
+    for name, state in tensors.unpacked(saved["parts"], torch.Tensor.cpu).items():
+        if isinstance(state, dict) and part in (name, None):
+            state = {
+                str(key).removeprefix("_orig_mod."): one for key, one in state.items()
+            }  # compiled
+            if _shapes(state) == _shapes(model.state_dict()):
+                fitting[name] = state
+    names = ", ".join(fitting or saved["parts"])
+    require(fitting, f"your model does not fit {part or 'any part'} in {path}, which has {names}")
+    require(len(fitting) == 1 or "model" in fitting, f"say which of {names} you mean, with part=")
+    model.load_state_dict(fitting.get("model") or fitting.popitem()[1])
+    return model
+
+
+def _shapes(weights: dict[str, Any]) -> dict[str, torch.Size | None]:
+    return {name: getattr(weight, "shape", None) for name, weight in weights.items()}

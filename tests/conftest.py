@@ -14,12 +14,46 @@ import torch
 from normlab.clamp.settings import ClampSettings
 from normlab.runs import proof, recorder
 from normlab.runs.run import Run
+from normlab.support import cli, sources
 
 ROOT = Path(__file__).parents[1]
 WORKER = str(ROOT / "width_worker.sh")
 TINY = "--p 7 --d_hid 16 --d_emb 4 --log_every 10"
 SQUARES = ROOT / "tests/format_1/squares.txt"
 TINY_NGPT = f"--width 8 --depth 1 --heads 2 --head_dim 4 --context 16 --text {SQUARES}"
+OWN_SCRIPT = """
+import os, sys
+from dataclasses import dataclass, replace
+import normlab
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(normlab.RunSettings):
+    steps: int = 3
+    method: str = "plain"
+    twice: bool = False
+    decays: bool = True
+
+    def __post_init__(self):
+        super().__post_init__()
+        assert self.method != "wrong", "no such method"
+
+def train(settings, run):
+    for step in run.steps():
+        run.log(loss=step + 0)
+
+@normlab.command
+def main(argv=None):
+    settings = normlab.parse_flags(Settings, argv)
+    status = normlab.execute(settings, train)
+    if settings.twice and os.path.exists("fail"):
+        return 1
+    if settings.twice:
+        status = normlab.execute(replace(settings, seed=settings.seed + 1), train)
+    return status
+
+if __name__ == "__main__":
+    sys.exit(main())
+"""
 
 torch.set_num_threads(1)
 recorder._commit = functools.cache(recorder._commit)  # one call of git, and not one for each run
@@ -37,6 +71,8 @@ def pytest_runtest_setup():
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("NORMLAB_CORPUS", raising=False)
+    sources.reads.clear()  # or one test's files would be inputs of the next one's runs
+    cli.search_path.clear()
     monkeypatch.setattr("os.fsync", lambda _: None)  # slow, and only a power cut would show it
 
 

@@ -47,7 +47,7 @@ FLAGS = {
     f"steps_per_epoch seed text encoding keep_boilerplate {MACHINE}",
     "width_reproduction": "out_dir table_format",
     "width_summarize": "log_dir out_dir eps baseline_eps table_format suggest",
-    "width_worker": "jobs log_dir status dry_run gpus slurm partition time gres sbatch",
+    "width_worker": "jobs log_dir status dry_run gpus slurm partition time gres sbatch where force",
 }
 
 
@@ -204,6 +204,19 @@ def test_a_run_that_version_0_2_left_keeps_its_proof(script, flags, said, capsys
         assert main(argv) == 75
     assert main([*argv, "--log_dir", "logs"]) == 0 and said in capsys.readouterr().out
     pd.testing.assert_frame_equal(pd.read_csv(Path("logs", log.name)), pd.read_csv(log), rtol=1e-4)
+
+
+def test_a_finished_run_of_version_0_2_is_found_under_its_tag_and_opens(capsys, monkeypatch):
+    shutil.copytree(FILES / "0.2", ".", dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(sys.modules, "shapes", raising=False)
+    main = runpy.run_path("fit.py")["main"]
+    assert main(["--n_embd2", 32]) == 0 and "already finished" in capsys.readouterr().out
+    assert main(["--n_embd", 232]) == 0 and "finished at step" in capsys.readouterr().out
+    assert normlab.read_runs().query("script == 'fit.py'")["code"].nunique() == 1
+    model = importlib.import_module("shapes").build(8)
+    normlab.load_weights("logs/seed1_fit.ckpt", model=model)
+    assert model[0].bias.equal(torch.load("logs/seed1_fit.ckpt")["parts"]["model"]["0.bias"])
 
 
 def test_a_snapshot_of_version_0_1_gives_its_logged_norm():

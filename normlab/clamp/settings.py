@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from normlab.runs.settings import (
     MACHINE_FLAGS,
@@ -218,8 +218,3 @@ class ClampSettings(Settings):
                 prefix += f"_{short}{spell(getattr(self, name))}"
         in_prefix = ["clamp", "norm", "lr", "temp", "seed", "wd", *SHORT_NAMES]
         return make_tag(prefix, self, leave_out=[*in_prefix, "steps"])
-
-    def extends(self, record: dict[str, Any]) -> bool:
-        """Whether these settings ask for more of a run that has finished."""
-        open_ended = record["outcome"].get("censored") or self.stop_after == "never"
-        return open_ended and self.steps > record["last_step"]

@@ -4,6 +4,7 @@ from torch.optim import Optimizer
 
 from normlab.ngpt.model import NGPT
 from normlab.ngpt.settings import NGPTSettings
+from normlab.runs.own import adam_eps
 from normlab.support.cli import UserError, require
 
 
@@ -20,14 +21,13 @@ def _check_model(settings: NGPTSettings, model: object) -> None:
 
 
 def _check_optimizer(settings: NGPTSettings, optimizer: Optimizer) -> None:
+    all_eps = adam_eps(optimizer)
     rates = {float(group["lr"]) for group in optimizer.param_groups}
     require(len(rates) == 1, "the schedule gives all of the optimiser's groups one learning rate")
     if settings.eps != NGPTSettings.eps:
-        all_eps = {group.get("eps") for group in optimizer.param_groups}
         require(all_eps == {settings.eps}, "your optimiser ignores --eps; give it settings.eps")
     for group in optimizer.param_groups:
         group["lr"] = settings.lr  # the schedule's peak, for the record
 
 
-PARTS = ("model", "optimizer", "extra_loss", "measure")
 CHECKS = {"model": _check_model, "optimizer": _check_optimizer}

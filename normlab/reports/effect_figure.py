@@ -6,7 +6,8 @@ from matplotlib.figure import Figure
 
 from normlab.reports import plot
 from normlab.reports.paired import Comparison
-from normlab.reports.sweep_figure import in_order, value_text
+from normlab.reports.sweep_figure import in_order
+from normlab.runs.where import value_text
 
 _MARKERS = {"exact": "o", "lower": ">", "upper": "<"}
 

@@ -16,10 +16,10 @@ from normlab.clamp.settings import ClampSettings
 from normlab.ngpt import outcomes as ngpt_outcomes
 from normlab.ngpt.settings import TEXT_FLAGS, NGPTSettings
 from normlab.runs import versions
-from normlab.runs.code import UNEDITED
 from normlab.runs.files import UNKNOWN
 from normlab.runs.logs import Log, scan
 from normlab.runs.settings import NOT_RECORDED, Settings
+from normlab.runs.where import frozen
 from normlab.support.cli import UserError, require
 
 _KINDS = {kind.experiment: kind for kind in (ClampSettings, NGPTSettings)}
@@ -53,7 +53,7 @@ def run_table(folders: Iterable[Path]) -> pd.DataFrame:
     defaults: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
     for log in logs:
         if log.record and log.record["code"] != UNKNOWN:
-            defaults[labels[log]] |= _frozen(log.record.get("defaults") or {})
+            defaults[labels[log]] |= frozen(log.record.get("defaults") or {})
     # A loop may set T only on success, so its other runs tell whether it has a goal.
     with_goal = {labels[log][0] for log in logs if log.record and "T" in log.record["outcome"]}
     rows = []
@@ -116,13 +116,13 @@ def _code_labels(logs: list[Log]) -> dict[Log, tuple[str, str]]:
     """Each run's script, and one name for all the versions of its code that are the same."""
     folders = {log.path.parent for log in logs}
     joins = {folder: versions.joins(folder, folders) for folder in folders}
-    labels = {}
+    runs = []
     for log in logs:
-        record = log.record or {"experiment": ClampSettings.experiment, "code": UNEDITED}
+        record = log.record or {"experiment": ClampSettings.experiment, "code": UNKNOWN}
         script = record.get("script") or _KINDS.get(record["experiment"], Settings).script
-        same = versions.same_as(script, record["code"], joins[log.path.parent])
-        labels[log] = script, versions.label(same)
-    return labels
+        runs.append((script, record, joins[log.path.parent]))
+    scripts = [script for script, _, _ in runs]
+    return dict(zip(logs, zip(scripts, versions.labels(runs), strict=True), strict=True))
 
 
 def settings_of(log: Log) -> dict[str, Any]:
@@ -133,14 +133,7 @@ def settings_of(log: Log) -> dict[str, Any]:
     kind = _KINDS.get(log.record["experiment"])
     flags = fields(kind) if kind else ()
     defaults = {flag.name: flag.default for flag in flags if flag.name not in _NOT_RECORDED}
-    return defaults | _frozen(log.record["config"]) | {"recipe": log.record["recipe"]}
-
-
-def _frozen(value: Any) -> Any:
-    """With tuples, which JSON has made lists, and which pandas can group by."""
-    if isinstance(value, dict):
-        return {name: _frozen(one) for name, one in value.items()}
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return defaults | frozen(log.record["config"]) | {"recipe": log.record["recipe"]}
 
 
 def _row(

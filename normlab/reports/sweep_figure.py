@@ -1,6 +1,5 @@
 """Draw an outcome over a sweep's settings, from the runs that `with_values` gives."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from matplotlib.figure import Figure
 
 from normlab.reports import plot
 from normlab.reports.averages import means
-from normlab.runs.settings import spell
+from normlab.runs.where import value_text
 
 _LEAST_SEEDS = 3  # for an interval to be drawn; that of two would dwarf the points
 _LABELS = {
@@ -38,16 +37,6 @@ class Axes(NamedTuple):
     @property
     def settings(self) -> list[str]:
         return [*self.panels, *filter(None, [self.by]), self.x]
-
-
-def value_text(value: Any) -> str:
-    if isinstance(value, tuple):
-        return " ".join(map(value_text, value))
-    if pd.isna(value):
-        return "none"
-    if isinstance(value, float | np.floating):
-        return spell(float(value))
-    return re.sub(r"^([0-9a-f]{12})[0-9a-f]{52}$", r"\1", str(value))  # a text's hash, as in tags
 
 
 def in_order(values: pd.Series) -> pd.Series:

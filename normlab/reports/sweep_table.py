@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 
 from normlab.reports import averages, paired
-from normlab.reports.sweep_figure import Axes, in_order, mean_name, mean_text, number, value_text
+from normlab.reports.sweep_figure import Axes, in_order, mean_name, mean_text, number
+from normlab.runs.where import value_text
 from normlab.support.tables import Row
 
 

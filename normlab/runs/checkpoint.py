@@ -54,7 +54,7 @@ class Checkpoints:
             return
         if carried and not saved:
             print(f"note: this run could not be resumed, since {doubt}")
-        files.set_aside(self._settings)
+        files.set_aside(self._log.path)
         self._write_from_here()
 
     def save_when_due(self) -> None:

@@ -1,10 +1,9 @@
 """Before the loop: is this run due, is it ours to train, and which engine and threads has it?"""
 
 import os
-import pickle
 import sys
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,10 +15,12 @@ from normlab.runs import code, files, randomness, standing, versions
 from normlab.runs.checkpoint import StartAgain
 from normlab.runs.code import Code
 from normlab.runs.files import Record
+from normlab.runs.inputs import Inputs
 from normlab.runs.recorder import Recorder
 from normlab.runs.run import Run
-from normlab.runs.settings import DESCRIBE, Settings, described, users_script
-from normlab.support import sources
+from normlab.runs.settings import Settings, users_script
+from normlab.runs.standing import Wanted
+from normlab.support import cli
 from normlab.support.cli import UserError, is_out_of_memory, require
 from normlab.support.disk import make_folder
 from normlab.support.terminal import restart, stopping_at_once
@@ -42,43 +43,42 @@ def execute_with(
     own_parts: Collection[str],
 ) -> int:
     """`functions` are those that the run's code is found from."""
+    if cli.is_asked.get():
+        raise cli.Asked(None, None)
     require(isinstance(settings, Settings), "settings must be a subclass of normlab.RunSettings")
     script = users_script()
     settings.belong_to(script.name)
-    today, by_path = code.loaded(script, settings.experiment, functions)
-    if answer := os.environ.get(DESCRIBE):
-        Path(answer).write_bytes(pickle.dumps((described(settings), today)))
-        sys.exit(0)
+    today, wanted = code.loaded(script, type(settings), functions), Wanted.of(settings)
     _check_device(settings.device)
+    if receipt := os.environ.get(files.RECEIPT):
+        with open(receipt, "a", encoding="utf-8") as file:
+            print(os.path.relpath(wanted.log, Path(receipt).parent), file=file)
+    if code.CELLS in today.files:
+        versions.join_earlier_notebook(settings.log_dir, today)
     if settings.same_code:
-        ours = code.UNEDITED if today.script in files.TRAINERS else None
+        ours = [{"code": code.UNEDITED}] if today.script in files.TRAINERS else []
         versions.join_latest(settings.log_dir, today, in_a_new_folder=ours)
 
     with ExitStack() as stack:
-        found, record = _look_at(settings, today)
+        found, record = _look_at(settings, wanted, today)
         if found in ("new", "unfinished"):
             engine = _engine(settings, today, record, "model" in own_parts)
             settings.fetch()
             make_folder(settings.log_dir, "--log_dir")
             try:  # a worker that only looks at the lock holds it for a moment
-                stack.enter_context(files.run_lock(settings).acquire(timeout=1))
+                stack.enter_context(files.run_lock(wanted.log).acquire(timeout=1))
             except Timeout:
                 print(f"{settings.tag}: another process is training it")
                 return files.TRY_AGAIN
-            found, record = _look_at(settings, today)
+            found, record = _look_at(settings, wanted, today)
         if found in ("finished", "diverged"):
             advice = "use --force or another --log_dir to run it again"
             print(f"{settings.tag}: already {found}; {advice}")
             return 0
 
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        stack.enter_context(threadpool_limits(settings.threads, user_api="blas"))
-        stack.enter_context(sources.pinned(by_path))
-        torch.set_num_threads(settings.threads)
-        torch.set_float32_matmul_precision("highest")  # no TF32
-        torch.backends.cudnn.allow_tf32 = False
-        randomness.seed_everything(settings.seed)
-        recorder = Recorder(settings, script, today, engine, record)
+        stack.enter_context(_surroundings(settings))
+        inputs = stack.enter_context(Inputs(today, wanted.log.with_suffix("")))
+        recorder = Recorder(settings, script, today, inputs, engine, record)
         is_fixed = settings.can_extend and bool({*own_parts} - {"task"})
         require(
             not is_fixed or recorder.budget == settings.steps,
@@ -87,14 +87,32 @@ def execute_with(
         try:
             return _train_or_stop(settings, Run(settings, recorder, is_fixed), train)
         except StartAgain:
-            files.set_aside(settings)
-    restart(script)
+            files.set_aside(wanted.log)
+    restart(Path(sys.argv[0]) if files.RECEIPT in os.environ else script)
     print(f"{settings.tag}: run it again, in a new process or kernel, and it starts from step 0")
     return files.TRY_AGAIN
 
 
-def _look_at(settings: Settings, today: Code) -> tuple[files.State, Record]:
-    found, record = ("new", {}) if settings.force else standing.inspect(settings, today)
+@contextmanager
+def _surroundings(settings: Settings) -> Iterator[None]:
+    """The run's threads and seeds, and a log folder that stays put if `train` changes folder."""
+    with ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        stack.callback(object.__setattr__, settings, "log_dir", settings.log_dir)
+        object.__setattr__(settings, "log_dir", settings.log_dir.absolute())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(threadpool_limits(settings.threads, user_api="blas"))
+        torch.set_num_threads(settings.threads)
+        with suppress(RuntimeError):  # the script has set TF32 through torch's newer switches
+            if torch.get_float32_matmul_precision() == "highest":
+                torch.backends.cudnn.allow_tf32 = False
+        randomness.seed_everything(settings.seed)
+        yield
+
+
+def _look_at(settings: Settings, wanted: Wanted, today: Code) -> tuple[files.State, Record]:
+    log = files.run_file(settings, ".csv")
+    found, record = ("new", {}) if settings.force else standing.inspect(log, today, wanted)
     require(
         found == "new" or today.has_source or settings.same_code,
         f"{settings.tag} exists, and Python has not kept the source that would show whether this "

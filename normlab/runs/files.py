@@ -22,6 +22,7 @@ WEIGHTS = ".weights.pt"  # the suffix of a run's final weights, if it keeps them
 TRAINERS = ("clamp_gen.py", "ngpt_train.py")
 UNKNOWN = "unknown"  # the code of a user's run that is older than the record of it
 TRY_AGAIN = 75  # an exit status: another process has the run, or it needs a new one
+RECEIPT = "NORMLAB_RECEIPT"  # set by the worker: any file in which a line is to list its runs
 
 Record = dict[str, Any]
 State = Literal["new", "unfinished", "finished", "diverged"]
@@ -30,6 +31,7 @@ _RECORD_FIELDS: dict[str, Any] = {
     **dict(format=int, experiment=str, recipe=int, config=dict, status=str, last_step=int),
     **dict(outcome=dict, wall_seconds=int | float, last_row=str | None, script=str | None),
     **dict(script_path=str | None, defaults=dict | None, code=str, rows=int | None),
+    **dict(inputs=dict | None, written=list | None, began=int | float | None),
 }
 
 
@@ -119,10 +121,10 @@ def state_of(record: Record, rows: pd.DataFrame) -> State:
     return record["status"] if whole and record["status"] != "running" else "unfinished"
 
 
-def set_aside(settings: Settings) -> None:
+def set_aside(log: Path) -> None:
     """Move whatever an earlier run left into old/, under a name that is free."""
-    tag, old = settings.tag, settings.log_dir / "old"
-    snapshots = settings.log_dir.glob(f"{glob.escape(tag)}.step*{WEIGHTS}")
+    tag, old = log.stem, log.parent / "old"
+    snapshots = log.parent.glob(f"{glob.escape(tag)}.step*{WEIGHTS}")
     suffixes = [".csv", ".json", WEIGHTS, ".ckpt"]  # without its log, a run is simply new
     suffixes += [path.name.removeprefix(tag) for path in snapshots]
     for number in itertools.count():
@@ -130,9 +132,9 @@ def set_aside(settings: Settings) -> None:
         if not any((old / (name + suffix)).exists() for suffix in suffixes):
             break
     for suffix in suffixes:
-        if run_file(settings, suffix).exists():
+        if (path := log.with_name(tag + suffix)).exists():
             make_folder(old, "--log_dir")
-            run_file(settings, suffix).replace(old / (name + suffix))
+            path.replace(old / (name + suffix))
 
 
 def keep_as_snapshot(settings: Settings, step: int) -> None:
@@ -141,14 +143,14 @@ def keep_as_snapshot(settings: Settings, step: int) -> None:
         run_file(settings, WEIGHTS).replace(run_file(settings, f".step{step}{WEIGHTS}"))
 
 
-def run_lock(settings: Settings) -> FileLock:
-    return lock(run_file(settings, ".lock"), "use a --log_dir")
+def run_lock(log: Path) -> FileLock:
+    return lock(log.with_suffix(".lock"), "use a --log_dir")
 
 
-def is_running(settings: Settings) -> bool:
+def is_running(log: Path) -> bool:
     """Asks without writing, so that anyone who may read a log folder can."""
     try:
-        with run_file(settings, ".lock").open("rb") as file:
+        with log.with_suffix(".lock").open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # the call that filelock makes
     except OSError as error:
         return isinstance(error, BlockingIOError)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from normlab.runs.execute import execute_with
 from normlab.runs.randomness import undisturbed_randomness
 from normlab.runs.run import Run
 from normlab.runs.settings import Settings, users_script
-from normlab.support.cli import UserError, require, suggestion
+from normlab.support.cli import UserError, require
 
 Part = Callable[..., Any] | None
 
@@ -32,39 +32,27 @@ class Parts:
     measure: Part = None
 
 
-def trainer(
-    takes: Collection[str], checks: Mapping[str, Callable[[Any, Any], None]]
-) -> Callable[[Callable[..., str]], Callable[..., int]]:
-    """Turn the loop `train(settings, run, own)` into `train(settings, **parts)`, which executes it.
+def execute_with_parts(
+    settings: Any,
+    loop: Callable[[Any, Run, Parts], str],
+    own: Parts,
+    checks: Mapping[str, Callable[[Any, Any], None]],
+) -> int:
+    """Each of `checks` is given the settings, and what the part of its name has returned."""
+    settings.belong_to(users_script().name)
+    parts = {name: part for name, part in vars(own).items() if part is not None}
+    for name, part in parts.items():
+        is_function = callable(part) and not isinstance(part, nn.Module)
+        require(is_function, f"`{name}` must be a function; see docs/own.md")
+        for flag in settings.replaced_flags.get(name, []):
+            refuse_ignored(settings, flag, name)
 
-    Each of `checks` is given the settings, and what the part of its name has returned.
-    """
+    def train(settings: Settings, run: Run) -> str:
+        every = {"extra_loss": _check_loss, **checks}
+        ready = {name: _ready(part, every.get(name), settings, run) for name, part in parts.items()}
+        return loop(settings, run, Parts(**ready))
 
-    def decorate(loop: Callable[..., str]) -> Callable[..., int]:
-        def train(settings: Any, **parts: Any) -> int:
-            settings.belong_to(users_script().name)
-            parts = {name: part for name, part in parts.items() if part is not None}
-            for name, part in parts.items():
-                require(name in takes, f"`train` takes no `{name}`{suggestion(name, takes)}")
-                is_function = callable(part) and not isinstance(part, nn.Module)
-                require(is_function, f"`{name}` must be a function; see docs/own.md")
-                for flag in settings.replaced_flags.get(name, []):
-                    refuse_ignored(settings, flag, name)
-
-            def with_parts(settings: Settings, run: Run) -> str:
-                every_check = {"extra_loss": _check_loss, **checks}
-                ready = {
-                    name: _ready(part, every_check.get(name), settings, run)
-                    for name, part in parts.items()
-                }
-                return loop(settings, run, Parts(**ready))
-
-            return execute_with(settings, with_parts, [loop, *parts.values()], parts.keys())
-
-        train.__module__, train.__doc__ = loop.__module__, loop.__doc__
-        return train
-
-    return decorate
+    return execute_with(settings, train, [loop, *parts.values()], parts.keys())
 
 
 def _ready(part: Any, check: Part, settings: Settings, run: Run) -> Callable[..., Any]:
@@ -101,6 +89,17 @@ def refuse_ignored(settings: Settings, flag: str, part: str) -> None:
     """A flag that the user's part makes meaningless would put a false word in the tag."""
     is_default = getattr(settings, flag) == settings.__dataclass_fields__[flag].default
     require(is_default, f"--{flag} has no effect with {settings.script}'s own {part}")
+
+
+def adam_eps(optimizer: Any) -> set[float]:
+    """Of those of its groups that have one. Muon's is another thing."""
+    require(
+        isinstance(optimizer, torch.optim.Optimizer),
+        "`optimizer` must return one torch optimiser; for several, write a loop of your own "
+        "with normlab.execute, as docs/own.md shows",
+    )
+    groups = [group for group in optimizer.param_groups if "ns_steps" not in group]
+    return {group["eps"] for group in groups if isinstance(group.get("eps"), float)}
 
 
 def logged_step_share(optimizer: torch.optim.Optimizer) -> float | None:

@@ -17,6 +17,7 @@ from llvmlite import binding
 from normlab.runs import files, versions
 from normlab.runs.code import ROOT, SHIPPED, Code
 from normlab.runs.files import Record
+from normlab.runs.inputs import Inputs
 from normlab.runs.settings import Settings, stored_defaults
 from normlab.support.cli import require
 from normlab.support.disk import write_atomically
@@ -25,7 +26,13 @@ from normlab.support.syntax import meaning_hash
 
 class Recorder:
     def __init__(
-        self, settings: Settings, script: Path, code: Code, engine: str | None, earlier: Record
+        self,
+        settings: Settings,
+        script: Path,
+        code: Code,
+        inputs: Inputs,
+        engine: str | None,
+        earlier: Record,
     ) -> None:
         """`earlier` is the record of a run to go on with, or empty."""
         self.engine, self.earlier = engine, earlier
@@ -33,7 +40,8 @@ class Recorder:
         self.budget = max(settings.steps, earlier_budget)
         self.has_another_budget = settings.steps != earlier_budget
         self.resumed_anyway: list[int] = []  # the steps
-        self._settings, self._code, self._began = settings, code, time.monotonic()
+        self._settings, self._code, self._inputs = settings, code, inputs
+        self._began = time.monotonic()
 
         config = settings.config()
         config |= {
@@ -55,6 +63,8 @@ class Recorder:
         if script.name != type(settings).script:  # so that a queue line can name it again
             self._about["script_path"] = os.path.relpath(script)
             self._about["defaults"] = stored_defaults(settings)
+        if (line := Path(os.environ.get(files.RECEIPT, "")).stem) not in ("", settings.tag):
+            self._about["line"] = line
 
         # While all this is the same, so is the rounding of every sum.
         processor = binding.get_host_cpu_name(), torch.backends.cpu.get_cpu_capability()
@@ -72,6 +82,7 @@ class Recorder:
     def go_on(self, seconds_so_far: float) -> None:
         """The run resumes, and does not start again."""
         self._began -= seconds_so_far
+        self._inputs.go_on(self.earlier)
         self.resumed_anyway[:0] = self.earlier.get("resumed_anyway", [])
         if self.earlier["code"] == files.UNKNOWN:  # today's code did not make its earlier steps
             self._about["code"] = files.UNKNOWN
@@ -83,6 +94,8 @@ class Recorder:
     def write(self, status: str, step: int, outcome: dict[str, Any], lines: list[str]) -> None:
         """`lines` are the log's, with its header."""
         if self._about["code"] != files.UNKNOWN:
+            self._code = self._code.as_loaded()
+            self._about["code"] = self._code.version
             versions.keep(self._settings.log_dir, self._code)
         has_ended = status != "running"
         record = self._about | {
@@ -92,6 +105,7 @@ class Recorder:
             "rows": len(lines[1:]),
             "last_row": lines[-1] if has_ended and lines else None,
             "wall_seconds": round(self.seconds, 1),
+            **self._inputs.for_record(has_ended),
         }
         if self.resumed_anyway:
             record["resumed_anyway"] = sorted(set(self.resumed_anyway))
@@ -100,10 +114,11 @@ class Recorder:
 
 
 def _real_settings(optimizer: torch.optim.Optimizer) -> Record:
-    """As the loop begins, and so before any schedule."""
+    """As the loop begins, with the learning rate that a scheduler starts from."""
     plain = int | float | str | tuple | None
     groups = [
         {name: value for name, value in group.items() if isinstance(value, plain)}
+        | ({"lr": float(group["initial_lr"])} if "initial_lr" in group else {})
         for group in optimizer.param_groups
     ]
     return {

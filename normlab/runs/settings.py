@@ -1,6 +1,7 @@
 """The flags that all runs have, their checks, and how flags become a tag. Free of torch."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import json
@@ -17,11 +18,10 @@ from normlab.support.cli import command_file, require
 NOT_RECORDED = ("log_dir", "force", "same_code", "resume_anyway")
 _OF_ANY_RUN = frozenset({"device", "threads", *NOT_RECORDED})
 MACHINE_FLAGS = _OF_ANY_RUN | {"engine", "save_every"}  # with those of our trainers
-DESCRIBE = "NORMLAB_DESCRIBE"  # names a file to which a script describes its run, and trains none
 
 # `read_runs` has columns of these names.
 _TAKEN = ["tag", "folder", "experiment", "script", "code", "status", "log", "config", "recipe"]
-_TAKEN += ["T", "censored", "last_step"]
+_TAKEN += ["T", "T_spacing", "censored", "last_step"]
 _LONGEST_TAG = 210  # file names end at 255 bytes, and suffixes follow
 
 
@@ -98,10 +98,6 @@ class Settings:
         """The settings as the record holds them."""
         return stored_flags(self)
 
-    def extends(self, record: dict[str, Any]) -> bool:
-        """Whether these settings ask for more of a run that has finished."""
-        return False
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
@@ -133,27 +129,6 @@ def users_script() -> Path:
     return Path(names["__file__"]).resolve() if "__file__" in names else Path("notebook")
 
 
-class Described(NamedTuple):
-    """A user's settings in plain values, for a process that has not imported their class."""
-
-    script: str
-    experiment: str
-    log_dir: Path
-    config: dict[str, Any]
-    defaults: dict[str, Any]
-    spelled: dict[str, str]
-
-
-def described(settings: Settings) -> Described:
-    config = stored_flags(settings)
-    defaults = dict.fromkeys(config) | stored_defaults(settings)
-    spelled = {name: settings.spelled(name) for name in config}
-    log_dir = Path(settings.log_dir)
-    for values in (config, defaults):  # a dataclass takes no list for a default
-        values |= {name: tuple(v) for name, v in values.items() if isinstance(v, list)}
-    return Described(settings.script, settings.experiment, log_dir, config, defaults, spelled)
-
-
 class Planned(NamedTuple):
     """A run that is yet to be handed to the worker."""
 
@@ -174,7 +149,8 @@ def as_words(flags: Mapping[str, Any]) -> list[str]:
     """Settings as a command line has them."""
     words = []
     for name, value in flags.items():
-        values = [spell(one) for one in (value if isinstance(value, list | tuple) else [value])]
+        several = value if isinstance(value, list | tuple) else [value]
+        values = [one.name if isinstance(one, Enum) else spell(one) for one in several]
         if isinstance(value, bool):  # a flag whose default is true is turned off as --no_NAME
             words.append(f"--{name}" if value else f"--no_{name}")
         elif len(values) == 1 and values[0].startswith("-"):
@@ -250,16 +226,40 @@ def _safely(value: object) -> str:
 def make_tag(prefix: str, settings: Settings, leave_out: Collection[str]) -> str:
     """The prefix, then `_{flag}{value}` for each other setting that is not the default.
 
-    A user's own script adds its name.
+    A user's own script adds its name. A hash ends a tag that is too long, or could be misread.
     """
-    tag = prefix
+    pieces = {}
     for field in sorted(dataclasses.fields(settings), key=lambda field: field.name):
         value = getattr(settings, field.name)
         if field.name not in {*settings.machine_flags, *leave_out} and value != field.default:
-            tag += f"_{field.name}{settings.spelled(field.name)}"
-    if settings.script != type(settings).script:
-        tag += f"_{_safely(Path(settings.script).stem)}"
-    require(
-        len(tag) <= _LONGEST_TAG, f"the run's name is too long for a file; use fewer digits: {tag}"
-    )
-    return tag
+            pieces[field.name] = f"_{field.name}{settings.spelled(field.name)}"
+    is_ours = settings.script == type(settings).script
+    ending = "" if is_ours else f"_{_safely(Path(settings.script).stem)}"
+    tag = prefix + "".join(pieces.values())
+    if len(tag + ending) <= _LONGEST_TAG:
+        if is_ours or not any(_reads_as_another(settings, *one) for one in pieces.items()):
+            return tag + ending
+        config = json.dumps({name: stored_flags(settings)[name] for name in pieces})
+        if _has_named(settings.log_dir.absolute() / f"{tag}{ending}.json", config):
+            return tag + ending
+    digest = hashlib.sha256(repr([prefix, *pieces.items()]).encode()).hexdigest()[:10]
+    return f"{tag[: _LONGEST_TAG - len(ending) - 11]}_{digest}{ending}"
+
+
+def _reads_as_another(settings: Settings, name: str, piece: str) -> bool:
+    """As `_n_embd232` may be --n_embd 232 or --n_embd2 32. Text could be anything, so it yields."""
+    for other, value in _by_name(settings).items():
+        if other != name and other not in settings.machine_flags:
+            is_text = isinstance(value, str | Path) and not name.startswith(other)
+            if re.search(f"_{other}" + ("[^_]" if is_text else r"(-?\d|True|False|None)"), piece):
+                return True
+    return False
+
+
+@functools.cache  # so that a run keeps its tag when --force has moved its record
+def _has_named(record: Path, config: str) -> bool:
+    """Whether an earlier release has given this tag to a run with these settings."""
+    try:
+        return json.loads(config).items() <= json.loads(record.read_bytes())["config"].items()
+    except (OSError, ValueError, KeyError, TypeError):
+        return False

@@ -1,7 +1,9 @@
 """Is a run new, unfinished or done, and may this code touch it? Free of torch."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from normlab.runs import versions
 from normlab.runs.code import Code
@@ -11,17 +13,60 @@ from normlab.support.cli import UserError, require
 from normlab.support.disk import read_text
 
 
-def inspect(settings: Settings, code: Code) -> tuple[State, Record]:
+class Wanted(NamedTuple):
+    """What some settings ask for, in plain values that another process can take."""
+
+    log: Path
+    script: str
+    experiment: str
+    recipe: int
+    steps: int
+    config: dict[str, Any]
+    may_differ: frozenset[str]  # between two starts of one run
+
+    @staticmethod
+    def of(settings: Settings) -> "Wanted":
+        log = settings.log_dir.resolve() / run_file(settings, ".csv").name
+        origin = settings.script, settings.experiment, settings.recipe
+        may_differ = settings.machine_flags | ({"steps"} if settings.can_extend else set())
+        config = json.loads(json.dumps(settings.config()))
+        return Wanted(log, *origin, int(settings.steps), config, may_differ)
+
+    def extends(self, outcome: Mapping[str, Any], last_step: int) -> bool:
+        """Whether it asks for more of a run that has finished."""
+        is_open_ended = outcome.get("censored") or self.config.get("stop_after") == "never"
+        return bool("steps" in self.may_differ and is_open_ended and self.steps > last_step)
+
+    def check_origin(self, record: Record, log: Path) -> None:
+        require(
+            (record["experiment"], record["recipe"]) == (self.experiment, self.recipe),
+            f"{log} comes from {record['experiment']} recipe {record['recipe']}, "
+            f"and this code is {self.experiment} recipe {self.recipe}",
+        )
+        author = record.get("script") or self.script
+        require(author == self.script, f"{log} was written by {author}, not by {self.script}")
+
+    def check_settings(self, record: Record, log: Path) -> None:
+        """Tags leave out defaults, so runs on both sides of an edited default share one."""
+        for name, then in record["config"].items():
+            now = self.config.get(name, "no such setting")
+            if name not in self.may_differ:
+                require(then == now, f"{log} was run with {name} {then}, and this run has {now}")
+
+
+def inspect(log: Path, code: Code, wanted: Wanted | None = None) -> tuple[State, Record]:
     """What is on disk for this run. Refuses what it could only destroy, or be mistaken for."""
-    log, record_path = run_file(settings, ".csv"), run_file(settings, ".json")
     if not log.exists():
         return "new", {}
     try:
-        require(record_path.exists(), f"{log} has no record")
-        record = read_record(record_path)
-        check_origin(record, settings, log)
-        versions.check(log.parent, record, code)
-        check_settings(record, settings, log)
+        require(log.with_suffix(".json").exists(), f"{log} has no record")
+        record = read_record(log.with_suffix(".json"))
+        if wanted:
+            wanted.check_origin(record, log)
+        if wanted or record.get("script") == code.script:  # a line may start other scripts
+            versions.check(log.parent, record, code)
+        if wanted:
+            wanted.check_settings(record, log)
         if record["status"] == "running":
             return "unfinished", record
         # Parsing takes 5 ms a log, and is needed only for one that is not as its run left it.
@@ -31,24 +76,6 @@ def inspect(settings: Settings, code: Code) -> tuple[State, Record]:
         raise
     except UserError as error:
         raise UserError(f"{error}; use --force to start again, or another --log_dir") from None
-    return ("unfinished" if state == "finished" and settings.extends(record) else state), record
-
-
-def check_origin(record: Record, settings: Settings, log: Path) -> None:
-    require(
-        (record["experiment"], record["recipe"]) == (settings.experiment, settings.recipe),
-        f"{log} comes from {record['experiment']} recipe {record['recipe']}, "
-        f"and this code is {settings.experiment} recipe {settings.recipe}",
-    )
-    author = record.get("script") or settings.script
-    require(author == settings.script, f"{log} was written by {author}, not by {settings.script}")
-
-
-def check_settings(record: Record, settings: Settings, log: Path) -> None:
-    """Tags leave out defaults, so runs on both sides of an edited default share one."""
-    config = json.loads(json.dumps(settings.config()))
-    may_differ = settings.machine_flags | ({"steps"} if settings.can_extend else set())
-    for name, then in record["config"].items():
-        now = config.get(name, "no such setting")
-        if name not in may_differ:
-            require(then == now, f"{log} was run with {name} {then}, and this run has {now}")
+    if state == "finished" and wanted and wanted.extends(record["outcome"], record["last_step"]):
+        return "unfinished", record
+    return state, record

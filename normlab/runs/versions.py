@@ -1,42 +1,47 @@
-"""The versions of the code that a log folder has seen, and which of them are said to be the same.
+"""The versions of the code and its inputs that a log folder has seen, and which are the same.
 
-They are kept in its `code/`: a folder for each version's files, and `history.json`.
+Its `code/` has a folder for each version's files, and `history.json` for each --same_code. There,
+a version of an input is written PATH=HASH.
 """
 
+import ast
 import contextlib
 import difflib
+import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from normlab.runs.code import UNEDITED, Code
+from normlab.runs import inputs
+from normlab.runs.code import CELLS, UNEDITED, Code
 from normlab.runs.files import UNKNOWN, Record, read_record
 from normlab.support.cli import UserError, require
 from normlab.support.disk import lock, make_folder, read_text, write_atomically
-from normlab.support.syntax import meaning_hash
+from normlab.support.syntax import meaning_hash, parsed
 
 EDITED = "the code has changed"  # how every refusal of an edit begins
 
+Joins = list[list[str]]  # each is a script, a version, and an earlier one that is the same
+
 
 def _history(folder: Path) -> dict[str, Any]:
-    """`used` lists [script, version], latest last. `same` lists [script, version, version]."""
     path = folder / "code/history.json"
     try:
-        history = json.loads(read_text(path)) if path.exists() else {"used": [], "same": []}
-        return {"used": list(history["used"]), "same": list(history["same"])}
+        history = json.loads(read_text(path)) if path.exists() else {"same": []}
+        return history | {"same": list(history["same"])}
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged; restore it, or delete it") from None
 
 
-def joins(folder: Path, others: Iterable[Path] = ()) -> list[list[str]]:
+def joins(folder: Path, others: Iterable[Path] = ()) -> Joins:
     """Those that hold for this folder's runs. Another folder's unknown code is not this one's."""
     theirs = [one for other in others for one in _history(other)["same"] if UNKNOWN not in one]
-    return _history(folder)["same"] + theirs
+    return theirs + _history(folder)["same"]
 
 
-def same_as(script: str, version: str, joined: list[list[str]]) -> set[str]:
+def same_as(script: str, version: str, joined: Joins) -> set[str]:
     """This version, and all that a chain of joins leads to."""
     found, pairs = {version}, [set(pair) for owner, *pair in joined if owner == script]
     while more := [pair for pair in pairs if pair & found and pair - found]:
@@ -44,9 +49,25 @@ def same_as(script: str, version: str, joined: list[list[str]]) -> set[str]:
     return found
 
 
-def label(same: set[str]) -> str:
-    """The one name by which reports know these versions."""
-    return min(same, key=lambda version: (version != UNEDITED, version == UNKNOWN, version))
+def _label(script: str, version: str, joined: Joins) -> str:
+    same = same_as(script, version, joined)
+    later = [new for owner, new, _ in joined if owner == script and new in same]
+    return UNEDITED if UNEDITED in same else [version, *later][-1]
+
+
+def labels(runs: Sequence[tuple[str, Record, Joins]]) -> list[str]:
+    """For each script's record, the latest version that is the same as its code.
+
+    A mark follows if it read a file that a later run of that code found changed.
+    """
+    codes = [_label(script, record["code"], joined) for script, record, joined in runs]
+    latest, marked = dict[tuple[str, ...], str](), list(codes)
+    for n in sorted(range(len(runs)), key=lambda n: -runs[n][1].get("began", 0)):
+        script, record, joined = runs[n]
+        read = {k: _label(script, f"{k}={v}", joined) for k, v in record.get("inputs", {}).items()}
+        if old := [v for k, v in read.items() if latest.setdefault((script, codes[n], k), v) != v]:
+            marked[n] += "+" + hashlib.sha256(ascii(old).encode()).hexdigest()[:6]
+    return marked
 
 
 def files_of(folder: Path, version: str) -> dict[str, bytes]:
@@ -55,8 +76,8 @@ def files_of(folder: Path, version: str) -> dict[str, bytes]:
     return {path.relative_to(top).as_posix(): path.read_bytes() for path in top.rglob("*.py")}
 
 
-def keep(folder: Path, code: Code, same_as_version: str | None = None) -> None:
-    """Put its source beside the logs, and make it the folder's latest version."""
+def keep(folder: Path, code: Code, same: Iterable[tuple[str, str]] = ()) -> None:
+    """Put its source beside the logs, and join these pairs of versions."""
     make_folder(folder / "code", "--log_dir")
     with lock(folder / "code/history.lock", "use a --log_dir"):
         for name, source in code.files.items():
@@ -65,87 +86,105 @@ def keep(folder: Path, code: Code, same_as_version: str | None = None) -> None:
             if not path.exists() or (not is_own and path.read_bytes() != source):
                 make_folder(path.parent, "--log_dir")
                 write_atomically(path, source)
-        before, entry = _history(folder), [code.script, code.version]
-        used = [one for one in before["used"] if one != entry] + [entry]
-        same = before["same"] + ([[*entry, same_as_version]] if same_as_version else [])
-        if (after := {"used": used, "same": same}) != before:
-            write_atomically(folder / "code/history.json", json.dumps(after, indent=1).encode())
+        if more := [[code.script, *pair] for pair in same]:
+            history = _history(folder)
+            history["same"] += more
+            write_atomically(folder / "code/history.json", json.dumps(history, indent=1).encode())
 
 
-def check(folder: Path, record: Record, code: Code) -> None:
-    """Refuse to skip or go on with a run that other code made."""
-    if record["code"] == UNKNOWN:  # all that is known of it is where its script lay
-        author = Path(record.get("script_path") or "")
-        source = code.files.get(code.script)
-        is_other = source and author.is_file() and author.read_bytes() != source
-        require(not is_other, f"this run was written by {author}, which is another {code.script}")
-    elif record["code"] not in same_as(code.script, code.version, joins(folder)):
-        raise refusal(folder, record["code"], code)
+def _edits(record: Record, code: Code, joined: Joins) -> list[tuple[str, str]]:
+    """Today's version and the record's, wherever they differ and have not been joined."""
+    pairs = [(code.version, record["code"])]
+    for name, then in record.get("inputs", {}).items():
+        pairs.append((f"{name}={inputs.hash_today(code, name) or then}", f"{name}={then}"))
+    return [(now, then) for now, then in pairs if then not in same_as(code.script, now, joined)]
 
 
 class EditedCode(UserError):
     """Its message names no run, so that it can be said once for them all."""
 
 
-def refusal(folder: Path, earlier: str, code: Code) -> EditedCode:
-    changed = ", ".join(_changed(folder, earlier, code)) or "one of its files"
-    what = "their records do not say which code" if earlier == UNKNOWN else f"see {changed}"
-    message = f"{EDITED} since {code.script} made its runs in {os.path.relpath(folder)} ({what}). "
-    message += (
-        "Undo the edit, use another --log_dir, or start a run again by giving its script --force"
+def check(folder: Path, record: Record, code: Code) -> None:
+    """Refuse to skip or go on with a run that other code, or other inputs, made."""
+    if record["code"] == UNKNOWN:  # all that is known of it is where its script lay
+        author = Path(record.get("script_path") or "")
+        source = code.files.get(code.script)
+        is_other = source and author.is_file() and author.read_bytes() != source
+        require(not is_other, f"this run was written by {author}, which is another {code.script}")
+    elif _edits(record, code, joins(folder)):
+        raise refusal(folder, record, code)
+
+
+def refusal(folder: Path, record: Record, code: Code) -> EditedCode:
+    names: list[str] = []
+    for _, then in _edits(record, code, joins(folder)):
+        names += [then.rpartition("=")[0]] if "=" in then else _differences(folder, then, code)
+    what = "its version is unknown" if record["code"] == UNKNOWN else f"see {', '.join(names)}"
+    return EditedCode(
+        f"{EDITED} since {code.script} made its runs in {os.path.relpath(folder)} ({what}). Undo "
+        "the edit, use another --log_dir, or train runs again with --force; if it is your latest "
+        "edit and changes no number, say so with --same_code"
     )
-    if _latest(folder, code) in same_as(code.script, earlier, joins(folder)):
-        message += "; if the edit changes no number, say so with --same_code"
-    else:
-        message += "; --same_code would not reach them, since other code has run there since"
-    return EditedCode(message)
 
 
-def join_latest(folder: Path, code: Code, in_a_new_folder: str | None = None) -> None:
-    """For --same_code: today's code does what this folder's latest earlier version did."""
-    earlier = _latest(folder, code) if _with_runs(folder, code.script) else in_a_new_folder
-    if earlier is None or earlier in same_as(code.script, code.version, joins(folder)):
-        print(f"--same_code: nothing new to join for {code.script} in {folder}")
-        return
-    print(f"--same_code: in {folder}, {code.script}'s runs of {earlier} code now count as today's")
-    before = files_of(folder, UNEDITED) | files_of(folder, earlier)
-    for name in _changed(folder, earlier, code):
-        if name not in before and (earlier in (UNEDITED, UNKNOWN) or name.startswith("normlab/")):
-            print(f"{name}: its earlier source is not kept there, so no difference can be shown")
-            continue
-        old, new = (one.get(name, b"").decode(errors="replace") for one in (before, code.files))
-        lines = old.splitlines(), new.splitlines()
-        print(*difflib.unified_diff(*lines, f"{earlier}/{name}", name, lineterm=""), sep="\n")
-    keep(folder, code, same_as_version=earlier)
-
-
-def count_different(folder: Path, script: str) -> int:
-    """Of the versions that made this script's runs here. Those that are joined count as one."""
-    joined = joins(folder)
-    return len({label(same_as(script, version, joined)) for version in _with_runs(folder, script)})
-
-
-def _with_runs(folder: Path, script: str) -> set[str]:
-    """The versions of this script that made runs here, and those that are joined to them."""
-    found, joined = set(), joins(folder)
+def records_of(folder: Path, script: str) -> list[Record]:
+    """The latest first."""
+    found = []
     for path in folder.glob("*.json"):
         with contextlib.suppress(UserError):
-            record = read_record(path)
-            if (record.get("script") or script) == script:
-                found |= same_as(script, record["code"], joined)
+            if ((record := read_record(path)).get("script") or script) == script:
+                found.append(record)
+    return sorted(found, key=lambda record: -record.get("began", 0))
+
+
+def join_latest(folder: Path, code: Code, in_a_new_folder: Sequence[Record] = ()) -> None:
+    """For --same_code: the latest edit changed no number."""
+    records = records_of(folder, code.script) or in_a_new_folder
+    last_read = {k: v for record in reversed(records) for k, v in record.get("inputs", {}).items()}
+    pairs = _edits({"code": code.version, "inputs": last_read}, code, [])
+    has_run = any(record["code"] == code.version for record in records)
+    is_retouched = has_run and not files_of(folder, code.version).items() <= code.files.items()
+    if not is_retouched and not (has_run and pairs):
+        sizes = {
+            version: sum(map(len, _differences(folder, version, code).values()))
+            for version in {record["code"] for record in records}
+        }
+        others = [
+            (sizes[one["code"]], edits) for one in records if (edits := _edits(one, code, []))
+        ]
+        pairs += min(others, key=lambda one: (one[0], len(one[1])), default=(0, []))[1]
+    joined = joins(folder)
+    pairs = sorted({one for one in pairs if one[1] not in same_as(code.script, one[0], joined)})
+    if not pairs:
+        why = ", since its latest edit changed no meaning" if is_retouched else ""
+        print(f"--same_code: nothing new to join for {code.script} in {folder}{why}")
+        return
+    for _, then in pairs:
+        print(f"--same_code: in {folder}, {code.script}'s runs of {then} now count as today's")
+        for lines in [] if "=" in then else _differences(folder, then, code).values():
+            print(*lines, sep="\n")
+    keep(folder, code, pairs)
+
+
+def _differences(folder: Path, earlier: str, code: Code) -> dict[str, list[str]]:
+    """By file, without comments or formatting."""
+    own = {} if earlier == UNEDITED else files_of(folder, earlier)
+    before, found = files_of(folder, UNEDITED) | own, {}
+    for name in sorted(own.keys() | code.own_files.keys()):
+        old, new = (one.get(name, b"") for one in (before, code.files))
+        if meaning_hash(old) != meaning_hash(new):
+            a, b = (ast.unparse(parsed(source)).splitlines() for source in (old, new))
+            found[name] = [*difflib.unified_diff(a, b, f"{earlier}/{name}", name, lineterm="")]
     return found
 
 
-def _latest(folder: Path, code: Code) -> str | None:
-    others = sorted(_with_runs(folder, code.script) - {code.version})  # in case the history is lost
-    used = [version for script, version in _history(folder)["used"] if script == code.script]
-    others += [version for version in (UNKNOWN, UNEDITED, *used) if version in others]
-    return others[-1] if others else None
-
-
-def _changed(folder: Path, earlier: str, code: Code) -> list[str]:
-    then = {} if earlier == UNEDITED else files_of(folder, earlier)
-    old, new = (
-        {name: meaning_hash(x) for name, x in one.items()} for one in (then, code.own_files)
-    )
-    return sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+def join_earlier_notebook(folder: Path, code: Code) -> None:
+    """Version 0.2 kept only a notebook's functions. If all are today's, nothing has changed."""
+    today = set(map(ast.dump, ast.walk(parsed(code.files[CELLS]))))
+    earlier = {one["code"] for one in records_of(folder, code.script) if "inputs" not in one}
+    for version in earlier - same_as(code.script, code.version, joins(folder)) - {UNKNOWN}:
+        kept = parsed(files_of(folder, version).get(CELLS, b"")).body
+        functions = {ast.dump(getattr(one, "value", one)) for one in kept}
+        is_kept = bool(files_of(folder, version))
+        if is_kept and functions <= today and [*_differences(folder, version, code)] == [CELLS]:
+            keep(folder, code, [(code.version, version)])

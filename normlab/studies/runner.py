@@ -17,7 +17,7 @@ from normlab.runs import code, versions
 from normlab.runs.code import Code
 from normlab.runs.files import UNKNOWN
 from normlab.runs.settings import Planned, Settings
-from normlab.runs.standing import check_origin, check_settings
+from normlab.runs.standing import Wanted
 from normlab.support import tables
 from normlab.support.cli import UserError, require
 from normlab.sweeps import worker
@@ -185,8 +185,11 @@ class Runner:
                 settings = runs.settings(changes)
                 tag, found = settings.tag, runs.find(settings)
                 if tag in runs.of_other_code and not found["folder"] and not self.flags.report_only:
-                    other = runs.of_other_code[tag]
-                    raise versions.refusal(Path(other.folder), other.code, self._code())
+                    other = runs.of_other_code[tag].log
+                    record = other.record or {"code": UNKNOWN}
+                    raise versions.refusal(other.path.parent, record, self._code())
+                if self.trainer and found["log"] and not self.flags.report_only:
+                    versions.check(Path(found["folder"]), found["log"].record, self._code())
                 ended = _has_ended(found, settings)
                 earlier = plan.get((tag, runs))
                 if ended or (earlier and earlier.settings.steps >= settings.steps):
@@ -257,8 +260,9 @@ class Runs:
             return absent
         try:
             if run["log"].record:
-                check_origin(run["log"].record, settings, run["log"].path)
-                check_settings(run["log"].record, settings, run["log"].path)
+                wanted = Wanted.of(settings)
+                wanted.check_origin(run["log"].record, run["log"].path)
+                wanted.check_settings(run["log"].record, run["log"].path)
         except UserError as error:
             self.notes.append(f"left out: {error}")
             return absent | {"status": "unreadable", "folder": run["folder"]}
@@ -273,5 +277,5 @@ class Runs:
 
 def _has_ended(run: Mapping[str, Any], settings: Settings) -> bool:
     if run["status"] == "finished":
-        return not settings.extends({"outcome": run, "last_step": run["last_step"]})
+        return not Wanted.of(settings).extends(run, run["last_step"])
     return run["status"] == "diverged"

@@ -28,6 +28,13 @@ Flags = TypeVar("Flags")
 
 # Of the `main` that is running.
 command_file = contextvars.ContextVar[Path | None]("command_file", default=None)
+is_asked = contextvars.ContextVar("is_asked", default=False)  # for its flags, and not to train
+# `sys.path` as the flags were parsed, so that the worker and the run find the same modules.
+search_path: list[str] = []
+
+
+class Asked(BaseException):
+    """Ends a script that `is_asked`, with the class and the words that it was about to parse."""
 
 
 class UserError(Exception):
@@ -55,6 +62,9 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 def parse_flags(kind: type[Flags], argv: Argv = None) -> Flags:
     """An instance of this dataclass, from these words or else from the command line."""
+    search_path[:] = sys.path
+    if is_asked.get():
+        raise Asked(kind, list(map(str, sys.argv[1:] if argv is None else argv)))
     return _call_tyro(kind, argv)
 
 
@@ -65,7 +75,16 @@ def parse_own_flags(kind: type[Flags], argv: Argv) -> tuple[Flags, list[str]]:
 
 def parse_each_flag(kind: Any, argv: Sequence[str]) -> dict[str, Any]:
     """The values given, by name. tyro is slow, so it sees each distinct flag once."""
-    return dict(_parse_one_flag(kind, words) for words in _by_flag(argv))
+    try:
+        return dict(_parse_one_flag(kind, words) for words in _by_flag(argv))
+    except UserError:
+        if not any("tyro" in repr(annotation) for annotation, _ in _fields(kind).values()):
+            raise
+    try:  # tyro's own markers may have renamed a flag, or made it positional
+        parsed = _call_tyro(kind, argv, add_help=False, console_outputs=False)
+    except SystemExit:
+        raise UserError("its script does not take these flags; see --help") from None
+    return {name: getattr(parsed, name) for name in _fields(kind)}
 
 
 def flag_names(argv: Sequence[str]) -> set[str]:
@@ -84,12 +103,17 @@ def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
 @functools.cache
 def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
     name, flag = _name(words[0]), words[0].partition("=")[0]
+    name = name if name in _fields(kind) else name.removeprefix("no_")
     if name not in _fields(kind):
         raise UserError(f"{flag} is not a flag{suggestion(flag.lstrip('-'), _fields(kind), '--')}")
     annotation, field = _fields(kind)[name]
     value = " ".join([*words[0].split("=", 1)[1:], *words[1:]])
     for number in (int, float):  # a queue may hold thousands of seeds or norms
-        if annotation in (number, number | None) and re.fullmatch(r"\d\S*", value):
+        if (
+            annotation in (number, number | None)
+            and name == _name(flag)
+            and re.fullmatch(r"\d\S*", value)
+        ):
             with contextlib.suppress(ValueError):
                 return name, number(value)
     alone = dataclasses.make_dataclass("Flag", [(name, annotation, copy.copy(field))])

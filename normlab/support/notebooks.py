@@ -1,82 +1,71 @@
-"""The source of functions that may have been written in a notebook's cells, and not in a file."""
+"""The statements in a notebook's cells that some functions depend on."""
 
 import ast
-import contextlib
 import functools
 import inspect
-import linecache
+import symtable
+import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from types import CodeType
 from typing import Any
 
-
-def sources_of(functions: Iterable[Any]) -> tuple[list[Path], str, bool]:
-    """The files of those that have one, the text of the others, and whether Python kept it all."""
-    paths, texts, has_source = [], [], True
-    for one in _reached_from(functions, set()):
-        path = Path(getattr(one, "__file__", None) or one.__code__.co_filename)
-        if path.is_file() and path.suffix == ".py":
-            paths.append(path.resolve())
-        elif not inspect.ismodule(one):
-            source = _source_in_cell(one.__code__)
-            has_source &= source is not None
-            texts.append(source or f"bytecode = {_bytecode(one.__code__)!r}")
-    return paths, "\n\n\n".join(dict.fromkeys(texts)), has_source
+from normlab.support import sources
 
 
-def _reached_from(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
-    """These functions and, through a cell's, the functions, classes and modules that they name."""
+def statements_for(values: Iterable[Any], flags: type) -> list[tuple[str, ast.AST]]:
+    """Each after its cell's name. Of an instance of `flags`, only its class counts."""
+    live = vars(sys.modules["__main__"])
+    found, names, done = [], {"*"}, set[str]()
     for value in values:
-        if id(value) in seen:
+        names |= {name for name, one in live.items() if one is value and name[0] != "_"}
+        names.add(getattr(value, "__qualname__", type(value).__name__).partition(".")[0])
+        if inspect.isfunction(value) and value.__qualname__ == "<lambda>":
+            found += _lambdas_at(value.__code__.co_filename, value.__code__.co_firstlineno)
+    names.update(*(_names(node)[1] for _, node in found))
+    while name := min(names - done, default=None):
+        done.add(name)
+        if isinstance(value := live.get(name), flags):
+            names.add(type(value).__name__)
             continue
-        seen.add(id(value))
-        if isinstance(value, functools.partial):
-            yield from _reached_from([value.func, *value.args, *value.keywords.values()], seen)
-        elif inspect.ismodule(value) and getattr(value, "__file__", None):
-            yield value
-        elif inspect.isclass(value):
-            methods = filter(inspect.isfunction, vars(value).values())
-            # Those that a dataclass generates are nobody's code.
-            written = [one for one in methods if one.__code__.co_filename != "<string>"]
-            yield from _reached_from([*written, *_in_cells(value.__bases__)], seen)
-        elif inspect.isfunction(value) or inspect.ismethod(value):
-            function = inspect.unwrap(value)
-            if not hasattr(function, "__code__"):  # a wrapper of one that is compiled
-                continue
-            yield function
-            if not Path(function.__code__.co_filename).is_file():
-                names = sorted(_global_names(function.__code__) & function.__globals__.keys())
-                named = [function.__globals__[name] for name in names]
-                yield from _reached_from([*named, *_enclosed(function)], seen)
-        else:
-            yield from _reached_from(_in_cells([type(value)]), seen)
+        if isinstance(value, dict):  # which a decorator may have filled
+            names.update(one.__name__ for one in value.values() if inspect.isroutine(one))
+        for cell, statement in _latest_to_bind(name):
+            found.append((cell, statement))
+            names |= _names(statement)[1]
+    return found
 
 
-def _in_cells(classes: Iterable[type]) -> list[type]:
-    return [one for one in classes if one.__module__ == "__main__"]
+def _lambdas_at(file: str, line: int) -> list[tuple[str, ast.AST]]:
+    nodes = [node for cell, one in sources.statements if cell == file for node in ast.walk(one)]
+    return [(file, node) for node in nodes if isinstance(node, ast.Lambda) and node.lineno == line]
 
 
-def _enclosed(function: Any) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # one that has no value yet
-            yield cell.cell_contents
+def _latest_to_bind(name: str) -> Iterator[tuple[str, ast.AST]]:
+    """With those that have changed it since, and those whose value it has built on."""
+    for cell, statement in reversed(sources.statements):
+        bound, used, changed = _names(statement)
+        if name in bound | changed:
+            yield cell, statement
+            is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+            if name not in changed and (is_definition or name not in used):
+                return
 
 
-def _global_names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*map(_global_names, filter(inspect.iscode, code.co_consts)))
-
-
-def _source_in_cell(code: CodeType) -> str | None:
-    found = []
-    for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
-        if isinstance(node, ast.FunctionDef | ast.Lambda):
-            first = [*getattr(node, "decorator_list", []), node][0]
-            if first.lineno == code.co_firstlineno:
-                found.append(ast.unparse(node))
-    return "\n".join(found) or None
-
-
-def _bytecode(code: CodeType) -> tuple[Any, ...]:
-    constants = [_bytecode(one) if inspect.iscode(one) else one for one in code.co_consts]
-    return code.co_code.hex(), code.co_names, constants
+@functools.cache
+def _names(statement: ast.AST) -> tuple[set[str], set[str], set[str]]:
+    """The global names that it binds, that it uses, and that it changes in place."""
+    source = ast.unparse(statement).replace("await ", "")  # IPython allows it outside a function
+    tables = [symtable.symtable(source, "cell", "exec")]
+    symbols = tables[0].get_symbols()
+    bound = {one.get_name() for one in symbols if one.is_assigned() or one.is_imported()}
+    for table in tables:
+        tables += table.get_children()
+    symbols = [one for table in tables for one in table.get_symbols()]
+    used = {one.get_name() for one in symbols if one.is_global() and one.is_referenced()}
+    match statement:
+        case ast.Assign(targets=[ast.Subscript() | ast.Attribute() as at]) | ast.AugAssign(at):
+            changed = {ast.unparse(at).replace("[", ".").partition(".")[0]}
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "update" | "append" | "extend"))):
+            changed = {name}
+        case _:
+            changed = {"*"} if source.endswith("import *") else set()
+    return bound, used, changed

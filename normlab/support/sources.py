@@ -1,106 +1,103 @@
-"""The source of each module as this process loaded it, whatever is edited afterwards."""
+"""What this process executes and opens, as an audit hook sees it. Quick to import."""
 
+import ast
 import contextlib
+import json
 import os
-import struct
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+import time
+import traceback
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
+
+JOURNAL = "NORMLAB_JOURNAL"  # during a run, the file in which all its processes note what they open
 
 _STANDARD = tuple({f(sysconfig.get_path("stdlib")) + os.sep for f in (str, os.path.realpath)})
 
-_loaded: dict[Path, bytes | None] = {}  # None for a file that was edited before we could read it
-_pinned: dict[Path, bytes] = {}
+loaded: dict[Path, bytes | None] = {}  # None for a module that was edited before we could read it
+reads: dict[str, tuple[float, set[str]]] = {}  # outside runs: when, and under which files or cells
+journaled: set[tuple[Any, bool]] = set()
+statements: list[tuple[str, ast.stmt]] = []  # that IPython has run, each after its cell's name
+_compiled: list[ast.stmt] = []
 
 
 def is_installed(file: str | Path) -> bool:
     """Whether it is a part of Python or of a library, rather than the user's."""
     name = str(file)
-    return name.startswith(_STANDARD) or "site-packages" in name or "dist-packages" in name
+    return name.startswith((*_STANDARD, "<frozen")) or "-packages/" in name
 
 
 def as_loaded(path: Path) -> bytes | None:
-    """Or as it is on disk, if it has not been loaded. None if what was loaded is lost."""
-    return _loaded[path] if path in _loaded else path.read_bytes()
+    return loaded[path] if path in loaded else path.read_bytes()
 
 
-def forget_unless_imported(path: Path) -> None:
-    """A module that has left `sys.modules` will be loaded afresh."""
-    files = filter(None, map(_file_of, list(sys.modules.values()))) if path in _loaded else []
-    alike = [file for file in files if file.endswith(path.name) and not is_installed(file)]
-    if not any(Path(file).resolve() == path for file in alike):
-        _loaded.pop(path, None)
+def imported() -> set[Path]:
+    modules = [one for one in list(sys.modules.values()) if isinstance(one, ModuleType)]
+    files = {vars(module).get("__file__") or "" for module in modules}
+    return {Path(file).resolve() for file in files if _is_users_module(file)}
 
 
-def _file_of(module: object) -> str | None:
-    return vars(module).get("__file__") if isinstance(module, ModuleType) else None
-
-
-def watch_imports() -> None:
-    """Keep the user's modules that are loaded by now, and each one that is loaded later."""
-    for module in list(sys.modules.values()):
-        if (file := _file_of(module)) and (path := _keep(file)) and _was_edited(module, path):
-            _loaded[path] = None
+def watch() -> None:
+    for path in imported():
+        is_edited = _process_began() < path.stat().st_mtime <= time.time()
+        loaded[path] = None if is_edited else path.read_bytes()
+    for cell in getattr(sys.modules["__main__"], "_ih", []):  # IPython's cells so far
+        with contextlib.suppress(SyntaxError):
+            statements.extend(("", statement) for statement in ast.parse(cell).body)
     sys.addaudithook(_on_audit_event)
 
 
+def _process_began() -> float:
+    if sys.platform != "linux":
+        return time.time() - time.process_time()
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - (ticks + 1) / os.sysconf("SC_CLK_TCK")
+    return time.time() - age
+
+
+def _is_users_module(file: str) -> bool:
+    return file.endswith(".py") and not is_installed(file) and os.path.isfile(file)
+
+
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "exec" and getattr(arguments[0], "co_name", None) == "<module>":
-        _keep(arguments[0].co_filename)
+    if event == "open":
+        key = arguments[0], bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+        if key not in journaled:
+            note(*key, sys._getframe().f_back)
+    elif event == "os.rename":
+        note(arguments[1], True)
+    elif event == "compile" and isinstance(arguments[0], ast.Module | ast.Interactive):
+        _compiled[:] = arguments[0].body
+    elif event == "exec" and getattr(arguments[0], "co_name", None) == "<module>":
+        file, caller = arguments[0].co_filename, sys._getframe().f_back
+        if _is_users_module(file):
+            loaded[Path(file).resolve()] = Path(file).read_bytes()
+            note(file, False)
+        elif caller and caller.f_globals.get("__name__", "").startswith("IPython.core"):
+            statements.extend((file, statement) for statement in _compiled)
+            _compiled.clear()
 
 
-def _keep(file: str) -> Path | None:
-    if is_installed(file) or not file.endswith(".py") or not os.path.isfile(file):
-        return None
-    path = Path(file).resolve()
-    _loaded[path] = _pinned[path] if path in _pinned else path.read_bytes()
-    return path
-
-
-def _was_edited(module: ModuleType, path: Path) -> bool:
-    """Since it was loaded, which may be seconds ago if it imports torch before normlab."""
-    if module.__name__ == "__main__":
-        frame: FrameType | None = sys._getframe()
-        while frame and (frame.f_globals is not vars(module) or frame.f_code.co_name != "<module>"):
-            frame = frame.f_back
-        try:
-            now = compile(_loaded[path] or b"", module.__file__ or "", "exec", dont_inherit=True)
-        except SyntaxError:
-            return True
-        return frame is not None and frame.f_code != now
-    # Python has noted the source's time and size at the head of its compiled copy.
-    cached = Path(getattr(module, "__cached__", None) or "")
-    if sys.dont_write_bytecode or not cached.is_file() or not os.access(cached.parent, os.W_OK):
-        return False
-    is_by_hash, *noted = struct.unpack_from("<4xIII", cached.read_bytes())
-    return not is_by_hash and noted != [int(path.stat().st_mtime), path.stat().st_size]
-
-
-class _PinnedLoader(SourceFileLoader):
-    def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(_pinned[Path(self.path).resolve()], self.path)
-
-
-class _PinnedFinder:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path)
-        if not spec or not spec.origin or Path(spec.origin).resolve() not in _pinned:
-            return None
-        spec.loader = _PinnedLoader(name, spec.origin)
-        return spec
-
-
-@contextlib.contextmanager
-def pinned(sources: Mapping[Path, bytes]) -> Iterator[None]:
-    """An import inside a function gets these sources, however late it comes."""
-    _pinned.update(sources)
-    sys.meta_path.insert(0, finder := _PinnedFinder())
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
-        _pinned.clear()
+def note(file: Any, is_write: bool, opener: FrameType | None = None) -> None:
+    """What normlab reads for itself is left out."""
+    while opener and not is_write:
+        if opener.f_globals.get("__name__", "").startswith("normlab."):
+            return
+        opener = opener.f_back if is_installed(opener.f_code.co_filename) else None
+    journal = os.environ.get(JOURNAL)
+    if isinstance(file, int) or is_installed(file := os.fsdecode(file)) or file == journal:
+        return
+    with contextlib.suppress(OSError):  # the program's own call must not fail by ours
+        if journal:
+            journaled.add((file, is_write))
+            with open(journal, "a") as stream:
+                stream.write(
+                    json.dumps([file, is_write, os.path.abspath(file), time.time()]) + "\n"
+                )
+        elif not is_write:
+            callers = {
+                frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())
+            }
+            reads[os.path.abspath(file)] = time.time(), callers

@@ -1,26 +1,26 @@
 """What a piece of Python source says, apart from how it is written: its hash, and its imports."""
 
 import ast
-import contextlib
 import functools
 import hashlib
-import importlib.util
 import os
-import re
+import sys
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from normlab.support.cli import search_path
+
 
 @functools.lru_cache(maxsize=256)
 def meaning_hash(source: bytes) -> str:
     """Comments, docstrings, formatting and the version of Python do not change it."""
-    return hashlib.sha256(ascii(_outline(_parsed(source))).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii(_outline(parsed(source))).encode()).hexdigest()[:16]
 
 
 @functools.lru_cache(maxsize=64)
-def _parsed(source: bytes) -> ast.AST:
+def parsed(source: bytes) -> Any:
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError):  # a module that is never imported may be broken
@@ -36,6 +36,7 @@ def _outline(node: Any) -> Any:
     if isinstance(node, ast.JoinedStr):  # some versions put empty pieces into an f-string
         return ["f", *(_outline(one) for one in node.values if getattr(one, "value", None) != "")]
     fields = {name: _outline(value) for name, value in ast.iter_fields(node) if name != "kind"}
+    fields["is_lazy"] = fields.get("is_lazy") or None  # Python 3.15 gives each import a 0
     return [type(node).__name__, *sorted(one for one in fields.items() if one[1] not in (None, []))]
 
 
@@ -46,7 +47,7 @@ def _says_nothing(node: Any) -> bool:
 
 def names_in(source: bytes) -> set[str]:
     """Those that it imports from a module, or takes from one with a dot."""
-    nodes = list(ast.walk(_parsed(source)))
+    nodes = list(ast.walk(parsed(source)))
     imported = {node.name for node in nodes if isinstance(node, ast.alias)}
     return imported | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 
@@ -56,7 +57,7 @@ def imported_files(source: bytes, folder: Path, package: str) -> Iterator[tuple[
 
     `package` starts the names of those that it imports relatively.
     """
-    for node in ast.walk(_parsed(source)):
+    for node in ast.walk(parsed(source)):
         match node:
             case ast.Import(names=names):
                 for alias in names:
@@ -70,32 +71,19 @@ def imported_files(source: bytes, folder: Path, package: str) -> Iterator[tuple[
                     dotted = f"{module}.{alias.name}" if module else alias.name
                     for name, path in _find(dotted, start, level):
                         yield Path(prefix.lstrip("./"), name).as_posix(), path
-            case ast.Call(func=function, args=[argument, *_]):
+            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
                 if ast.unparse(function).endswith(("import_module", "__import__")):
-                    yield from _may_name(argument, folder)
-
-
-def _may_name(name: ast.expr, folder: Path) -> Iterator[tuple[str, Path]]:
-    """A computed name may be that of any module in the package that it starts with, or nearby."""
-    if isinstance(name, ast.Constant):
-        yield from _find(str(name.value), folder)
-        return
-    start = re.match(r"""f?['"]([\w.]*)\.""", ast.unparse(name))
-    package = start[1] if start else ""
-    yield from _find(package, folder) if package else []
-    for path in sorted(folder.joinpath(*package.split(".")).glob("*.py")):
-        yield path.relative_to(folder).as_posix(), path.resolve()
+                    yield from _find(name, folder)
 
 
 def _find(dotted: str, folder: Path, level: int = 0) -> Iterator[tuple[str, Path]]:
     """The module and the packages that it is in, each with a name such as `tasks/parity.py`."""
     places, parts = [str(folder)], dotted.split(".")
     for count, part in enumerate(parts, 1):
-        spec = None
-        if count == 1 and not level:
-            with contextlib.suppress(ValueError, ImportError):
-                spec = importlib.util.find_spec(part)
-        if not (spec := spec or PathFinder.find_spec(part, places)):
+        finders = sys.meta_path if count == 1 and not level and part else []
+        path = search_path or sys.path
+        specs = (one.find_spec(part, path if one is PathFinder else None) for one in finders)
+        if not (spec := next(filter(None, specs), None) or PathFinder.find_spec(part, places)):
             return
         places = list(spec.submodule_search_locations or [])
         if spec.origin and spec.origin.endswith(".py"):

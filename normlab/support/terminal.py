@@ -82,7 +82,7 @@ def raise_if_stopping() -> None:
 def restart(script: Path) -> None:
     """Become a new process with the same command, if that command is Python and this script."""
     first = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
-    if Path(_FIRST_FOLDER, first).resolve() == script:
+    if Path(_FIRST_FOLDER, first).resolve() == Path(_FIRST_FOLDER, script).resolve():
         for child in multiprocessing.active_children():
             child.terminate()
         sys.stdout.flush()

@@ -1,6 +1,6 @@
 """Drain a queue on this machine: a process per run, and no state but the logs."""
 
-import functools
+import contextlib
 import os
 import re
 import signal
@@ -8,46 +8,24 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-from normlab.runs import code, files, standing, versions
+from normlab.runs import files, versions
 from normlab.support.cli import UserError
 from normlab.support.disk import make_folder, read_text
 from normlab.support.terminal import on_stop_signal
-from normlab.sweeps.queue import Job, Trainers, parse_queue
-from normlab.sweeps.warm import CAN_FORK, WarmProcess
+from normlab.sweeps.job import Job, job_environment
+from normlab.sweeps.warm import CAN_FORK, WarmProcess, start
 
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
 _NOTE = re.compile(r"(?:^note|UserWarning): (.*)", re.MULTILINE)
 _GRACE_SECONDS = 5.0  # for runs to clean up
 
-CodeOf = Callable[[Path, str], code.Code]  # `code.on_disk`, cached while many runs are looked at
-
-
-def job_state(job: Job, code_of: CodeOf) -> tuple[str, files.Record]:
-    """A `files.State`, or `running`; raises `UserError` for a run that must not be touched."""
-    if job.settings is None:
-        return "new", {}
-    if files.is_running(job.settings):  # asked first, since its files may be on the move
-        return "running", {}
-    return standing.inspect(job.settings, code_of(job.script, job.settings.experiment))
-
-
-def job_environment() -> dict[str, str]:
-    """One thread each, and this copy of normlab for scripts that lie elsewhere."""
-    threads = (
-        "OMP_NUM_THREADS",
-        "OPENBLAS_NUM_THREADS",
-        "MKL_NUM_THREADS",
-        "VECLIB_MAXIMUM_THREADS",
-    )
-    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    ours = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-    return {**os.environ, **dict.fromkeys(threads, "1"), **ours}
+Reader = Callable[[str, WarmProcess | None], tuple[list[Job], list[str]]]  # as `parse_queue` is
 
 
 def progress(done: int, running: int, left: int, seconds: Sequence[float], slots: int) -> str:
@@ -69,16 +47,12 @@ class _Child:
 
 class Scheduler:
     def __init__(
-        self,
-        queue: Path,
-        trainers: Trainers,
-        log_dir: Path | None,
-        gpus: Sequence[str | None],
-        warm: dict[int, WarmProcess],
+        self, queue: Path, read: Reader, gpus: Sequence[str | None], warm: dict[int, WarmProcess]
     ) -> None:
         """`gpus` has an entry for each run at a time: its GPU, or None. So may `warm`."""
-        self._queue, self._trainers, self._log_dir, self._gpus = queue, trainers, log_dir, gpus
+        self._queue, self._read, self._gpus = queue, read, gpus
         self._text: str | None = None
+        self._sources: dict[Path, float] = {}  # of the queue's scripts, with their times of change
         self._problems: list[str] = []  # with the queue as it stands
         self._pending: dict[Path, Job] = {}  # by console file; includes those that are running
         self._settled: dict[Path, int] = {}  # the budget up to which a run needs nothing more
@@ -88,7 +62,6 @@ class Scheduler:
         self._done, self._failed = 0, 0
         self._seconds: list[float] = []
         self._stop_signal = 0
-        self._code_of = functools.cache(code.on_disk)
         self._said: set[str] = set()  # refusals and notes, which many runs may share
         self._started: set[tuple[Path, str]] = set()  # by folder and script
 
@@ -98,7 +71,8 @@ class Scheduler:
         self._bar = tqdm(bar_format="{bar:20} {desc}", disable=None, leave=False)
         with on_stop_signal(lambda number: setattr(self, "_stop_signal", number)):
             try:
-                self._work()
+                with contextlib.suppress(KeyboardInterrupt):  # while a script was being asked
+                    self._work()
             finally:
                 self._stop_children()
                 self._bar.close()
@@ -118,7 +92,7 @@ class Scheduler:
             self._say("starting" if self._pending else f"nothing to run in {self._queue}")
         while not self._stop_signal:
             self._collect()
-            if len(self._children) < len(self._gpus):
+            if self._free_slots():
                 self._read_queue_again()
                 self._start_runs()
             if not self._pending and not self._children:
@@ -130,8 +104,17 @@ class Scheduler:
     def _read_queue(self) -> None:
         before, self._text = self._text, None  # so a queue that comes back is parsed again
         self._text = read_text(self._queue)
-        if self._text != before:
-            self._take(*parse_queue(self._text, self._queue, self._trainers, self._log_dir))
+        now = _changed_at(self._sources)
+        if self._text != before or now != self._sources:
+            jobs, problems = self._read(self._text, self._warm.get(self._free_slots()[0]))
+            paths = [
+                path for code in {job.code for job in jobs} if code for path in code.paths.values()
+            ]
+            self._sources = _changed_at([*paths, *{job.script for job in jobs}]) | now
+            self._take(jobs, problems)
+
+    def _free_slots(self) -> list[int]:
+        return [slot for slot in range(len(self._gpus)) if slot not in self._children]
 
     def _read_queue_again(self) -> None:
         before = set(self._pending)
@@ -154,21 +137,20 @@ class Scheduler:
     def _look_at(self, job: Job) -> str:
         """Settle a run that needs no training, and return its state."""
         try:
-            state, record = job_state(job, self._code_of)
+            state, seconds = job.state()
         except (UserError, OSError) as error:
             self._refuse(job, str(error))
             return "refused"
         if state in ("finished", "diverged"):
-            self._seconds.append(record["wall_seconds"])
+            self._seconds.append(seconds)
             self._settle(
                 job, f"{job.name}: skipped, since it diverged" if state == "diverged" else ""
             )
         return state
 
     def _start_runs(self) -> None:
-        self._code_of.cache_clear()  # an edit reaches the next run
         ours = {child.job.console for child in self._children.values()}
-        free = [slot for slot in range(len(self._gpus)) if slot not in self._children]
+        free = self._free_slots()
         elsewhere = 0
         for job in list(self._pending.values()):
             if not free or self._stop_signal:
@@ -186,24 +168,19 @@ class Scheduler:
             self._say(f"waiting for {elsewhere} runs that other processes are training")
 
     def _spawn(self, job: Job, slot: int) -> _Child:
-        env, gpu = job_environment(), self._gpus[slot]
+        env, gpu, server = job_environment(), self._gpus[slot], None
         if gpu and not job.names_a_card:
             env["CUDA_VISIBLE_DEVICES"] = gpu
+        if CAN_FORK and job.config.get("device") == "cpu" and not gpu:  # CUDA does not survive one
+            if slot not in self._warm or not self._warm[slot].is_alive:
+                self._warm[slot] = WarmProcess(env)
+            server = self._warm[slot]
         make_folder(job.log_dir, "--log_dir")
         self._started.add((job.log_dir, job.script.name))
-        command = job.command(gpu=bool(gpu))
-        with job.console.open("ab") as console:
-            start = console.tell()
-            # CUDA does not survive a fork, and a user's script may act before its imports.
-            if CAN_FORK and job.settings and job.settings.device == "cpu" and not gpu:
-                if slot not in self._warm or not self._warm[slot].is_alive:
-                    self._warm[slot] = WarmProcess(env)
-                self._warm[slot].start(command, job.console)
-                return _Child(job, self._warm[slot], time.monotonic(), start)
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=console, stderr=console, env=env
-            )
-        return _Child(job, process, time.monotonic(), start)
+        env |= job.receipt.open() if job.receipt else {}
+        console_start = job.console.stat().st_size if job.console.exists() else 0
+        process = start(job.command(gpu=bool(gpu)), job.console, env, server)
+        return _Child(job, process, time.monotonic(), console_start)
 
     def _collect(self) -> None:
         for slot, child in list(self._children.items()):
@@ -213,6 +190,8 @@ class Scheduler:
             del self._children[slot]
             self._pass_on_notes(child)
             if status == 0:
+                if job.receipt:
+                    job.receipt.close()
                 self._seconds.append(time.monotonic() - child.began)
                 self._settle(job, _last_line(job.console) or f"finished {job.name}")
             elif status == 2 and versions.EDITED in _last_line(job.console):
@@ -226,7 +205,7 @@ class Scheduler:
                     or f"exit status {status}; is the disk full?"
                 )
                 self._settle(job, f"failed: {job.name}: {cause} (see {job.console})", failed=True)
-            elif job.settings is None:  # its lock cannot be watched, unlike a trainer's
+            elif not job.wanted:  # its lock cannot be watched, unlike a trainer's
                 self._settle(job, f"{job.name}: left to the process that is training it")
 
     def _pass_on_notes(self, child: _Child) -> None:
@@ -244,7 +223,10 @@ class Scheduler:
     def _warn_of_edits(self) -> None:
         """An edit in mid-sweep refuses no run, since those before it had ended."""
         for folder, script in sorted(self._started):
-            if (count := versions.count_different(folder, script)) > 1:
+            runs = [
+                (script, one, versions.joins(folder)) for one in versions.records_of(folder, script)
+            ]
+            if (count := len(set(versions.labels(runs)))) > 1:
                 print(
                     f"note: {count} versions of the code made the runs of {script} in "
                     f"{os.path.relpath(folder)}, and reports keep them apart. Train the queue in "
@@ -282,6 +264,10 @@ class Scheduler:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+def _changed_at(paths: Iterable[Path]) -> dict[Path, float]:
+    return {path: path.stat().st_mtime if path.exists() else 0 for path in paths}
 
 
 def _output(console: Path, start: int = 0) -> str:

@@ -16,10 +16,12 @@ from pathlib import Path
 
 from normlab.support.cli import UserError, require
 from normlab.support.disk import lock, make_folder, write_atomically
-from normlab.sweeps.queue import Job
-from normlab.sweeps.scheduler import job_environment
+from normlab.support.terminal import on_stop_signal
+from normlab.sweeps.job import Job, Receipt, job_environment
+from normlab.sweeps.trainers import jobs_of
+from normlab.sweeps.warm import start
 
-# With exec, the SIGTERM that Slurm sends at a cancel or a time limit reaches the trainer itself.
+# With exec, the SIGTERM that Slurm sends at a cancel or a time limit reaches the task itself.
 _JOB_SCRIPT = b'#!/bin/sh\nexec "$@"\n'
 _GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task", "ntasks_per_gpu")
 
@@ -55,9 +57,12 @@ def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None)
     )
     for program in ("sbatch", "squeue"):
         require(shutil.which(program), f"--slurm needs {program}, which is not on the PATH")
-    for job in jobs:
-        if job.settings:
-            job.settings.fetch()  # compute nodes are often offline
+    texts = [job for job in jobs if job.wanted and job.wanted.experiment == "ngpt"]
+    for script in {job.script for job in texts}:  # compute nodes are often offline
+        for answer in jobs_of(
+            script, [job.args for job in texts if job.script == script], fetch=True
+        ):
+            require(isinstance(answer, Job), str(answer))
     for log_dir in dict.fromkeys(job.log_dir for job in jobs):
         own = [job for job in jobs if job.log_dir == log_dir]
         folder = log_dir / "slurm"
@@ -73,13 +78,14 @@ def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None)
                 continue
             tasks = [
                 {"cwd": os.getcwd(), "command": job.command(gpu=gpu), "console": str(job.console)}
+                | {"receipt": job.receipt}
                 for job in own
             ]
             content = json.dumps(tasks, indent=1).encode()
             task_file = folder / f"tasks_{_digest(content)}.json"
             write_atomically(task_file, content)
             write_atomically(folder / "task.sh", _JOB_SCRIPT)
-            threads = max(job.settings.threads if job.settings else 1 for job in own)
+            threads = max(job.config.get("threads", 1) for job in own)
             cpus = [f"--cpus-per-task={threads}"]
             if asked["cpus_per_gpu"] or re.search(r"\bcpu[:=]", asked["tres_per_task"]):
                 cpus = []  # sbatch takes only one of them
@@ -109,14 +115,18 @@ def _call(command: list[str]) -> str:
     return done.stdout.strip()
 
 
-def _become_task(task_file: Path) -> None:
+def _run_task(task_file: Path) -> int:
     task = json.loads(task_file.read_bytes())[int(os.environ["SLURM_ARRAY_TASK_ID"])]
     os.chdir(task["cwd"])
-    with open(task["console"], "ab") as console:
-        os.dup2(console.fileno(), 1)
-        os.dup2(console.fileno(), 2)
-    os.execv(task["command"][0], task["command"])
+    receipt = Receipt(*task["receipt"]) if task.get("receipt") else None
+    env = os.environ | (receipt.open() if receipt else {})
+    process = start(task["command"], Path(task["console"]), env, None)
+    with on_stop_signal(lambda _: process.terminate()):
+        status = process.wait()
+    if status == 0 and receipt:
+        receipt.close()
+    return status if status >= 0 else 128 - status
 
 
 if __name__ == "__main__":
-    _become_task(Path(sys.argv[1]))
+    sys.exit(_run_task(Path(sys.argv[1])))

@@ -41,10 +41,10 @@ class WarmProcess:
     def is_alive(self) -> bool:
         return self._server.poll() is None
 
-    def start(self, command: Sequence[str], console: Path) -> None:
-        """`command` is Python, a script and its flags."""
+    def start(self, command: Sequence[str], console: Path, env: Mapping[str, str]) -> None:
+        """`command` is Python, then a script or `-P -m MODULE`, and its flags."""
         self._pid = self._status = None
-        self._pipe.send((list(command), str(console)))
+        self._pipe.send((list(command), str(console), dict(env), os.getcwd()))
 
     def poll(self) -> int | None:
         return self._receive(0)
@@ -92,6 +92,17 @@ class WarmProcess:
         return self._status
 
 
+def start(
+    command: Sequence[str], console: Path, env: Mapping[str, str], server: WarmProcess | None
+) -> "WarmProcess | subprocess.Popen[bytes]":
+    with console.open("ab") as file:
+        if not (server and server.is_alive):
+            quiet = subprocess.DEVNULL
+            return subprocess.Popen(command, stdin=quiet, stdout=file, stderr=file, env=env)
+    server.start(command, console, env)
+    return server
+
+
 @contextlib.contextmanager
 def warm_processes() -> Iterator[dict[int, WarmProcess]]:
     """To keep them in, by slot, for as many queues as their owner has."""
@@ -111,11 +122,11 @@ def _import_libraries() -> None:
     gc.freeze()  # or each run would copy all of this memory as it collects garbage
 
 
-def _serve(pipe: Connection) -> tuple[list[str], str]:
-    """Returns only in a fork, with its command and console. It ends when the worker does."""
+def _serve(pipe: Connection) -> tuple[list[str], str, dict[str, str], str]:
+    """Returns only in a fork, with what `start` was given. It ends when the worker does."""
     with pipe, contextlib.suppress(EOFError, OSError):
         while True:
-            command, console = pipe.recv()
+            command, console, env, folder = pipe.recv()
             try:
                 pid = os.fork()
             except OSError as error:
@@ -124,7 +135,7 @@ def _serve(pipe: Connection) -> tuple[list[str], str]:
                 break
             if pid == 0:
                 pipe.send(os.getpid())
-                return command, console
+                return command, console, env, folder
             pipe.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     os._exit(1)
 
@@ -147,18 +158,36 @@ def _main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # they are the runs' to answer
     _import_libraries()
     has_threads = len(os.listdir("/proc/self/task")) > 1
-    command, console = _serve(Connection(int(sys.argv[1])))
+    command, console, env, folder = _serve(Connection(int(sys.argv[1])))
 
     with open(console, "ab") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    os.chdir(folder)
+
+    def start_cold() -> None:
+        os.chdir(folder)
+        os.execve(command[0], command, env)
+
+    def on_audit_event(event: str, _: object) -> None:
+        """A script that sets a variable may mean it for a torch that is yet to be imported."""
+        if event in ("os.putenv", "os.unsetenv") and "normlab.runs.run" not in sys.modules:
+            start_cold()
+
     if has_threads:  # a fork lacks them, and the locks that they held stay locked
-        os.execv(command[0], command)
+        start_cold()
+    os.environ.update(env)
     _pass_for(command)
-    sys.orig_argv, sys.argv = command, command[1:]
-    sys.path.insert(0, str(Path(command[1]).parent))
-    runpy.run_path(command[1], run_name="__main__")
+    sys.addaudithook(on_audit_event)
+    sys.orig_argv = command
+    if command[1] == "-P":
+        sys.argv = command[3:]
+        runpy.run_module(command[3], run_name="__main__")
+    else:
+        sys.argv = command[1:]
+        sys.path.insert(0, str(Path(command[1]).parent))
+        runpy.run_path(command[1], run_name="__main__")
 
 
 if __name__ == "__main__":

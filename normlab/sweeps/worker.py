@@ -1,9 +1,8 @@
-"""The program behind width_worker.sh, and the one module that knows every trainer."""
+"""The program behind width_worker.sh."""
 
 import normlab.support.startup
 
 import contextlib
-import functools
 import os
 import re
 import shlex
@@ -11,26 +10,27 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated
 
 import joblib
+import pandas as pd
 import tyro
 
 from normlab.clamp.settings import ClampSettings
-from normlab.ngpt.settings import NGPTSettings
-from normlab.runs import code, versions
+from normlab.runs import code, files, versions
 from normlab.runs.settings import Planned, as_words
+from normlab.runs.where import frozen, matching
 from normlab.support.cli import Argv, UserError, command, parse_flags, require
 from normlab.support.disk import read_text
 from normlab.sweeps import slurm
-from normlab.sweeps.describe import describe
-from normlab.sweeps.queue import Job, Trainers, parse_queue
-from normlab.sweeps.scheduler import Scheduler, job_state, progress
+from normlab.sweeps.job import Job
+from normlab.sweeps.queue import parse_queue
+from normlab.sweeps.scheduler import Scheduler, progress
+from normlab.sweeps.trainers import OURS
 from normlab.sweeps.warm import WarmProcess, warm_processes
 
-_TRAINERS: Trainers = {code.ROOT / kind.script: kind for kind in (ClampSettings, NGPTSettings)}
 _DEFAULT_QUEUE = Path("width_queue.txt")
 _MOST_JOBS = 4_096
 
@@ -45,6 +45,10 @@ class Flags:
     """Runs at a time. Unless given: one per core, or per entry of --gpus; on Slurm, no throttle."""
     log_dir: Path | None = None
     """Put every run of the queue in this folder."""
+    where: tyro.conf.UseAppendAction[list[list[str]]] = field(default_factory=list)
+    """Take only the lines with these settings, such as method=ortho seed=0,1."""
+    force: bool = False
+    """Move the lines' runs into old/ first, and so train them again."""
     status: bool = False
     """Say how far the queue is, and train nothing."""
     dry_run: bool = False
@@ -77,8 +81,8 @@ class Flags:
             not (self.slurm and self.gpus),
             "--gpus is for this machine; with --slurm use --gres gpu:1",
         )
-        message = "--status and --dry_run change nothing, so they take no --same_code"
-        require(not self.same_code or not (self.status or self.dry_run), message)
+        message = "--status and --dry_run change nothing, so they take no --same_code or --force"
+        require(not (self.same_code or self.force) or not (self.status or self.dry_run), message)
         for name in ("partition", "time", "gres", "sbatch"):
             require(self.slurm or getattr(self, name) is None, f"--{name} needs --slurm")
 
@@ -107,52 +111,69 @@ def _sbatch_options(flags: Flags) -> list[str]:
 
 def _as_queue_line(job: Job, gpu: bool) -> str:
     _, script, *args = job.command(gpu=gpu)
-    if job.settings:
-        return f"{shlex.join([job.script.name, *args])}  # {job.name}"
-    return shlex.join([script, *args])
+    line = shlex.join([job.script.name if job.script in OURS else script, *args])
+    return f"{line}  # {job.name}" if job.wanted else line
+
+
+def _chosen(jobs: list[Job], conditions: Sequence[str]) -> list[Job]:
+    """For --where."""
+    runs = pd.DataFrame([frozen(job.config) | {"script": job.script.name} for job in jobs])
+    for condition in conditions:
+        runs = runs[matching(runs, "where", condition)[1]]
+    return [jobs[number] for number in runs.index]
+
+
+def _set_aside(jobs: Sequence[Job]) -> None:
+    """For --force: all before any run starts, so that an interruption leaves nothing stale."""
+    for job in jobs:
+        require(
+            job.wanted, f"--force cannot tell the runs of {job.name}; leave it out with --where"
+        )
+    logs = [log for log in dict.fromkeys(log for job in jobs for log in job.logs) if log.exists()]
+    for log in logs:
+        require(not files.is_running(log), f"--force: another process is training {log.stem}")
+    for log in logs:
+        with files.run_lock(log):
+            files.set_aside(log)
+    print(f"--force: moved {len(logs)} runs to old/")
 
 
 def _join_latest(jobs: Sequence[Job]) -> None:
     """For --same_code: once for each script and folder, here and before any run starts."""
     for job in {(job.script, job.log_dir): job for job in jobs}.values():
-        if job.settings:
-            versions.join_latest(job.log_dir, code.on_disk(job.script, job.settings.experiment))
-        elif re.search(rb"normlab|clamp_gen|ngpt_train", job.script.read_bytes()):
-            run, today = describe(job.script, job.args)
-            versions.join_latest(run.log_dir, today)
-        else:  # asking would run it to its end
-            print(f"--same_code: left out {job.script.name}, which does not import normlab")
+        if job.code:
+            versions.join_latest(job.log_dir, job.code)
+        else:
+            print(f"--same_code: left out {job.script.name}; give it to that script by hand")
 
 
-def _survey(queue: Path, flags: Flags) -> int:
+def _survey(jobs: list[Job], problems: list[str], flags: Flags) -> int:
     """Look at every run once, for --status, --dry_run and --slurm."""
-    jobs, problems = parse_queue(read_text(queue), queue, _TRAINERS, flags.log_dir)
-    states, seconds, code_of = [], [], functools.cache(code.on_disk)
+    states, seconds = [], []
     for job in jobs:
         try:
-            state, record = job_state(job, code_of)
+            state, took = job.state()
         except (UserError, OSError) as error:
-            state, record = "refused", {}
+            state = "refused"
             problems.append(str(error))
-        states.append((job, state))
+        states.append((job, state if job.wanted else "cannot tell"))
         if state == "finished":
-            seconds.append(record["wall_seconds"])
+            seconds.append(took)
     for problem in dict.fromkeys(problems):
         print(f"error: {problem}", file=sys.stderr)
 
-    pending = [job for job, state in states if state in ("new", "unfinished")]
+    pending = [job for job, state in states if state in ("new", "unfinished", "cannot tell")]
     count = Counter(state for _, state in states)
-    done = count["finished"] + count["diverged"]
-    unknown = sum(job.settings is None for job in pending)
-    summary = progress(done, count["running"], len(pending) - unknown, seconds, len(_slots(flags)))
-    if unknown:
-        summary += f"; {unknown} known only to their scripts"
+    done, left = count["finished"] + count["diverged"], count["new"] + count["unfinished"]
+    summary = progress(done, count["running"], left, seconds, len(_slots(flags)))
+    if count["cannot tell"]:
+        summary += f"; cannot tell of {count['cannot tell']}"
     options = _sbatch_options(flags)
     gpu = slurm.asks_for_gpu(options) if flags.slurm else bool(flags.gpus)
     if flags.status:
         for job, state in states:
-            if state not in ("new", "finished") or not job.settings:
-                print(f"{state if job.settings else 'known only to its script'}: {job.name}")
+            if state not in ("new", "finished"):
+                print(f"{state}: {job.name}")
         print(f"{len(jobs)} runs: {summary}")
     elif flags.dry_run:
         for job in pending:
@@ -173,18 +194,28 @@ def main(argv: Argv = None) -> int:
         queue = code.ROOT / queue
         print(f"using {queue}", file=sys.stderr)
     require(queue.is_file(), f"there is no queue file {queue}")
-    if flags.same_code:
-        _join_latest(parse_queue(read_text(queue), queue, _TRAINERS, flags.log_dir)[0])
-    if flags.status or flags.dry_run or flags.slurm:
-        return _survey(queue, flags)
+
+    def read(text: str, server: WarmProcess | None = None) -> tuple[list[Job], list[str]]:
+        jobs, problems = parse_queue(text, queue, flags.log_dir, server)
+        return _chosen(jobs, sum(flags.where, [])) if flags.where else jobs, problems
+
+    is_survey = flags.status or flags.dry_run or flags.slurm
+    if flags.force or flags.same_code or is_survey:
+        jobs, problems = read(read_text(queue))
+        if flags.force:
+            _set_aside(jobs)
+        if flags.same_code:
+            _join_latest(jobs)
+        if is_survey:
+            return _survey(jobs, problems, flags)
     with warm_processes() as warm:
-        return Scheduler(queue, _TRAINERS, flags.log_dir, _slots(flags), warm).drain()
+        return Scheduler(queue, read, _slots(flags), warm).drain()
 
 
 def queue_line(run: Planned) -> str:
     """A line that names no script goes to the first trainer."""
     script = [] if run.script == ClampSettings.script else [run.script]
-    off = {field.name for field in fields(run.settings) if field.default is False}
+    off = {one.name for one in fields(run.settings) if one.default is False}
     flags = {name: value for name, value in run.flags.items() if value or name not in off}
     return shlex.join([*script, *as_words(flags)])
 
@@ -197,7 +228,9 @@ def train(
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         queue = Path(folder, "queue.txt")
         queue.write_text("\n".join(map(queue_line, runs)), encoding="utf-8")
-        return Scheduler(queue, _TRAINERS, None, slots, warm).drain()
+        return Scheduler(
+            queue, lambda text, idle: parse_queue(text, queue, None, idle), slots, warm
+        ).drain()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """After an edit, a run is never skipped, continued or averaged with newer ones."""
 
+import ast
 import json
-import linecache
 import os
 import runpy
 import shutil
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from conftest import ROOT, TINY, TINY_NGPT, edit_record, edited_main, snapshot, stop_at
+from conftest import ROOT, TINY, TINY_NGPT, edit_record, edited_main, made_up_log, snapshot, stop_at
 
 import clamp_gen
 import fig_sweep
@@ -115,6 +115,14 @@ def test_the_hash_is_the_same_in_every_python():
     assert len({meaning_hash(source.replace(b"c=None", one.encode())) for one in others}) == 7
 
 
+def test_the_field_that_python_3_15_adds_to_imports_changes_no_hash(monkeypatch):
+    before = meaning_hash(b"import os")
+    monkeypatch.setattr(ast.Import, "_fields", (*ast.Import._fields, "is_lazy"))
+    for is_lazy in (0, 1):
+        monkeypatch.setattr(ast.Import, "is_lazy", is_lazy, raising=False)
+        assert (meaning_hash(b"import os #%d" % is_lazy) == before) == (not is_lazy)
+
+
 def test_two_scripts_of_one_name_are_never_one(mine, capsys):
     Path("b").mkdir()
     Path("b/train.py").write_text(SCRIPT.replace("+ 0", "+ 5"))
@@ -133,48 +141,57 @@ def test_same_code_joins_just_the_latest_two_versions_and_only_once(mine, capsys
     assert mine(["--seed", 1, "--same_code"]) == mine(["--seed", 1]) == 0
     first, second, third = read_runs()["code"]
     assert first != second == third
-    assert_refused(mine, "--same_code", capsys, "would not reach")
+    assert_refused(mine, "--same_code", capsys, "parts/base.py")
+
+
+def test_same_code_joins_nothing_after_an_edit_that_changed_no_meaning(mine, capsys):
+    assert mine([]) == 0
+    edit("parts/base.py", "1", "100")
+    assert mine(["--seed", 1]) == 0
+    edit("train.py", "# early", "# a comment")
+    assert mine(["--seed", 2, "--same_code"]) == mine(["--seed", 3, "--same_code"]) == 0
+    assert read_runs().groupby("code")["final_loss"].mean().sort_values().tolist() == [1, 100]
+
+
+def test_same_code_joins_the_nearest_version_under_the_latest_name(mine):
+    assert mine([]) == 0
+    edit("train.py", "+ 0", "+ 99")
+    assert mine(["--seed", 1]) == 0
+    edit("train.py", "+ 99", "+ 0")
+    for seed in range(2, 6):
+        edit("train.py", "# early", f"print({seed})\n        # early")
+        assert mine(["--seed", seed, "--same_code"]) == 0
+        first, idea, *later = read_runs()["code"]
+        assert {first} == set(later) != {idea}
+        assert Path("logs/code", first, "train.py").read_text() == Path("train.py").read_text()
+
+
+def test_logs_without_records_are_kept_apart_from_those_with_them(capsys):
+    made_up_log(1000, seed=0)
+    made_up_log(9000, seed=1, record=False, folder="copied")
+    assert read_runs("logs", "copied")["code"].tolist() == ["unedited", "unknown"]
+    assert fig_sweep.main(["--log_dir", "logs", "copied", "--out_dir", "out"]) == 0
+    assert len(pd.read_csv("out/fig_sweep.csv")) == 2 and "no record" in capsys.readouterr().err
 
 
 def test_the_code_is_what_the_process_loaded(mine):
-    meddling = 'open("parts/base.py", "w").write("one = 77"); open("train.py", "w").close()'
-    edit("train.py", "# early", meddling)
+    edit("train.py", "# early", 'open("parts/base.py", "w").write("one = 77")')
     edit("train.py", "@normlab.command", 'open("train.py", "w").close()\n@normlab.command')
     source = Path("train.py").read_text()
     assert mine([]) == 0
     (run,) = read_runs().itertuples()
-    assert run.final_loss == 1 and Path("logs/code", run.code, "train.py").read_text() == source
+    assert Path("logs/code", run.code, "train.py").read_text() == source
+    assert Path("logs/code", run.code, "parts/base.py").read_text() == f"one = {run.final_loss:.0f}"
 
 
 @pytest.mark.parametrize("file", ["train.py", "parts/base.py"])
 def test_an_edit_before_normlab_is_imported_is_not_taken_for_the_loaded_code(mine, file):
-    meddling = f'import parts.task; open("{file}", "a").write("\\none = 5")\nimport normlab'
+    meddling = "import parts.task, time; time.sleep(0.05)\n"
+    meddling += f'open("{file}", "a").write("\\none = 5")\nimport normlab'
     edit("train.py", "import normlab", meddling)
     env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}
     done = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, env=env)
-    assert done.returncode == 2 and f"{file} was edited while" in done.stderr
-
-
-def test_the_worker_says_an_edit_once_and_takes_same_code(mine, capsys):
-    assert mine([]) == mine(["--seed", 1]) == 0
-    edit("train.py", "+ 0", "- 0")
-    Path("queue").write_text("train.py --seed {0,1}")
-    capsys.readouterr()
-    assert worker.main(["queue"]) == 1 and capsys.readouterr().err.count("code has changed") == 1
-    Path("queue").write_text("train.py --seed 2\ntrain.py --same_code")
-    assert worker.main(["queue", "--same_code"]) == 2
-    out, error = capsys.readouterr()
-    assert "+        run.log(loss=value - 0)" in out and "line 2: --same_code" in error
-    assert "versions of the code" not in error
-    assert read_runs()["code"].nunique() == 1 and len(read_runs()) == 3
-
-
-def test_the_worker_notes_an_edit_in_mid_sweep(mine, capsys):
-    assert mine([]) == 0
-    edit("train.py", "+ 0", "+ 1")
-    Path("queue").write_text("train.py --seed 1")
-    assert worker.main(["queue"]) == 0
-    assert "2 versions of the code made the runs of train.py in logs" in capsys.readouterr().err
+    assert done.returncode == 2 and f"{file} was edited before" in done.stderr
 
 
 def test_the_worker_passes_on_a_warning_once_and_not_an_earlier_trys(capsys):
@@ -200,29 +217,13 @@ def test_weights_do_not_open_in_a_model_that_computes_otherwise(main, flags, par
     assert normlab.load_weights(path, model=model)[0] is model
 
 
-def in_a_cell(source, has_source=True):
-    names, file = {"normlab": normlab}, f"<cell {hash(source)}>"
-    source += "\ntrain = lambda settings, run: run.log(loss=helper())"
-    source += "\nstart = lambda **flags: normlab.execute(normlab.RunSettings(**flags), train)"
-    if has_source:  # as IPython keeps it
-        linecache.cache[file] = len(source), None, source.splitlines(True), file
-    exec(compile(source, file, "exec"), names)
-    return names["start"]
-
-
-def test_a_notebooks_code_is_its_functions():
-    assert in_a_cell("def helper(): return 1")() == 0
-    assert in_a_cell("other = 2\ndef helper():\n  return 1  # the same")() == 0
-    with pytest.raises(UserError, match="code has changed"):
-        in_a_cell("def helper(): return 2")()
-
-
 def test_with_no_source_skipping_needs_same_code():
-    start = in_a_cell("def helper(): return 3", has_source=False)
-    assert start() == 0
+    source = "start = lambda **flags: execute(RunSettings(**flags), lambda _, run: run.log(loss=1))"
+    exec(source, names := {"execute": normlab.execute, "RunSettings": normlab.RunSettings})
+    assert names["start"]() == 0
     with pytest.raises(UserError, match="--same_code"):
-        start()
-    assert start(same_code=True) == 0
+        names["start"]()
+    assert names["start"](same_code=True) == 0
 
 
 def test_a_users_run_of_version_0_1_is_kept_apart_until_same_code():
@@ -312,14 +313,6 @@ for more in ("--seed 1", "--log_dir edited", "--seed 2 --same_code"):
     ours, edited = read_runs(), read_runs("edited").iloc[0]
     assert ours["engine"].tolist() == ["fast", "plain", "fast"] and edited["engine"] == "plain"
     assert abs(edited["final_test_loss"] - ours["final_test_loss"][0]) > 3
-
-
-def test_a_module_with_a_computed_name_is_part_of_the_code(mine, capsys):
-    computed = "import importlib; value = importlib.import_module(f\"parts.{'base'}\").one"
-    edit("train.py", "from parts.task import value", computed)
-    assert mine([]) == 0
-    edit("parts/base.py", "1", "2")
-    assert_refused(mine, "", capsys, "parts/base.py")
 
 
 def test_same_code_never_passes_an_edit_off_as_ours_by_the_way():

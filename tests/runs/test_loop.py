@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import subprocess
 import sys
@@ -20,7 +21,7 @@ import fig_sweep
 import normlab
 from examples import own_loop
 from normlab.support.cli import UserError
-from normlab.sweeps.scheduler import job_environment
+from normlab.sweeps.job import job_environment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +201,71 @@ def test_a_flag_may_not_take_a_name_of_ours_and_any_other_is_in_the_tag():
     with pytest.raises(UserError, match="`code`"):
         settings_with("code")()
     assert "engineb" in settings_with("engine")(engine="b").tag
+
+
+def test_any_flags_make_a_name_of_their_own():
+    flags = [(name, int, 0) for name in ("n", "n2", "n23", "lr_min", "model_dim")]
+    flags += [(name, str, "") for name in ("model", *(f"text{n}x" for n in "abcdefghijkl"))]
+    kind = make_dataclass("S", flags, bases=(Settings,), frozen=True, kw_only=True)
+    long = {f"text{n}x": "v" * 30 for n in "abcdefghijkl"}
+    choices = [{"n": 234}, {"n2": 34}, {"n23": 4}, {"model": "a_n5"}, {"model": "a", "n": 5}]
+    choices += [long, long | {"textlx": "w"}, {"model": "_dim3"}, {"model_dim": 3}]
+    for choice in choices:
+        assert normlab.execute(kind(**choice), lambda _, run: run.log(loss=1)) == 0
+    assert len(normlab.read_runs()) == len(choices)
+    unchanged = kind(lr=0.5, lr_min=1, model_dim=3, model="b", n=5)
+    unchanged.belong_to("s.py")
+    assert unchanged.tag == "seed0_lr0.5_lr_min1_modelb_model_dim3_n5_s"
+
+
+def test_a_run_that_changes_folder_keeps_its_files_together(capsys):
+    def train(settings, run):
+        os.chdir("elsewhere")
+        fit(settings, run)
+
+    Path("elsewhere").mkdir()
+    assert main_of(train)([]) == main_of(train)([]) == 0 and not os.listdir("elsewhere")
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_a_warm_up_and_the_scripts_own_precision_are_respected():
+    def train(settings, run):
+        optimizer = torch.optim.SGD([torch.ones(1)], settings.lr)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+        for _ in run.steps(optimizer=optimizer, schedule=schedule):
+            run.outcome["precision"] = torch.get_float32_matmul_precision()
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert main_of(train)([]) == 0
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    record = json.loads(the(".json").read_text())
+    assert record["optimizers"]["optimizer"]["groups"][0]["lr"] == 0.1
+    assert record["outcome"] == {"precision": "high"}
+
+
+def test_a_finished_loops_checkpoint_gives_its_final_weights():
+    def train(settings, run):
+        net, twin = nn.Linear(1, 1), nn.Linear(1, 1)
+        for step in run.steps(net=net, twin=twin):
+            net.bias.data.fill_(step)
+            run.log(loss=1)
+
+    def load(**options):
+        return normlab.load_weights(the(".ckpt"), **{"model": nn.Linear(1, 1)} | options)[0]
+
+    stop_at(5, main_of(train), "")
+    with pytest.raises(UserError, match="to the end"):
+        load(part="net")
+    assert main_of(train)([]) == 0 and load(part="net").bias.item() == 19
+    for options, cause in (
+        ({}, "part="),
+        ({"model": None}, "model="),
+        ({"model": nn.Linear(2, 1)}, "fit"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            load(**options)
 
 
 def test_the_example_groks():

@@ -149,7 +149,7 @@ def test_an_own_models_weights_are_not_taken_for_ours():
     [
         ({"engine": "fast"}, {"model": print}, "--engine fast"),
         ({"op": "mul"}, {"task": torch.sub}, "--op"),
-        ({}, {"optimiser": print}, "did you mean optimizer"),
+        ({}, {"optimizer": lambda m: [torch.optim.SGD(m.parameters())]}, "loop of your own"),
         ({}, {"model": nn.ReLU()}, "function"),
         ({}, {"task": torch.true_divide}, "whole number"),
         ({}, {"extra_loss": lambda *_: torch.tensor(1.0)}, "gradient"),
@@ -333,15 +333,39 @@ def test_an_optimiser_may_not_ignore_what_was_asked_for(flag, kind):
         clamp_gen.train(replace(CLAMP, **{flag: 0.1}), optimizer=lambda m: kind(m.parameters()))
 
 
+@pytest.mark.parametrize("wd", [0, 0.001, 1])
+def test_no_weight_decay_passes_for_adamws_own(wd):
+    with pytest.raises(UserError, match="ignores --wd"):
+        clamp_gen.train(
+            replace(CLAMP, wd=wd), optimizer=lambda m: torch.optim.AdamW(m.parameters(), 0.001)
+        )
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_muons_eps_is_not_adams():
+    def muon(model):
+        return torch.optim.Muon([w for w in model.parameters() if w.ndim == 2], weight_decay=1)
+
+    assert clamp_gen.train(replace(CLAMP, steps=2), optimizer=muon) == 0
+    with pytest.raises(UserError, match="--eps has no effect"):
+        clamp_gen.train(replace(CLAMP, eps=1e-7), optimizer=muon)
+
+
+def test_the_hooks_are_in_the_signatures():
+    hooks = ["model", "optimizer", "extra_loss", "measure"]
+    assert list(inspect.signature(clamp_gen.train).parameters) == ["settings", "task", *hooks]
+    assert list(inspect.signature(ngpt_train.train).parameters) == ["settings", *hooks]
+
+
 def test_the_optimisers_real_settings_are_recorded():
     settings = replace(CLAMP, lr=0.1, beta1=0.5)
 
     def optimizer(model):
-        return torch.optim.SGD(model.parameters(), settings.lr / 2, momentum=settings.beta1)
+        return torch.optim.SGD(model.parameters(), settings.lr, momentum=settings.beta1)
 
     assert clamp_gen.train(settings, optimizer=optimizer) == 0
     real = json.loads(the_log().with_suffix(".json").read_text())["optimizers"]["optimizer"]
-    assert (real["class"], real["groups"][0]["lr"]) == ("SGD", 0.05)
+    assert (real["class"], real["groups"][0]["lr"]) == ("SGD", 0.1)
 
 
 def test_measuring_does_not_change_the_run():

@@ -18,7 +18,7 @@ from torch import nn
 import clamp_gen
 import normlab
 from normlab.runs import files, proof, tensors
-from normlab.sweeps.scheduler import job_environment
+from normlab.sweeps.job import job_environment
 
 CHECKPOINT = Path("logs/seed0_test_proof.ckpt")
 LOG, RECORD = CHECKPOINT.with_suffix(".csv"), CHECKPOINT.with_suffix(".json")

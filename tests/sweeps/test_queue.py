@@ -1,5 +1,6 @@
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -8,7 +9,6 @@ from conftest import ROOT
 from normlab.support.cli import UserError
 from normlab.support.disk import read_text
 from normlab.sweeps.queue import parse_queue
-from normlab.sweeps.worker import _TRAINERS
 
 CLEAN = "# a title\n--clamp total --norm {79,82} --eps 1e-16 --seed {0..1}\n--d_hid 128\n"
 TAGS = [f"total{n}_lr0.001_T1_seed{s}_wd0_eps1e-16" for n in (79, 82) for s in (0, 1)]
@@ -17,7 +17,7 @@ TAGS += ["none0_lr0.001_T1_seed0_wd1_h128"]
 
 def parse(text, log_dir=None):
     Path("queue.txt").write_bytes(text.encode())
-    return parse_queue(read_text(Path("queue.txt")), Path("queue.txt"), _TRAINERS, log_dir)
+    return parse_queue(read_text(Path("queue.txt")), Path("queue.txt"), log_dir)
 
 
 HABITS = [
@@ -70,7 +70,7 @@ def test_ways_to_name_the_script(script):
 
 def test_the_committed_queue_holds_the_original_runs():
     jobs, problems = parse(read_text(ROOT / "width_queue.txt"))
-    settings = [job.settings for job in jobs]
+    settings = [SimpleNamespace(**job.config) for job in jobs]
     ours = {(s.d_hid, s.d_emb, s.norm, f"{s.eps:g}", s.seed): s.steps for s in settings}
     original = pd.read_csv(ROOT / "normlab/studies/clamp/original/width_runs.csv")
     assert not problems and len(original) == 144
@@ -94,6 +94,7 @@ def test_lines_that_mean_the_same_are_one_run_with_the_larger_budget():
     ("line", "cause"),
     [
         ("--force", "--force"),
+        ("--same_code", "give it to the worker"),
         ("--lr 0,01", "comma"),
         ("--lr {0,001, 0,01}", "comma"),
         ("--wd {0,1, 0,5}", "comma"),
@@ -158,7 +159,7 @@ def test_a_line_with_one_bad_expansion_schedules_nothing():
 def test_two_lines_for_one_run_keep_what_either_asks_for(order):
     lines = ["--steps 900", "--save_every 100 --steps 500", "--save_every 50 --threads 2"]
     (job,), problems = parse("\n".join(lines[::order]))
-    settings = parse(" ".join(job.args))[0][0].settings
+    settings = SimpleNamespace(**parse(" ".join(job.args))[0][0].config)
     assert (settings.steps, settings.save_every, settings.threads, problems) == (12_000, 50, 2, [])
     (problem,) = parse("--engine {fast,plain}")[1]
     assert "two values of --engine" in problem

@@ -9,11 +9,12 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import TINY, wait_for
+from conftest import OWN_SCRIPT, TINY, wait_for
 
 import clamp_gen
 from normlab.ngpt.text import datasets
 from normlab.sweeps import worker
+from normlab.sweeps.job import Receipt
 
 pytestmark = pytest.mark.xdist_group("slurm")  # one process, so one cluster
 
@@ -115,12 +116,26 @@ def test_an_array_survives_a_cancel_and_matches_local_runs(cluster, tmp_path, ca
     assert "submitted 2 runs" in worker_says()
     wait_for(queue_is_empty, 300)
     assert "nothing to submit" in worker_says()
-    assert sum("going on from" in path.read_text() for path in folder.glob("*.out")) == 1
+    assert sum("stopped at step" in path.read_text() for path in folder.glob("*.out")) == 1
     for seed in (0, 1):
         assert clamp_gen.main(f"{flags} --seed {seed}".split()) == 0
     local = {log.name: log.read_bytes() for log in Path("logs").glob("*.csv")}
     assert len(local) == 2 and {log.name: log.read_bytes() for log in folder.glob("*.csv")} == local
     assert not list(Path().rglob("x"))
+
+
+def test_a_users_line_gets_its_cpus_and_is_done_when_all_its_runs_are(cluster, capsys):
+    Path("mine.py").write_text(OWN_SCRIPT)
+    Path("queue").write_text("mine.py --twice --threads 2")
+    assert worker.main(["queue", "--slurm", "--sbatch=--hold"]) == 0
+    array = capsys.readouterr().out.split()[-1]
+    assert "CPUs/Task=2" in output("scontrol", "show", "job", array)
+    output("scontrol", "update", f"JobId={array}", "CPUsPerTask=1", "NumCPUs=1", "MinCPUsNode=1")
+    output("scontrol", "release", array)
+    wait_for(queue_is_empty, 300)
+    (receipt,) = Path("logs/code/lines").iterdir()
+    assert Receipt(f"logs/{receipt.stem}.csv", 3).read()[1]
+    assert len(list(Path("logs").glob("*.csv"))) == 2
 
 
 def test_a_refusal_is_shown_as_it_is(cluster, capsys):

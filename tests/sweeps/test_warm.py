@@ -10,7 +10,7 @@ import pytest
 from conftest import wait_for
 from filelock import FileLock
 
-from normlab.sweeps.scheduler import job_environment
+from normlab.sweeps.job import job_environment
 from normlab.sweeps.warm import CAN_FORK, WarmProcess
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="runs start afresh here")
@@ -37,7 +37,7 @@ def start(warm, source, *args):
     script, console = Path("script.py").resolve(), Path("console").resolve()
     script.write_text(source)
     console.write_text("")
-    warm.start([sys.executable, str(script), *args], console)
+    warm.start([sys.executable, str(script), *args], console, job_environment())
     return [sys.executable, str(script), *args], console
 
 
@@ -65,6 +65,12 @@ def test_one_warm_process_through_many_kinds_of_run(warm):
         assert warm.poll() is None
         stop()
         assert warm.wait(120) == -number
+
+    setting = (
+        "import os, sys; os.environ['A'] = 'b'; print('torch' in sys.modules, os.environ['A'])"
+    )
+    start(warm, setting)
+    assert warm.wait(120) == 0 and console.read_text() == "False b\n"  # so it started cold
 
     draws = []
     for _ in range(2):

@@ -80,7 +80,7 @@ def test_gpus_are_dealt_out(monkeypatch):
 def test_status_does_not_count_a_users_finished_runs_as_left(capsys):
     drain("job.py one\njob.py two")
     assert worker.main(["queue", "--status"]) == 0
-    summary = "2 runs: 0 done, 0 running, 0 left; 2 known only to their scripts\n"
+    summary = "2 runs: 0 done, 0 running, 0 left; cannot tell of 2\n"
     assert capsys.readouterr().out.endswith(summary)
 
 
@@ -153,7 +153,7 @@ def test_real_runs_and_an_edited_copy_from_any_folder():
         log.name.replace("_edited", ""): log.read_bytes() for log in Path(folder).glob("*.csv")
     } == twins
     again = run_worker("my queue", "--log_dir", folder)
-    assert "skipped 1" in again.stdout and "already finished" in again.stdout
+    assert "skipped 2" in again.stdout
 
 
 @pytest.mark.parametrize("kill", [os.killpg, os.kill])  # Ctrl-C reaches the whole group

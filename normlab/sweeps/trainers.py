@@ -1,0 +1,136 @@
+"""Learn from a script's real settings which runs its lines stand for.
+
+A user's script runs as far as `parse_flags`, in a process of its own, which is this module.
+"""
+
+import ast
+import contextlib
+import os
+import pickle
+import re
+import runpy
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from normlab.clamp.settings import ClampSettings
+from normlab.ngpt.settings import NGPTSettings
+from normlab.runs import code
+from normlab.runs.code import Code
+from normlab.runs.settings import Settings
+from normlab.runs.standing import Wanted
+from normlab.support import cli, syntax, terminal
+from normlab.support.cli import UserError, require
+from normlab.sweeps import warm
+from normlab.sweeps.job import Job, job_environment
+
+OURS = {code.ROOT / kind.script: kind for kind in (ClampSettings, NGPTSettings)}
+PATIENCE_SECONDS = 30.0
+
+Lines = Sequence[Sequence[str]]
+Answers = list[Job | str]  # for each line, its job or what is wrong with it
+
+
+def jobs_of(
+    script: Path, lines: Lines, server: warm.WarmProcess | None = None, fetch: bool = False
+) -> Answers:
+    """With `fetch`, also download what the runs need."""
+    if script in OURS:
+        today = code.on_disk(script, OURS[script].experiment)
+        return [_job(script, OURS[script], today, args, fetch) for args in lines]
+    if _names_parse_flags(script):
+        try:
+            return _ask(script, lines, server, fetch)
+        except UserError as error:
+            print(f"note: cannot tell which runs {script.name} trains: {error}", file=sys.stderr)
+    folders = (re.findall("\0--log[_-]dir[=\0]([^\0]+)", "\0".join(["", *one])) for one in lines)
+    pairs = zip(lines, folders, strict=True)
+    return [Job(script, tuple(args), Path(["logs", *named][-1]).resolve()) for args, named in pairs]
+
+
+def _names_parse_flags(script: Path) -> bool:
+    """Ours, since a script that never calls it would run to its end."""
+    for node in ast.walk(syntax.parsed(script.read_bytes())):
+        match node:
+            case ast.Attribute(ast.Name("normlab"), "parse_flags"):
+                return True
+            case ast.ImportFrom("normlab" | "normlab.support.cli", names):
+                if "parse_flags" in [alias.name for alias in names]:
+                    return True
+    return False
+
+
+def _job(script: Path, kind: Any, today: Code, args: Sequence[str], fetch: bool) -> Job | str:
+    try:
+        given = cli.parse_each_flag(kind, args)
+        settings = kind(**given)
+        if fetch:
+            settings.fetch()
+        machine = {name: given[name] for name in given.keys() & kind.machine_flags - {"log_dir"}}
+        wanted = Wanted.of(settings)
+    except Exception as error:  # a user's own check may raise anything
+        return str(error) or repr(error)
+    return Job(script, tuple(args), wanted.log.parent, wanted, today, machine)
+
+
+def settings_class(script: Path, args: Sequence[str]) -> tuple[Any, Code]:
+    """Run the script in this process, as far as `parse_flags`. Its settings then belong to it."""
+    require(script.is_file(), f"there is no script {script}")
+    before, sys.argv = sys.argv, [str(script), *args]
+    sys.path.insert(0, str(script.resolve().parent))
+    token = cli.is_asked.set(True)
+    kind: Any = None
+    try:
+        with contextlib.redirect_stdout(sys.stderr), contextlib.suppress(SystemExit):
+            runpy.run_path(str(script), run_name="__main__")
+    except cli.Asked as answer:
+        kind, words = answer.args
+    finally:
+        sys.argv = before
+        cli.is_asked.reset(token)
+    is_plain = isinstance(kind, type) and issubclass(kind, Settings) and words == list(args)
+    require(is_plain, f"{script.name} does not start by giving its command line to parse_flags")
+
+    def bind(settings: Any) -> None:
+        kind.__post_init__(settings)
+        settings.belong_to(script.name)
+
+    return type(kind.__name__, (kind,), {"__post_init__": bind}), code.loaded(
+        script.resolve(), kind
+    )
+
+
+def _ask(script: Path, lines: Lines, server: warm.WarmProcess | None, fetch: bool) -> Answers:
+    with tempfile.TemporaryDirectory() as folder:
+        question, answer, console = (Path(folder, name) for name in ("in", "out", "console"))
+        question.write_bytes(pickle.dumps((script, lines, fetch)))
+        command = [sys.executable, "-P", "-m", __name__, str(question), str(answer)]
+        process = warm.start(command, console, job_environment(), server)
+        deadline = time.monotonic() + PATIENCE_SECONDS + len(lines) / 20
+        try:
+            while process.poll() is None and time.monotonic() < deadline:
+                terminal.raise_if_stopping()
+                time.sleep(0.02)
+            require(process.poll() is not None, "it took too long to reach parse_flags")
+        finally:
+            process.kill()
+            process.wait()
+        last_words = console.read_text(errors="replace").strip().rpartition("\n")[2]
+        require(process.poll() == 0 and answer.exists(), last_words or "it crashed")
+        return pickle.loads(answer.read_bytes())
+
+
+@cli.command
+def _answer(_: cli.Argv) -> None:
+    question, answer = map(Path, sys.argv[1:])
+    script, lines, fetch = pickle.loads(question.read_bytes())
+    kind, today = settings_class(script, lines[0])
+    answer.write_bytes(pickle.dumps([_job(script, kind, today, args, fetch) for args in lines]))
+    os._exit(0)  # whatever threads the script has left
+
+
+if __name__ == "__main__":
+    sys.exit(_answer())

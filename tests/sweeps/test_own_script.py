@@ -1,0 +1,120 @@
+"""The worker treats a user's script as it treats our trainers."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from conftest import OWN_SCRIPT, ROOT, TINY
+from filelock import FileLock
+
+import normlab
+from normlab.sweeps import trainers, worker
+from normlab.sweeps.job import job_environment
+from normlab.sweeps.queue import parse_queue
+from normlab.sweeps.scheduler import Scheduler
+from normlab.sweeps.warm import CAN_FORK, WarmProcess
+
+pytestmark = [pytest.mark.xdist_group("own"), pytest.mark.skipif(not CAN_FORK, reason="too slow")]
+
+
+@pytest.fixture(scope="module")
+def server():
+    process = WarmProcess(job_environment())
+    yield process
+    process.close()
+
+
+@pytest.fixture(autouse=True)
+def work(server, monkeypatch, capsys):
+    """Runs the worker, with one warm process for all these tests, and returns what it said."""
+    Path("mine.py").write_text(OWN_SCRIPT)
+    monkeypatch.setattr(worker, "parse_queue", lambda *given: parse_queue(*given[:3], server))
+    monkeypatch.setattr(worker, "Scheduler", lambda *given: Scheduler(*given[:3], {0: server}))
+
+    def run(queue, *flags, status=0):
+        Path("queue").write_text(queue)
+        capsys.readouterr()
+        assert worker.main(["queue", "--jobs", "1", *flags]) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def test_its_runs_are_counted_and_skipped_without_being_started(work):
+    queue = "mine.py --seed {0..2} --no_decays"
+    assert "0 done, 0 running, 3 left" in work(queue, "--status") and not Path("logs").exists()
+    assert runpy.run_path("mine.py")["main"](["--no_decays"]) == 0
+    with FileLock("logs/seed1_decaysFalse_mine.lock"):
+        assert "1 done, 1 running, 1 left" in work(queue, "--status")
+    assert "skipped 1" in work(queue) and "skipped 3" in work(queue)
+    assert [path.read_text().count("\n") for path in Path("logs").glob("*.out")] == [1, 1]
+    assert "3 done, 0 running, 0 left" in work(queue, "--status")
+    assert not list(Path("logs/code/lines").iterdir())
+
+
+def test_a_bad_line_is_named_before_anything_runs(work):
+    said = work("mine.py --metod a\nmine.py --method wrong\nmine.py", "--dry_run", status=2)
+    assert "line 1: --metod is not a flag (did you mean --method?)" in said
+    assert "line 2: no such method" in said and "# seed0_mine" in said
+
+
+def test_two_budgets_for_one_run_are_the_larger(work):
+    queue = f"{ROOT}/examples/own_task.py {TINY} --steps {{9000,10000,8000}}"
+    (line,) = [line for line in work(queue, "--dry_run").splitlines() if "own_task" in line]
+    assert "--steps 10000" in line
+
+
+def test_a_line_is_done_when_all_the_runs_that_it_executes_are(work):
+    Path("fail").touch()
+    work("mine.py --twice", status=1)
+    Path("fail").unlink()
+    assert "0 done, 0 running, 1 left" in work("mine.py --twice", "--status")
+    work("mine.py --twice")
+    assert "skipped 1" in work("mine.py --twice")
+    Path("logs/seed1_twiceTrue_mine.csv").unlink()
+    assert "skipped" not in work("mine.py --twice")
+    # The run that this line names has been made by the other, but its second run has not.
+    work("mine.py --twice --seed 1")
+    assert normlab.read_runs()["seed"].tolist() == [0, 1, 2]
+    assert "2 done" in work("mine.py --twice --seed {0,1}", "--status")
+
+
+def test_some_runs_are_trained_again_after_a_fix_and_the_rest_are_kept(work):
+    queue = "mine.py --method {plain,ortho} --seed {0,1}"
+    work(queue)
+    Path("mine.py").write_text(OWN_SCRIPT.replace("+ 0", "+ (settings.method == 'ortho')"))
+    assert work(queue, status=1).count("code has changed") == 1
+    assert "keeps no run" in work(queue, "--force", "--where", "method=orto", status=2)
+    assert "moved 2 runs" in work(queue, "--force", "--where", "method=ortho")
+    assert "skipped 4" in work(queue, "--same_code")
+    runs = normlab.read_runs()
+    assert runs.groupby("method")["final_loss"].agg(set).to_dict() == {"ortho": {3}, "plain": {2}}
+    assert runs["code"].nunique() == 1 and len(list(Path("logs/old").glob("*.csv"))) == 2
+
+
+def test_an_edit_in_mid_sweep_is_asked_about_again_and_noted(work):
+    edited = OWN_SCRIPT.replace("twice: bool", "more: int = 0\n    twice: bool")
+    Path("edit.py").write_text(f"open('mine.py', 'w').write({edited!r})")
+    said = work("mine.py\nedit.py\nmine.py --more 1")
+    assert "2 versions of the code made the runs of mine.py in logs" in said
+    assert normlab.read_runs()["more"].max() == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [
+        ("import absent", "No module named 'absent'"),
+        ("import os; os.abort()", "crashed"),
+        ("while True: pass", "too long"),
+        ("import sys; del sys.argv[1:]", "its command line"),
+        ("from normlab import *; execute(RunSettings(), print)", "its command line"),
+    ],
+)
+def test_a_script_that_cannot_be_asked_trains_nothing_and_spares_the_worker(
+    start, cause, work, monkeypatch
+):
+    work("mine.py", "--status")  # so that the warm process has done its imports
+    monkeypatch.setattr(trainers, "PATIENCE_SECONDS", 0.5 if cause == "too long" else 60)
+    Path("mine.py").write_text(f"{start}\n{OWN_SCRIPT}")
+    said = work("mine.py --seed 1", "--status")
+    assert cause in said and "cannot tell: mine.py --seed 1" in said and not Path("logs").exists()
