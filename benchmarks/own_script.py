@@ -46,7 +46,7 @@ else:
 def _worker_seconds(line: str, *flags: str) -> float:
     Path("queue").write_text(line)
     began = time.perf_counter()
-    command = [ROOT / "width_worker.sh", "queue", *flags]
+    command = [str(ROOT / "width_worker.sh"), "queue", *flags]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - began
 

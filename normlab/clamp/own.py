@@ -27,7 +27,7 @@ def _check_optimizer(settings: ClampSettings, optimizer: Optimizer) -> None:
 
     usual = ClampSettings(clamp=settings.clamp, norm=settings.norm)
     groups = [_by_flag(group) for group in optimizer.param_groups]
-    for flag in ("lr", "wd", "beta1", "beta2"):
+    for flag in ("lr", "beta1", "beta2", "wd"):
         asked = getattr(settings, flag)
         has = [float(group[flag]) for group in groups if group[flag] is not None]
         # A weight decay that nobody asked for, such as AdamW's own, counts even at the default.

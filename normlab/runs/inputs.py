@@ -17,6 +17,7 @@ import platformdirs
 
 from normlab.runs.code import ROOT, Code
 from normlab.support import sources
+from normlab.support.cli import UserError
 from normlab.support.syntax import meaning_hash
 
 MOST_INPUTS = 200  # past this, a folder's listing stands for its files
@@ -57,7 +58,11 @@ class Inputs:
         self._written.update(earlier.get("written", []))
 
     def for_record(self, has_ended: bool) -> dict[str, Any]:
-        for file, is_write, path, at in map(json.loads, self._journal.readlines()):
+        try:
+            opened = list(map(json.loads, self._journal.readlines()))
+        except ValueError:
+            raise UserError(f"cannot write {self._journal.name}; is its disk full?") from None
+        for file, is_write, path, at in opened:
             sources.journaled.add((file, is_write))  # so that a loader's next workers skip it
             if is_write:
                 self._written.add(self._name(path))

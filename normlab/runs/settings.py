@@ -124,7 +124,11 @@ def users_script() -> Path:
         return running
     for caller in inspect.stack(context=0):
         names = caller.frame.f_globals
-        if names.get("__name__", "").partition(".")[0] != "normlab":
+        if names.get("__name__", "").partition(".")[0] not in (
+            "normlab",
+            "clamp_gen",
+            "ngpt_train",
+        ):
             break
     return Path(names["__file__"]).resolve() if "__file__" in names else Path("notebook")
 

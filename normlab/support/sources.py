@@ -81,8 +81,8 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def note(file: Any, is_write: bool, opener: FrameType | None = None) -> None:
-    """What normlab reads for itself is left out."""
-    while opener and not is_write:
+    """What normlab opens for itself is left out."""
+    while opener:
         if opener.f_globals.get("__name__", "").startswith("normlab."):
             return
         opener = opener.f_back if is_installed(opener.f_code.co_filename) else None
