@@ -9,12 +9,12 @@ then set beside one with no anchor, both as it is and with that axis removed.
 import sys
 from dataclasses import dataclass, replace
 
+import ngpt_train
+from normlab import NGPT, NGPTSettings, command, parse_flags, read_runs, require
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-
-import ngpt_train
-from normlab import NGPT, NGPTSettings, command, parse_flags, read_runs, require
 
 SHOWN = ["alignment", "alignment_elsewhere", "val_loss", "val_loss_removed"]
 SHOWN += ["loss_after_concept", "loss_after_concept_removed"]

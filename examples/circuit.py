@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import normlab
+
 import pandas as pd
 import torch
 import tyro
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-import normlab
 
 KEY_SHARE = 0.1  # of the strongest frequency's power in the last snapshot
 MOST_KEYS = 0.25  # of all frequencies; with more, a memorised table would pass for the circuit

@@ -12,12 +12,12 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
+import normlab
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-
-import normlab
 
 LEVELS = torch.arange(0, 16, 3)
 RGB = torch.cartesian_prod(LEVELS, LEVELS, LEVELS)  # token n is the colour RGB[n]

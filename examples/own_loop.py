@@ -8,11 +8,11 @@ The loop is ordinary PyTorch. normlab gives it flags, a log, checkpoints, the qu
 import sys
 from dataclasses import dataclass
 
+import normlab
+
 import torch
 from torch import nn
 from torch.nn import functional as F
-
-import normlab
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,10 @@ It takes every flag of clamp_gen.py, and trains on the fast engine.
 import sys
 from dataclasses import dataclass
 
-import torch
-
 import clamp_gen
 from normlab import ClampSettings, command, parse_flags, require
+
+import torch
 
 
 @dataclass(frozen=True, kw_only=True)

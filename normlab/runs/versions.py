@@ -161,8 +161,9 @@ def join_latest(folder: Path, code: Code, in_a_new_folder: Sequence[Record] = ()
         return
     for _, then in pairs:
         print(f"--same_code: in {folder}, {code.script}'s runs of {then} now count as today's")
-        for lines in [] if "=" in then else _differences(folder, then, code).values():
-            print(*lines, sep="\n")
+        for name, lines in ({} if "=" in then else _differences(folder, then, code)).items():
+            is_new = lines[2].startswith("@@ -0,0")
+            print(f"{name} is new, or its source was not kept" if is_new else "\n".join(lines))
     keep(folder, code, pairs)
 
 

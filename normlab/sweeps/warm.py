@@ -177,8 +177,8 @@ def _main() -> None:
 
     if has_threads:  # a fork lacks them, and the locks that they held stay locked
         start_cold()
-    os.environ.update(env)
     _pass_for(command)
+    os.environ.update(env)
     sys.addaudithook(on_audit_event)
     sys.orig_argv = command
     if command[1] == "-P":
