@@ -4,7 +4,8 @@ PIP := $(BIN)/python -m pip install --constraint constraints.txt
 # TORCH=cpu takes that build from PyTorch's own index, which on Linux saves about 3 GB of CUDA.
 TORCH_INDEX ?= $(if $(TORCH),https://download.pytorch.org/whl/$(TORCH))
 
-IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2> /dev/null
+# The pinned torch has no build for Python 3.15.
+IS_SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2> /dev/null
 VERSION := -c 'import sys; print(sys.version_info[:2])'
 PLACE := "$$(cd .venv && pwd -P)"
 fail = { echo "error: $(1)" >&2; exit 2; }
@@ -14,10 +15,10 @@ delete = $(call fail,$(1); delete it with 'rm -r .venv' and try again)
 
 # `activate` is the last file that venv writes, so this also completes a half-made one.
 venv:
-	@[ -e $(BIN)/activate ] || $(PYTHON) $(IS_RECENT) \
-		|| $(call fail,$(PYTHON) is not Python 3.11 or newer; name one with PYTHON=python3.12)
+	@[ -e $(BIN)/activate ] || $(PYTHON) $(IS_SUPPORTED) \
+		|| $(call fail,$(PYTHON) is not Python 3.11 to 3.14; name one with PYTHON=python3.12)
 	@[ -e $(BIN)/activate ] || $(PYTHON) -m venv .venv || $(call delete,could not complete .venv)
-	@$(BIN)/python $(IS_RECENT) || $(call delete,the Python of .venv is too old or gone)
+	@$(BIN)/python $(IS_SUPPORTED) || $(call delete,the Python of .venv is too old or too new or gone)
 	@[ "$(origin PYTHON)" != "command line" ] \
 		|| [ "$$($(PYTHON) $(VERSION))" = "$$($(BIN)/python $(VERSION))" ] \
 		|| $(call delete,.venv is from another Python than $(PYTHON))

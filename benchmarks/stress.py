@@ -37,7 +37,7 @@ journal = os.open(os.environ["STRESS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
 sys.addaudithook(note)
 """
 _RUN = "--p 13 --d_hid 32 --d_emb 8 --clamp total --norm 20 --log_every 7 --steps 1000"
-_OWN_RUN = "--examples 300 --steps 600"  # too few to grok, and so to stop early
+_OWN_RUN = "--examples 300 --steps 1500"  # too few to grok, and so to stop early
 _OWN_EVERY = 2
 _ODDS = (45, 1, 1, 2, 1)  # of each kind of victim; all but the first cost seconds of imports
 _PATIENCE_SECONDS = 300
