@@ -45,6 +45,7 @@ FLAGS = {
     "ngpt_sample": "prompt length temperature top_k seed",
     "ngpt_train": "arch alpha_init width depth heads head_dim context batch_size lr epochs "
     f"steps_per_epoch seed text encoding keep_boilerplate {MACHINE}",
+    "tune": f"trials seeds versus y maximize log_dir same_code {STUDY}",
     "width_reproduction": "out_dir table_format",
     "width_summarize": "log_dir out_dir eps baseline_eps table_format suggest",
     "width_worker": "jobs log_dir status dry_run gpus slurm partition time gres sbatch where force",

@@ -19,7 +19,7 @@ from normlab.sweeps.warm import WarmProcess
 
 MOST_RUNS = 100_000
 
-_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
+QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
 _COMMENT = r"\s#.*"
 _DASHES = "\u2010-\u2015\u2212"
 _LAUNCHER = re.compile(r"uv|poetry|run|(.*/)?(python[\d.]*|py)|--?[um]")
@@ -30,8 +30,30 @@ def parse_queue(
 ) -> tuple[list[Job], list[str]]:
     """The distinct runs in order, and a message for each bad line. `server` is one that is idle."""
     problems: dict[int, str] = {}
+    lines = expanded_lines(text, path, problems)
+    jobs: dict[Path, Job] = {}
+    for number, own in jobs_by_line(lines, path, log_dir, server, problems).items():
+        try:
+            merged: dict[Path, Job] = {}
+            for job in own:
+                twin = merged.get(job.console) or jobs.get(job.console)
+                merged[job.console] = _as_one(twin, job) if twin else job
+            jobs |= merged
+        except UserError as error:
+            problems[number] = str(error)
+    return list(jobs.values()), [f"{path}, line {n}: {problems[n]}" for n in sorted(problems)]
+
+
+def jobs_by_line(
+    expanded: dict[int, list[str]],
+    path: Path,
+    log_dir: Path | None,
+    server: WarmProcess | None,
+    problems: dict[int, str],
+) -> dict[int, list[Job]]:
+    """A job for each expansion. A bad line goes to `problems` instead."""
     commands: dict[int, list[tuple[Path, list[str]]]] = {}
-    for number, lines in _expanded(text, path, problems).items():
+    for number, lines in expanded.items():
         try:
             commands[number] = [_command(shlex.split(line), path.parent, log_dir) for line in lines]
         except (UserError, OSError, ValueError) as error:
@@ -41,22 +63,19 @@ def parse_queue(
         by_script[script].append(args)
     answers = {one: iter(jobs_of(one, lines, server)) for one, lines in by_script.items()}
 
-    jobs: dict[Path, Job] = {}
+    jobs = {}
     for number, own in commands.items():
-        try:  # all or none: one bad expansion means that the others are not as meant either
-            merged: dict[Path, Job] = {}
-            for job in [next(answers[script]) for script, _ in own]:
-                if isinstance(job, str):
-                    raise UserError(job)
-                twin = merged.get(job.console) or jobs.get(job.console)
-                merged[job.console] = _as_one(twin, job) if twin else job
-            jobs |= merged
-        except UserError as error:
-            problems[number] = str(error)
-    return list(jobs.values()), [f"{path}, line {n}: {problems[n]}" for n in sorted(problems)]
+        found = [next(answers[script]) for script, _ in own]
+        # All or none: one bad expansion means that the others are not as meant either.
+        if faults := [one for one in found if isinstance(one, str)]:
+            problems[number] = faults[0]
+        else:
+            jobs[number] = [one for one in found if isinstance(one, Job)]
+    return jobs
 
 
-def _expanded(text: str, path: Path, problems: dict[int, str]) -> dict[int, list[str]]:
+def expanded_lines(text: str, path: Path, problems: dict[int, str]) -> dict[int, list[str]]:
+    """Each line's expansions, by its number. A bad line goes to `problems` instead."""
     expanded, count = {}, 0
     for number, parts in _logical_lines(text):
         try:
@@ -93,7 +112,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, list[str]]]:
     start, parts = 0, [""]
     for number, raw in enumerate([*text.split("\n"), ""], 1):
         raw = raw.replace("\ufeff", "").strip()
-        line = re.sub(f"({_QUOTED})|{_COMMENT}", r"\1", " " + raw).strip()
+        line = re.sub(f"({QUOTED})|{_COMMENT}", r"\1", " " + raw).strip()
         start = start if any(parts) else number
         if line:
             parts[-1] += " " + line.removesuffix("\\")
@@ -110,7 +129,7 @@ def _check_one_line(parts: list[str]) -> None:
     """With its last part commented out, a continued line runs on into the next one."""
     flags: set[str] = set()
     for number, part in enumerate(parts):
-        bare = re.sub(f"[{_DASHES}]", "--", re.sub(_QUOTED, "''", part))
+        bare = re.sub(f"[{_DASHES}]", "--", re.sub(QUOTED, "''", part))
         own = {name.replace("-", "_") for name in re.findall(r"(?<![^\s{,])--+([a-z][\w-]*)", bare)}
         clues = [f"repeats --{name}" for name in sorted(own & flags)]
         word = next(iter(part.split()), "").strip("'\"")
@@ -128,10 +147,10 @@ def _check_one_line(parts: list[str]) -> None:
 def _expand(line: str) -> list[str]:
     """Undo what word processors do, and expand braces and ~; all only outside quotes."""
     require("\0" not in line, "this is not plain text; save the queue as UTF-8")
-    line = re.sub(f"({_QUOTED})|[“”]", lambda match: match[1] or '"', line)
-    quoted = re.findall(_QUOTED, line)
+    line = re.sub(f"({QUOTED})|[“”]", lambda match: match[1] or '"', line)
+    quoted = re.findall(QUOTED, line)
     places = iter(range(len(quoted)))
-    bare = re.sub(_QUOTED, lambda _: f"\0q{next(places)}\0", line)
+    bare = re.sub(QUOTED, lambda _: f"\0q{next(places)}\0", line)
     require(not re.search("['\"]", bare), "a quote is not closed")
     require(bare.count("{") == bare.count("}"), "a brace is not closed")
     bare = re.sub(r"\s", " ", bare)

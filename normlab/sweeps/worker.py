@@ -109,7 +109,7 @@ def _sbatch_options(flags: Flags) -> list[str]:
     return [f"--{name}={value}" for name, value in named.items() if value] + more
 
 
-def _as_queue_line(job: Job, gpu: bool) -> str:
+def as_queue_line(job: Job, gpu: bool) -> str:
     _, script, *args = job.command(gpu=gpu)
     line = shlex.join([job.script.name if job.script in OURS else script, *args])
     return f"{line}  # {job.name}" if job.wanted else line
@@ -177,7 +177,7 @@ def _survey(jobs: list[Job], problems: list[str], flags: Flags) -> int:
         print(f"{len(jobs)} runs: {summary}")
     elif flags.dry_run:
         for job in pending:
-            print(_as_queue_line(job, gpu))
+            print(as_queue_line(job, gpu))
         print(f"{len(jobs)} runs: {summary}", file=sys.stderr)
     elif pending:
         slurm.submit(pending, options, throttle=flags.jobs)
@@ -223,11 +223,18 @@ def queue_line(run: Planned) -> str:
 def train(
     runs: Sequence[Planned], jobs: int | None, gpus: str | None, warm: dict[int, WarmProcess]
 ) -> int:
-    """For scripts that plan their own runs. All output goes to stderr."""
+    """For scripts that plan their own runs."""
+    return train_lines(list(map(queue_line, runs)), jobs, gpus, warm)
+
+
+def train_lines(
+    lines: Sequence[str], jobs: int | None, gpus: str | None, warm: dict[int, WarmProcess]
+) -> int:
+    """Drain these lines of a queue. All output goes to stderr."""
     slots = _slots(Flags(jobs=jobs, gpus=gpus))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         queue = Path(folder, "queue.txt")
-        queue.write_text("\n".join(map(queue_line, runs)), encoding="utf-8")
+        queue.write_text("\n".join(lines), encoding="utf-8")
         return Scheduler(
             queue, lambda text, idle: parse_queue(text, queue, None, idle), slots, warm
         ).drain()
