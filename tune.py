@@ -192,13 +192,18 @@ class _Race:
         for n, (low, high) in enumerate(zip(jobs[::2], jobs[1::2], strict=True)):
             one = self.contenders[n]
             where = f"{self.flags.queue}, line {one.number}"
-            require(low.wanted, f"{where}: {low.script.name} must call normlab.parse_flags")
-            ranges: dict[str, Any] = {
-                x: (low.config.get(x), high.config.get(x)) for x in one.ranges
+            if not low.wanted:
+                raise UserError(f"{where}: {low.script.name} must start with normlab.parse_flags")
+            ranges: Any = {
+                name: (low.config.get(name), high.config.get(name)) for name in one.ranges
             }
             for name in ranges:
-                advice = "takes no range; if that is text, quote it"
-                require(ranges[name] == one.ranges[name], f"{where}: --{name} {advice}")
+                is_number = ranges[name] == one.ranges[name]
+                require(is_number, f"{where}: --{name} takes no range; if that is text, quote it")
+                is_shared = name in low.wanted.may_differ
+                require(not is_shared, f"{where}: --{name} takes no range; it makes no new run")
+            has_twin = any(job.name == low.name and job.steps != low.steps for job in jobs)
+            require(not has_twin, f"{where}: another contender is this one with other --steps")
             settings = {"script": low.script.name} | frozen(low.config)
             self.contenders[n] = replace(one, ranges=ranges, settings=settings)
         self.scripts = list({job.script: job for job in jobs}.values())
@@ -238,6 +243,7 @@ class _Race:
         if (runs.groupby("script")["code"].nunique() > 1).any():
             advice = "use another --log_dir or, if the edit changes no number, --same_code"
             raise UserError(f"the code was edited between these runs; {advice}")
+        require((runs["status"] != "diverged").any(), "every run diverged; try other ranges")
         check_name("y", flags.y, list(runs.select_dtypes(["number", "bool"])))
         runs = with_values(runs, flags.y)
         advice = "name an outcome with --y, such as final_loss, or give the runs more --steps"
@@ -284,6 +290,8 @@ def main(argv: Argv = None) -> int:
         figures["tune"] = effect_figure.draw(result.comparison)
     if len(trials):
         figures["tune_ranges"] = tuning.draw_ranges(arms, trials, fresh, flags.y)
+    stale = [f"{name}.[ps]*" for name in ("tune", "tune_ranges") if name not in figures]
+    output.set_aside(stale, even_if_ours=True)
     for name, figure in figures.items():
         output.save(figure, name, flags.format)
     return 0

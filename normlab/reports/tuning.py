@@ -1,5 +1,7 @@
-"""The table and figure of tune.py. A run's `contender` is a place in `Arms`, and its `point` has a
-value for each of that contender's ranges."""
+"""The table of tune.py, and its figure of the trials.
+
+A run's `contender` is a place in `Arms`, and its `point` has a value for each range there.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -115,11 +117,12 @@ def draw_ranges(arms: Arms, trials: pd.DataFrame, fresh: pd.DataFrame, y: str) -
         name = ", ".join(f"{key} {value}" for key, value in arms.names.loc[n].items())
         keys.append(plot.key("o", plot.wrapped(name, 40), colours[n]))
         winner = fresh["point"][fresh["contender"] == n].iloc[0]
+        # Contenders try the same points, so each is drawn smaller than the one that it may cover.
+        style: dict[str, Any] = {"color": colours[n], "markersize": 6.5 - 5 * n / len(colours)}
         for place, flag in enumerate(arms.ranges[n]):
-            ax, style = axes[flags.index(flag)], {"color": colours[n], "markersize": 4}
-            x = own["point"].str[place]
+            ax, x = axes[flags.index(flag)], own["point"].str[place]
             for marker, some in (("o", ~own["is_bound"]), ("^", own["is_bound"])):
-                ax.plot(x[some], own["value"][some], marker, alpha=0.8, **style)
+                ax.plot(x[some], own["value"][some], marker, **style)
             lost = x[own["value"].isna()]
             top = {"transform": ax.get_xaxis_transform(), "clip_on": False}
             ax.plot(lost, np.ones(len(lost)), "x", **top, **style)
