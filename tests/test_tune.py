@@ -13,7 +13,7 @@ from conftest import TINY
 
 import normlab
 import tune
-from normlab.reports import plot, tuning
+from normlab.reports import tuning
 from normlab.reports.averages import with_values
 from normlab.sweeps import trainers, worker
 from normlab.sweeps.queue import parse_queue
@@ -73,7 +73,6 @@ def race(monkeypatch):
     monkeypatch.setattr(tune, "CAN_FORK", False)
     monkeypatch.setattr(trainers, "_ask", ask)
     monkeypatch.setattr(worker, "train_lines", train_lines)
-    monkeypatch.setattr(plot, "save", lambda figure, path: path.touch())
     run.trained = trained
     return run
 
@@ -93,6 +92,7 @@ def simulated(settings, ranges, time_of, versus=None, **flags):
     return tuning.result(tuning.name_arms(settings, ranges, versus), *runs, "T")
 
 
+@pytest.mark.filterwarnings("error:constrained_layout")
 def test_it_finds_the_best_rate_of_each_method_and_reports_only_fresh_seeds(race):
     assert race("mine.py --method {old,new} --lr 1e-3:5e-2", "--trials 8 --versus method=old") == 0
     old, new = pd.read_csv("logs/reports/tune.csv").itertuples()

@@ -124,14 +124,16 @@ def draw_ranges(arms: Arms, trials: pd.DataFrame, fresh: pd.DataFrame, y: str) -
             for marker, some in (("o", ~own["is_bound"]), ("^", own["is_bound"])):
                 ax.plot(x[some], own["value"][some], marker, **style)
             lost = x[own["value"].isna()]
-            top = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+            top = {"transform": ax.get_xaxis_transform(), "clip_on": False, "in_layout": False}
             ax.plot(lost, np.ones(len(lost)), "x", **top, **style)
             ax.axvline(winner[place], color=colours[n], linestyle="--", linewidth=1)
     for flag, ax in zip(flags, axes, strict=True):
         ends = [end for own in arms.ranges for end in own.get(flag, ())]
         ax.update_datalim([(end, 1) for end in ends], updatey=False)
         if min(ends) > 0:
-            plot.ratio_axis(ax)
+            ax.set_xscale("log")
+            if max(ends) <= 30 * min(ends):  # wider, and its labels would touch
+                plot.ratio_axis(ax)
         plot.scale_axis(ax.yaxis, trials["value"], is_outcome=True)
         ax.set(xlabel=plot.literal(flag), ylabel="T (steps)" if y == "T" else plot.literal(y))
     keys.append(plot.key("", "the winner", linestyle="--"))
