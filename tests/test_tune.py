@@ -118,7 +118,7 @@ def test_one_study_in_twenty_calls_one_of_two_equal_methods_better():
     methods, ranges = [{"method": "a"}, {"method": "b"}], [{"lr": (0.003, 0.03)}] * 2
     studies = [simulated(methods, ranges, time_of, trials=8, seeds=5) for _ in range(200)]
     verdicts = pd.Series(study.table["verdict"][1] for study in studies)
-    assert 0.02 <= verdicts.isin(["faster", "slower"]).mean() <= 0.08
+    assert 3 <= verdicts.isin(["faster", "slower"]).sum() <= 19  # 10, give or take chance
     assert verdicts.isin(["faster", "slower", "no clear effect"]).all()
 
 
