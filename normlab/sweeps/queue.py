@@ -148,24 +148,36 @@ def _expand(line: str) -> list[str]:
     """Undo what word processors do, and expand braces and ~; all only outside quotes."""
     require("\0" not in line, "this is not plain text; save the queue as UTF-8")
     line = re.sub(f"({QUOTED})|[“”]", lambda match: match[1] or '"', line)
-    quoted = re.findall(QUOTED, line)
-    places = iter(range(len(quoted)))
-    bare = re.sub(QUOTED, lambda _: f"\0q{next(places)}\0", line)
+    pattern, depth = "", 0
+    # Bare pieces alternate with those that are quoted, or are a brace with the spaces inside it.
+    for number, piece in enumerate(re.split(rf"({QUOTED}|\{{\s*|\s*\}})", line)):
+        if piece.strip() in ("{", "}"):
+            depth += 1 if "{" in piece else -1
+            pattern += piece.strip()
+        else:
+            pattern += _escaped(piece) if number % 2 else _tidied(piece, in_braces=depth > 0)
+    require(depth == 0, "a brace is not closed")
+    return list(bracex.iexpand(pattern, limit=MOST_RUNS))
+
+
+def _tidied(bare: str, in_braces: bool) -> str:
     require(not re.search("['\"]", bare), "a quote is not closed")
-    require(bare.count("{") == bare.count("}"), "a brace is not closed")
     bare = re.sub(r"\s", " ", bare)
     bare = re.sub(f"(?<!\\S)(-?[{_DASHES}][-{_DASHES}]?)(?=[a-z])", "--", bare)
     bare = re.sub(f"[{_DASHES}]", "-", bare).replace("…", "..")
-    for braces in re.findall(r"\{.*?\}", bare):
+    if in_braces:
         require(
-            not re.search(r"\d,0\d|^\{ *\d+,\d+(, +\d+,\d+)+ *\}", braces),
-            f"{braces} seems to hold a comma inside a number; write 0.5 and 8000",
+            not re.search(r"\d,0\d|^\d+,\d+(, +\d+,\d+)+$", bare),
+            f"{{{bare}}} seems to hold a comma inside a number; write 0.5 and 8000",
         )
-        bare = bare.replace(braces, re.sub(r" *([{},]|\.\.) *", r"\1", braces))
-    quoted.append(shlex.quote(os.path.expanduser("~")))
-    bare = re.sub(r"(?<![^ ={,])~(?=/| |$)", f"\0q{len(quoted) - 1}\0", bare)
-    lines = bracex.iexpand(bare, limit=MOST_RUNS)
-    return [re.sub("\0q(\\d+)\0", lambda match: quoted[int(match[1])], one) for one in lines]
+        bare = re.sub(r" *(,|\.\.(?!/)) *", r"\1", bare)
+    home = _escaped(shlex.quote(os.path.expanduser("~")))
+    return re.sub(r"(?<![^ =,])~(?=/| |$)", lambda _: home, bare)
+
+
+def _escaped(text: str) -> str:
+    """So that the expansion of braces leaves it as it is."""
+    return re.sub(r"[\\{},]", r"\\\g<0>", text)
 
 
 def _command(words: list[str], queue_dir: Path, log_dir: Path | None) -> tuple[Path, list[str]]:

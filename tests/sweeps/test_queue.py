@@ -125,6 +125,12 @@ def test_quoted_text_stays_as_it_is():
     assert [job.log_dir for job in jobs] == [Path.home().resolve() / "a", Path("~/a").resolve()]
 
 
+def test_braces_may_hold_several_flags_and_other_braces():
+    jobs, _ = parse(r"""{--lr {1, 2} --wd 1, --lr 3 --wd 3} --log_dir {'é,\{',"b\"}"}""")
+    found = [(job.config["lr"], job.config["wd"], job.log_dir.name) for job in jobs]
+    assert found == [(*one, name) for one in [(1, 1), (2, 1), (3, 3)] for name in ("é,\\{", 'b"}')]
+
+
 def test_an_edited_copy_is_not_taken_for_the_trainer():
     Path("mine").mkdir()
     Path("mine/clamp_gen.py").touch()
