@@ -4,11 +4,15 @@ import ast
 import inspect
 import linecache
 import re
+import traceback
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from normlab.support.sources import is_installed
+from normlab.runs.proof import is_clock
+from normlab.support import sources
+from normlab.support.syntax import parsed
 
 _Binding = tuple[str, ast.AST]  # a name, and the value or the statement that it is given
 _LOOPS = ast.For | ast.While
@@ -19,25 +23,32 @@ _SCOPES = (
 _EVERY_NAME = "*"  # is bound on a path that goes no further
 
 
-def carried_locals(parts: Iterable[Any]) -> list[str]:
-    """Of each loop that is under way in the user's code, between `execute` and the caller."""
+def loop_frames() -> list[FrameType]:
+    """Those of the user's code between the caller and `execute`, the innermost first."""
+    frames = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module == "normlab.runs.execute":
+            break
+        if not module.startswith("normlab.") and not sources.is_installed(frame.f_code.co_filename):
+            frames.append(frame)
+    return frames
+
+
+def carried_locals(frames: list[FrameType], parts: Iterable[Any]) -> list[str]:
     found, part_ids = set(), {id(part) for part in parts}
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") != "normlab.runs.execute":
-        if not is_installed(frame.f_code.co_filename) and (function := _function_of(frame)):
+    for frame in frames:
+        if function := _function_of(frame):
             values = frame.f_globals | frame.f_locals
             named = {name for name, value in values.items() if id(value) in part_ids}
-            found |= carried_in(function, frame.f_lineno, named, set(values))
-        frame = frame.f_back
-    return sorted(found)
+            found |= carried_in(function, frame.f_lineno, named, set(values), frame is frames[0])
+    return sorted(name for name in found if not is_clock(name))
 
 
 def _function_of(frame: FrameType) -> ast.AST | None:
     file, name = frame.f_code.co_filename, frame.f_code.co_name
-    if frame.f_globals.get("__name__", "").startswith("normlab."):
-        return None
-    linecache.checkcache(file)
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    source = sources.loaded.get(Path(file).resolve()) or "".join(linecache.getlines(file)).encode()
+    nodes = ast.walk(parsed(source))
     alike = [node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == name]
     return next((node for node in alike if _spans(node, frame.f_lineno)), None)
 
@@ -46,12 +57,17 @@ def _spans(node: Any, line: int) -> bool:
     return node.lineno <= line <= node.end_lineno
 
 
-def carried_in(function: ast.AST, line: int, parts: set[str], existing: set[str]) -> set[str]:
-    """By the outermost loop at this line. `existing` are the names that it begins with."""
-    loops = [node for node in ast.walk(function) if isinstance(node, _LOOPS) and _spans(node, line)]
-    if not loops:
+def carried_in(
+    function: ast.AST, line: int, parts: set[str], existing: set[str], may_follow: bool = False
+) -> set[str]:
+    """By the outermost loop at this line, or else by one that follows `next(steps)`.
+
+    `existing` are the names that it begins with.
+    """
+    loops = [node for node in ast.walk(function) if isinstance(node, _LOOPS)]
+    later_loops = [loop for loop in loops if may_follow and loop.lineno > line]
+    if not (loop := next(iter([one for one in loops if _spans(one, line)] or later_loops), None)):
         return set()
-    loop = loops[0]
     read_early: set[str] = set()
     head = loop.target if isinstance(loop, ast.For) else loop.test
     bound = _follow([head, *loop.body], set(), read_early)
@@ -64,7 +80,15 @@ def carried_in(function: ast.AST, line: int, parts: set[str], existing: set[str]
 
     bindings = list(_bindings(loop.body, in_inner_loop=False))
     carried = {name for name, value in bindings if not _keeps_a_part(name, value, parts)}
-    return carried & read_early - _timers(bindings)
+    return carried & read_early - _timers(bindings) | _place_in(loop, line, parts)
+
+
+def _place_in(loop: ast.For | ast.While, line: int, parts: set[str]) -> set[str]:
+    """A loop over epochs or phases begins anew, unless it takes its start from what is restored."""
+    if isinstance(loop, ast.While) or _spans(loop.iter, line) or line == loop.lineno:
+        return set()
+    is_restored = {*parts, "step", "outcome"} & set(re.findall(r"\w+", ast.unparse(loop.iter)))
+    return set() if is_restored and loop.lineno > line else _own_names(loop.target)
 
 
 def _follow(nodes: Iterable[ast.AST | None], bound: set[str], read_early: set[str]) -> set[str]:
@@ -142,12 +166,14 @@ def _bindings(nodes: Iterable[ast.AST], in_inner_loop: bool) -> Iterator[_Bindin
 
 
 def _keeps_a_part(name: str, value: ast.AST, parts: set[str]) -> bool:
-    """It changes one in place, or only starts to iterate over one."""
+    """It changes one in place or hands it through a call, or only starts to iterate over one."""
     match value:
         case ast.AugAssign():
             return name in parts
         case ast.Call(func=ast.Name(id="iter"), args=[ast.Name(id=source)]):
             return source in parts
+        case ast.Call(args=args, keywords=keywords):
+            return name in parts and name in map(ast.unparse, [*args, *(k.value for k in keywords)])
     return False
 
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from normlab.runs import files, proof, tensors
-from normlab.runs.carried import carried_locals
+from normlab.runs.carried import carried_locals, loop_frames
 from normlab.runs.parts import LoopParts, State
 from normlab.runs.recorder import Recorder
 from normlab.runs.settings import Settings
+from normlab.runs.unnamed import Unnamed
 from normlab.runs.writer import LogWriter
 from normlab.support.cli import UserError, is_out_of_memory, require
 
@@ -44,7 +45,8 @@ class Checkpoints:
     def restore_or_start(self, named: Mapping[str, Any]) -> None:
         self._parts = LoopParts(named, self._run.outcome, self._settings.device)
         self._recorder.note_optimizers(named)
-        carried = ", ".join(f"`{name}`" for name in carried_locals(named.values()))
+        self._unnamed = Unnamed(frames := loop_frames())
+        carried = ", ".join(f"`{name}`" for name in carried_locals(frames, named.values()))
         doubt = carried and f"its loop carries {carried} from step to step, unsaved. {_MEND}"
         if self._is_fixed and self._recorder.has_another_budget:
             doubt = "it began with other --steps, and your parts may have a schedule"
@@ -61,14 +63,15 @@ class Checkpoints:
         """Between two steps."""
         if self._unproved:
             if self._run.step == self._unproved["proof"]["step"]:
-                now = self._evidence(self._rows_before)
+                now = self._evidence(self._rows_before, {})
                 self._conclude(proof.difference(self._unproved["proof"], now))
         elif self._stretch.is_long_enough(self._log.rows):
             began = time.monotonic()
-            state = self._stretch.state | {"proof": self._evidence(self._stretch.rows_before)}
+            found = self._evidence(self._stretch.rows_before, self._stretch.sketches)
+            state = self._stretch.state | {"proof": found}
             self._save(state, "running")
             self._to_extend = state if self._settings.can_extend else {}
-            self._stretch = proof.Stretch(self._capture(), self._log.rows, time.monotonic() - began)
+            self._begin_stretch(began)
 
     def save_the_end(self, status: str) -> None:
         if self._unproved:
@@ -113,6 +116,7 @@ class Checkpoints:
                     f"note: {found}. Another processor, other threads, other code or a GPU may "
                     "round differently, but so would state that is outside the checkpoint"
                 )
+                self._recorder.resumed_anyway.append(saved["step"])
             elif not self._goes_on_despite(f"{found}, so some state is unsaved. {_MEND}", saved):
                 raise StartAgain
         self._unproved, self._to_extend = {}, saved if self._settings.can_extend else {}
@@ -126,15 +130,17 @@ class Checkpoints:
             print(f"note: going on with --resume_anyway, though {doubt}")
             self._recorder.resumed_anyway.append(saved["step"])
             return True
-        is_whole = self._recorder.earlier["status"] == "finished"  # and so it stays, in old/
-        seconds = 0 if is_whole else max(saved.get("seconds", 0), self._recorder.seconds)
-        if seconds >= _MOST_SECONDS_TO_DISCARD:
+        if (seconds := self._seconds_at_stake(saved)) >= _MOST_SECONDS_TO_DISCARD:
             raise UserError(
                 f"{self._settings.tag} cannot be shown to resume exactly, since {doubt}. --force "
                 f"discards its {seconds / 60:.0f} minutes and starts again; --resume_anyway goes on"
             )
         print(f"note: starting again, since {doubt}")
         return False
+
+    def _seconds_at_stake(self, saved: State) -> float:
+        is_whole = self._recorder.earlier["status"] == "finished"  # and so it stays, in old/
+        return 0 if is_whole else max(saved.get("seconds", 0), self._recorder.seconds)
 
     def _rounds_alike(self) -> bool:
         # Version 0.2 listed our own files last, whether or not the run used them.
@@ -146,16 +152,22 @@ class Checkpoints:
         began = time.monotonic()
         self._recorder.write("running", self._run.step, {}, self._log.lines)
         self._log.sync()
-        self._stretch = proof.Stretch(self._capture(), self._log.rows, time.monotonic() - began)
+        self._begin_stretch(began)
+
+    def _begin_stretch(self, saving_began: float) -> None:
+        state, sketches = self._capture(), self._unnamed.sketches()
+        seconds = time.monotonic() - saving_began
+        self._stretch = proof.Stretch(state, sketches, self._log.rows, seconds)
 
     def _capture(self) -> State:
         about = {"step": self._run.step, "seconds": self._recorder.seconds, **self._made_by}
         return self._parts.capture(self._run.outcome) | self._log.mark() | about
 
-    def _evidence(self, rows_before: int) -> proof.Proof:
+    def _evidence(self, rows_before: int, sketches_before: dict[str, int]) -> proof.Proof:
         found = proof.evidence(
             self._parts.states(self._run.outcome), self._log.columns_after(rows_before)
         )
+        found["sketches"] = dict(sorted(self._unnamed.sketches().items() - sketches_before.items()))
         return found | {"step": self._run.step, "by": self._recorder.arithmetic}
 
     def _save(self, state: State, status: str) -> None:
@@ -173,6 +185,10 @@ class Checkpoints:
             problem = f"is from {engine} on {saved['device']}"
         elif saved.get("has_ended") or (lines := self._log.marked_lines(saved)) is None:
             problem = "does not match the log"
+            require(
+                saved.get("has_ended") or self._seconds_at_stake(saved) < _MOST_SECONDS_TO_DISCARD,
+                f"{self._path} {problem}; put the log back, or start again with --force",
+            )
         else:
             return _migrated(saved) | {"lines": lines}
         print(f"note: starting again, since its checkpoint {problem}")

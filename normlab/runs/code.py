@@ -96,7 +96,7 @@ def loaded(script: Path, kind: type[Settings], functions: Iterable[Any] = ()) ->
     plain = list(filter(inspect.isfunction, functions))
     in_cells = not paths or any(not os.path.isfile(one.__code__.co_filename) for one in plain)
     reached = notebooks.statements_for([*functions, kind], Settings) if in_cells else []
-    cells = list(dict.fromkeys(ast.unparse(statement) for _, statement in reached))
+    cells = [ast.unparse(statement) for _, statement in reached]
     has_source = True
     for function in plain:
         file = function.__code__.co_filename

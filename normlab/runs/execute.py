@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,9 +24,11 @@ from normlab.runs.standing import Wanted
 from normlab.support import cli
 from normlab.support.cli import UserError, is_out_of_memory, require
 from normlab.support.disk import make_folder
-from normlab.support.terminal import restart, stopping_at_once
+from normlab.support.terminal import how_to_go_on, restart, stop_signals, stopping_at_once
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
+
+_first_log = ContextVar[Path]("first_log")  # of the command that is running
 
 
 def execute(settings: AnySettings, train: Callable[[AnySettings, Run], object]) -> int:
@@ -45,14 +48,14 @@ def execute_with(
     """`functions` are those that the run's code is found from."""
     if cli.is_asked.get():
         raise cli.Asked(None, None)
+    if cli.command_file.get() and stop_signals:  # a script that trains several runs ends too
+        return 128 + stop_signals[0]
     require(isinstance(settings, Settings), "settings must be a subclass of normlab.RunSettings")
     script = users_script()
     settings.belong_to(script.name)
     today, wanted = code.loaded(script, type(settings), functions), Wanted.of(settings)
     _check_device(settings.device)
-    if receipt := os.environ.get(files.RECEIPT):
-        with open(receipt, "a", encoding="utf-8") as file:
-            print(os.path.relpath(wanted.log, Path(receipt).parent), file=file)
+    _note_for_the_worker(wanted.log)
     if code.CELLS in today.files:
         versions.join_earlier_notebook(settings.log_dir, today)
     if settings.same_code:
@@ -91,6 +94,19 @@ def execute_with(
     restart(Path(sys.argv[0]) if files.RECEIPT in os.environ else script)
     print(f"{settings.tag}: run it again, in a new process or kernel, and it starts from step 0")
     return files.TRY_AGAIN
+
+
+def _note_for_the_worker(log: Path) -> None:
+    """It must know of every run of a line. See `sweeps/job.py`."""
+    if receipt := os.environ.get(files.RECEIPT):
+        with open(receipt, "a", encoding="utf-8") as file:
+            print(os.path.relpath(log, Path(receipt).parent), file=file)
+    elif cli.command_file.get():
+        _first_log.set(first := _first_log.get(log))
+        if first != log and not files.receipt_of(first).exists():
+            with suppress(OSError):  # a finished study may be read-only
+                files.receipt_of(first).parent.mkdir(parents=True, exist_ok=True)
+                files.receipt_of(first).touch()
 
 
 @contextmanager
@@ -150,14 +166,14 @@ def _edited_definition(settings: Settings, today: Code) -> str | None:
 
 
 def _train_or_stop(settings: Any, run: Run, train: Callable[[Any, Run], object]) -> int:
-    with stopping_at_once() as signals:
+    with stopping_at_once():
         try:
             last_words = train(settings, run)
             run.finish()
         except BaseException as error:
-            if signals:  # any other error is its effect, as when it has ended a loader's workers
-                print(f"{settings.tag}: stopped at step {run.step}; the same command goes on")
-                return 128 + signals[0]
+            if stop_signals:  # any other error is its effect, as on a loader's workers
+                print(f"{settings.tag}: stopped at step {run.step}; {how_to_go_on(settings.force)}")
+                return 128 + stop_signals[0]
             if is_out_of_memory(error) and not isinstance(error, UserError):
                 raise UserError(f"out of memory; lower {settings.size_flags}") from None
             if isinstance(error, Exception) and not isinstance(error, UserError | OSError):

@@ -143,6 +143,10 @@ def keep_as_snapshot(settings: Settings, step: int) -> None:
         run_file(settings, WEIGHTS).replace(run_file(settings, f".step{step}{WEIGHTS}"))
 
 
+def receipt_of(log: Path) -> Path:
+    return log.parent / "code/lines" / log.with_suffix(".txt").name
+
+
 def run_lock(log: Path) -> FileLock:
     return lock(log.with_suffix(".lock"), "use a --log_dir")
 

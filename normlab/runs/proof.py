@@ -17,7 +17,7 @@ _QUICK_SAVE_SECONDS = 0.2  # 2% of that; a slower save makes the stretch longer 
 _ROW_SECONDS = 60.0
 
 _CLOCK_WORDS = {
-    *("time", "runtime", "walltime", "timestamp", "clock", "elapsed", "duration", "dt"),
+    *("time", "timer", "runtime", "walltime", "timestamp", "clock", "elapsed", "duration", "dt"),
     *("hour", "minute", "second", "sec", "s", "ms", "speed", "throughput", "mfu"),
 }
 
@@ -27,8 +27,10 @@ Proof = dict[str, Any]
 class Stretch:
     """The training since a state was captured."""
 
-    def __init__(self, state: State, rows_before: int, seconds_to_save: float) -> None:
-        self.state, self.rows_before = state, rows_before
+    def __init__(
+        self, state: State, sketches: dict[str, int], rows_before: int, seconds_to_save: float
+    ) -> None:
+        self.state, self.sketches, self.rows_before = state, sketches, rows_before
         self._least_seconds = STRETCH_SECONDS * max(1, seconds_to_save / _QUICK_SAVE_SECONDS)
         self._began = time.monotonic()
 
@@ -57,6 +59,9 @@ def difference(then: Proof, now: Proof) -> str | None:
     for name, cells in then.get("columns", {}).items():
         if name != "step" and not is_clock(name) and now["columns"].get(name, cells) != cells:
             return f"the logged `{name}`"
+    for name, sketch in then.get("sketches", {}).items():
+        if now["sketches"].get(name, sketch) != sketch and then["hash"] == now["hash"]:
+            return f"`{name}`"
     if then["hash"] != now["hash"]:
         return "the parts' tensors"
     if then.get("numbers", now["numbers"]) != now["numbers"]:

@@ -190,7 +190,7 @@ def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
 
 def _status_of(main: Callable[[Argv], int | None], argv: Argv) -> int:
     try:
-        return main(argv) or 0
+        return main(argv) or next((128 + number for number in terminal.stop_signals), 0)
     except BrokenPipeError:  # piped into `head`; Python would complain again as it exits
         terminal.discard_output(sys.stdout)
         return 141

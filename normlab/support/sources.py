@@ -17,7 +17,8 @@ JOURNAL = "NORMLAB_JOURNAL"  # during a run, the file in which all its processes
 _STANDARD = tuple({f(sysconfig.get_path("stdlib")) + os.sep for f in (str, os.path.realpath)})
 
 loaded: dict[Path, bytes | None] = {}  # None for a module that was edited before we could read it
-reads: dict[str, tuple[float, set[str]]] = {}  # outside runs: when, and under which files or cells
+# Outside runs: each file's time of change as it was read, and the files or cells then running.
+reads: dict[str, tuple[float, set[str]]] = {}
 journaled: set[tuple[Any, bool]] = set()
 statements: list[tuple[str, ast.stmt]] = []  # that IPython has run, each after its cell's name
 _compiled: list[ast.stmt] = []
@@ -63,7 +64,8 @@ def _is_users_module(file: str) -> bool:
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
-        key = arguments[0], bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+        file = arguments[0] if isinstance(arguments[0], int) else os.fspath(arguments[0])
+        key = file, bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
         if key not in journaled:
             note(*key, sys._getframe().f_back)
     elif event == "os.rename":
@@ -89,15 +91,14 @@ def note(file: Any, is_write: bool, opener: FrameType | None = None) -> None:
     journal = os.environ.get(JOURNAL)
     if isinstance(file, int) or is_installed(file := os.fsdecode(file)) or file == journal:
         return
-    with contextlib.suppress(OSError):  # the program's own call must not fail by ours
+    with contextlib.suppress(OSError, ValueError):  # the program's own call must not fail by ours
+        path, changed_at = os.path.abspath(file), 0 if is_write else os.stat(file).st_ctime
         if journal:
             journaled.add((file, is_write))
             with open(journal, "a") as stream:
-                stream.write(
-                    json.dumps([file, is_write, os.path.abspath(file), time.time()]) + "\n"
-                )
+                stream.write(json.dumps([file, is_write, path, changed_at]) + "\n")
         elif not is_write:
-            callers = {
-                frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())
-            }
-            reads[os.path.abspath(file)] = time.time(), callers
+            frames = traceback.walk_stack(sys._getframe())
+            reads[path] = changed_at, {frame.f_code.co_filename for frame, _ in frames}
+        elif not statements:  # in a notebook, that is how one edits a file
+            reads.pop(path, None)

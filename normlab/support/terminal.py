@@ -17,7 +17,7 @@ INTERRUPTED = 128 + signal.SIGINT
 _ECHO_SECONDS = 0.25  # a signal to a group comes again from a parent that passes it on
 _FIRST_FOLDER = os.getcwd()
 
-_is_stopping = threading.Event()
+stop_signals: list[int] = []  # since the command began
 
 
 def end_interrupted(*_: object) -> None:
@@ -36,7 +36,7 @@ def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
     """Pass SIGINT, SIGTERM and SIGHUP to `handle`. Under `nohup` the last stays ignored."""
 
     def caught(number: int, _: object) -> None:
-        _is_stopping.set()
+        stop_signals.append(number)
         handle(number)
 
     numbers = [signal.SIGINT, signal.SIGTERM]
@@ -51,15 +51,13 @@ def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stopping_at_once() -> Iterator[list[int]]:
-    """The first signal is noted in this list, and raises KeyboardInterrupt. A second one kills."""
-    signals: list[int] = []
+def stopping_at_once() -> Iterator[None]:
+    """The first signal raises KeyboardInterrupt, and a second one kills."""
     first_at = 0.0
 
     def stop(number: int) -> None:
         nonlocal first_at
-        if not signals:
-            signals.append(number)
+        if not first_at:
             first_at = time.monotonic()
             if "torch" in getattr(signal.getsignal(signal.SIGCHLD), "__module__", ""):
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # which raises as its workers end
@@ -68,15 +66,19 @@ def stopping_at_once() -> Iterator[list[int]]:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    _is_stopping.clear()
+    stop_signals.clear()
     with on_stop_signal(stop):
-        yield signals
+        yield
 
 
 def raise_if_stopping() -> None:
     """In case the first KeyboardInterrupt was swallowed, by the script or in a `__del__`."""
-    if _is_stopping.is_set():
+    if stop_signals:
         raise KeyboardInterrupt
+
+
+def how_to_go_on(was_forced: bool) -> str:
+    return "the same command goes on" + (", without --force" if was_forced else "")
 
 
 def restart(script: Path) -> None:
@@ -106,7 +108,7 @@ class _Output:
             self._stream.flush()
         except OSError as error:
             # Ctrl-C also ends a `tee`, whose broken pipe must not hide the interrupt.
-            if error.errno != errno.EIO and not _is_stopping.is_set():
+            if error.errno != errno.EIO and not stop_signals:
                 raise
             discard_output(self._stream)
         return len(text)
@@ -118,7 +120,7 @@ def discard_output(stream: TextIO) -> None:
 
 @contextlib.contextmanager
 def outliving_the_terminal() -> Iterator[None]:
-    _is_stopping.clear()
+    stop_signals.clear()
     # A terminal that has closed already is no longer `isatty`, so files are wrapped as well.
     stdout: Any = _Output(sys.stdout)
     stderr: Any = _Output(sys.stderr)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from normlab.runs import files, standing
 from normlab.runs.code import ROOT, Code
 from normlab.runs.standing import Wanted
+from normlab.support.cli import UserError
 from normlab.support.disk import make_folder
 
 _THREADS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
@@ -28,7 +29,7 @@ class Receipt(NamedTuple):
 
     @property
     def path(self) -> Path:
-        return Path(self.log).parent / "code/lines" / Path(self.log).with_suffix(".txt").name
+        return files.receipt_of(Path(self.log))
 
     def read(self) -> tuple[list[Path], bool]:
         """The logs that it lists, and whether it was closed, with a budget as large as this."""
@@ -43,13 +44,23 @@ class Receipt(NamedTuple):
         self.path.write_text("")
         return {files.RECEIPT: str(self.path)}
 
-    def close(self) -> None:
-        log = Path(self.log)
-        if self.read()[0] == [log] and "line" not in files.read_record(log.with_suffix(".json")):
+    def close(self) -> int:
+        """The line has exited 0. Returns the status that its runs deserve."""
+        logs = self.read()[0]
+        if any(map(files.is_running, logs)):
+            return files.TRY_AGAIN
+        try:
+            records = [files.read_record(log.with_suffix(".json")) for log in logs]
+        except UserError:
+            return 1
+        if any(record["status"] == "running" for record in records):
+            return 1
+        if logs == [Path(self.log)] and "line" not in records[0]:
             self.path.unlink(missing_ok=True)
         elif self.path.exists():
             with self.path.open("a") as file:
                 print(self.steps, file=file)
+        return 0
 
 
 @dataclasses.dataclass(frozen=True)

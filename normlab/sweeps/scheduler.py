@@ -78,7 +78,7 @@ class Scheduler:
                 self._bar.close()
         self._warn_of_edits()
         if self._stop_signal:
-            print("stopped; the same command goes on from here")
+            print("stopped; the same command, without any --force, goes on from here")
             return 128 + self._stop_signal
         print(f"{self._done} done, {self._failed} failed, {len(self._problems)} queue errors")
         return 1 if self._failed else 2 if self._problems else 0
@@ -189,9 +189,9 @@ class Scheduler:
                 continue
             del self._children[slot]
             self._pass_on_notes(child)
+            if status == 0 and job.receipt:
+                status = job.receipt.close()
             if status == 0:
-                if job.receipt:
-                    job.receipt.close()
                 self._seconds.append(time.monotonic() - child.began)
                 self._settle(job, _last_line(job.console) or f"finished {job.name}")
             elif status == 2 and versions.EDITED in _last_line(job.console):

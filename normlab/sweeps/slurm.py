@@ -70,10 +70,8 @@ def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None)
         require("\\" not in str(folder), f"Slurm cannot write to {folder}; use a path without \\")
         output = str(folder).replace("%", "%%") + "/%A_%a.out"
         make_folder(folder, "--log_dir")
-        name = f"normlab-{_digest(os.fsencode(log_dir))}"
         with lock(folder / "submit.lock", "use a --log_dir"):
-            if listed := _call(["squeue", "--all", "--noheader", f"--name={name}", "--format=%F"]):
-                array = listed.split()[0]
+            if array := live_array(log_dir):
                 print(f"submitted nothing for {log_dir}: squeue still lists its array {array}")
                 continue
             tasks = [
@@ -94,12 +92,23 @@ def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None)
                 [
                     *("sbatch", *cpus, f"--output={output}", "--export=ALL"),
                     *options,
-                    *("--parsable", f"--job-name={name}"),
+                    *("--parsable", f"--job-name={_job_name(log_dir)}"),
                     f"--array=0-{len(own) - 1}" + (f"%{throttle}" if throttle else ""),
                     *(str(folder / "task.sh"), sys.executable, "-Pm", __name__, str(task_file)),
                 ]
             )
             print(f"submitted {len(own)} runs for {log_dir} as array {answer.split(';')[0]}")
+
+
+def live_array(log_dir: Path) -> str | None:
+    if not (log_dir / "slurm").is_dir() or not shutil.which("squeue"):
+        return None
+    listed = _call(["squeue", "--all", "--noheader", f"--name={_job_name(log_dir)}", "--format=%F"])
+    return next(iter(listed.split()), None)
+
+
+def _job_name(log_dir: Path) -> str:
+    return f"normlab-{_digest(os.fsencode(log_dir))}"
 
 
 def _digest(content: bytes) -> str:
@@ -124,7 +133,7 @@ def _run_task(task_file: Path) -> int:
     with on_stop_signal(lambda _: process.terminate()):
         status = process.wait()
     if status == 0 and receipt:
-        receipt.close()
+        return receipt.close()
     return status if status >= 0 else 128 - status
 
 

@@ -3,7 +3,6 @@
 A user's script runs as far as `parse_flags`, in a process of its own, which is this module.
 """
 
-import ast
 import contextlib
 import os
 import pickle
@@ -53,14 +52,9 @@ def jobs_of(
 
 def _names_parse_flags(script: Path) -> bool:
     """Ours, since a script that never calls it would run to its end."""
-    for node in ast.walk(syntax.parsed(script.read_bytes())):
-        match node:
-            case ast.Attribute(ast.Name("normlab"), "parse_flags"):
-                return True
-            case ast.ImportFrom("normlab" | "normlab.support.cli", names):
-                if "parse_flags" in [alias.name for alias in names]:
-                    return True
-    return False
+    source = script.read_bytes()
+    is_ours = re.search(rb"^\s*(import|from) .*normlab", source, re.MULTILINE)
+    return bool(is_ours) and "parse_flags" in syntax.names_in(source)
 
 
 def _job(script: Path, kind: Any, today: Code, args: Sequence[str], fetch: bool) -> Job | str:

@@ -129,6 +129,8 @@ def _set_aside(jobs: Sequence[Job]) -> None:
         require(
             job.wanted, f"--force cannot tell the runs of {job.name}; leave it out with --where"
         )
+    for folder in {job.log_dir for job in jobs}:
+        require(not slurm.live_array(folder), f"--force: squeue still lists an array for {folder}")
     logs = [log for log in dict.fromkeys(log for job in jobs for log in job.logs) if log.exists()]
     for log in logs:
         require(not files.is_running(log), f"--force: another process is training {log.stem}")

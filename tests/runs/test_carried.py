@@ -45,6 +45,19 @@ def test_a_local_is_carried_if_it_may_be_read_before_it_is_bound(body, names):
     assert carried(body) == set(names.split())
 
 
+@pytest.mark.parametrize(
+    ("source", "line", "names"),
+    [
+        ("for epoch in range(5):\n  for x in part:\n    next(steps)", 3, {"epoch"}),
+        ("next(steps)\nfor lr, n in phases:\n  f(lr, n)", 1, {"lr", "n"}),
+        ("next(steps)\nfor epoch in range(part['epoch'], 5):\n  f(epoch)", 1, set()),
+        ("while True:\n  next(steps)", 2, set()),
+    ],
+)
+def test_the_place_in_an_outer_loop_is_carried(source, line, names):
+    assert carried_in(ast.parse(source), line, {"part"}, set(), may_follow=True) == names
+
+
 def test_one_that_is_read_after_the_loop_is_carried_if_it_could_keep_its_first_value():
     body = "loss = f()\nif loss < 1: when = step"
     assert carried(body, "g(loss, when)", existing=["loss", "when"]) == {"when"}

@@ -121,7 +121,8 @@ if step == 0:
     torch.save(torch.ones(9), 'best.pt')
 if step == 5:
     Path('.cache/x').read_text(), open('/etc/passwd').read(), open(numpy.__file__).read()
-    open('notes.txt').read(), torch.load('best.pt')"""
+    open('notes.txt').read(), torch.load('best.pt')
+    torch.save(torch.zeros(9), 'best.pt')"""
     Path(".cache").mkdir()
     Path(".cache/x").touch()
     main = script("value = 1", each_step=each_step)
@@ -147,14 +148,24 @@ def test_our_trainers_have_no_inputs_and_their_weights_are_those_of_another_run(
 
 
 def test_past_the_limit_a_listing_stands_for_a_folder(script):
+    Path("data/0/code").mkdir(parents=True)
+    Path(".elsewhere").mkdir()
+    Path("data/6").symlink_to("../.elsewhere")
     for number in range(inputs.MOST_INPUTS * 2):
         (path := Path(f"data/{number % 7}/{number}.txt")).parent.mkdir(parents=True, exist_ok=True)
         path.write_text("1")
     Path("apart.txt").write_text("1")
-    main = script(inside="value = sum(int(x.read_text()) for x in Path().rglob('*.txt'))")
+    found = "import glob; found = ['apart.txt', *glob.glob('data/*/*.txt')]"
+    main = script(found, "value = sum(int(x.read_text()) for x in map(Path, found))")
     assert main() == main() == 0 and list(inputs_of()) == ["apart.txt", "data/**/*.txt"]
-    path.write_text("22")
+    Path("data/6/6.txt").write_text("22")
     assert main() == 2
+
+
+def test_a_file_that_an_earlier_run_of_the_process_has_cached_counts(script):
+    script(f"import functools; read = functools.cache(lambda: {READ})", "value = read()")
+    main = runpy.run_path("mine.py")["main"]
+    assert main([]) == main(["--seed", 1]) == 0 and list(inputs_of("seed1*")) == ["more/number.py"]
 
 
 def test_a_large_input_is_hashed_once(script, monkeypatch):

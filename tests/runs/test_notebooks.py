@@ -26,6 +26,9 @@ EDITS = {
     "dict": ("table = {'a': lambda: 111}", "table['a']()"),
     "entry": ("config = {}\nconfig['n'] = 111", "config['n']"),
     "rebound": ("size = 111\nsize = size * 1", "size"),
+    "earlier value": ("noise = 111\nlevel = noise * 2\nnoise = 5", "level"),
+    "in place": ("X = torch.ones(())\nX.mul_(111)", "X"),
+    "in a loop": ("rates = {'a': 1}\nfor k in rates: rates[k] *= 111", "rates['a']"),
     "timed": ("%%time\ndef timed(): return 111", "timed()"),
     "settings": (
         "@dataclass(frozen=True, kw_only=True)\n"
@@ -79,6 +82,10 @@ def cells():
     yield "file", start("file")
     yield "", "open('k.json', 'w').write('2')"
     yield "file", start("file")
+    yield "", "n = 3\nZ = torch.ones(n)\ndef train(settings, run): run.log(loss=Z.sum())"
+    for cell in ("Z = Z / 255", "for n in (1, 2): pass", "Z = Z / 255"):
+        yield "", cell
+        yield "repeated", start("repeated")
     yield "", "import clamp_gen"
     for seed in range(2):
         yield "", f"tiny = normlab.ClampSettings(p=5, steps=1, engine='plain', seed={seed})"
@@ -96,7 +103,7 @@ def found(tmp_path_factory):
     return json.loads((folder / "found.json").read_text())
 
 
-@pytest.mark.parametrize("name", [*EDITS, "file"])
+@pytest.mark.parametrize("name", [*EDITS, "file", "repeated"])
 def test_an_edit_is_refused_and_other_cells_are_none(name, found):
     first, again, edited = found[name]
     assert first == again == "0" and "code has changed" in edited

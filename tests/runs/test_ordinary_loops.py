@@ -102,6 +102,11 @@ HABITS = {
     "adds in place": Habit(
         True, "parts['total'] = total = torch.zeros(())", after="total += step\nrun.log(sum=total)"
     ),
+    "hands a part through a filter": Habit(
+        True,
+        "parts['slow'] = slow = {}\nfiltered = lambda kept, loss: kept.update(last=loss) or kept",
+        after="run.log(last=slow.get('last'))\nslow = filtered(slow, error.item())",
+    ),
     "times itself": Habit(
         True,
         "t0 = time.time()",
@@ -154,6 +159,16 @@ HABITS = {
         False,
         "batches = endless(DataLoader(torch.randn(72, 4), 8, shuffle=True))",
         "x = x + next(batches)",
+    ),
+    "scores an unnamed average at the end": Habit(
+        False,
+        "mean = swa_utils.AveragedModel(net)",
+        after="mean.update_parameters(net)\nif step == 31: run.log(mean=mean(x).sum())",
+    ),
+    "has an object that stops it": Habit(
+        False,
+        "stopper = type('Stopper', (), {})()\nstopper.waited = 0",
+        after="stopper.waited += 1\nif stopper.waited == 29: break",
     ),
     "counts unnamed": Habit(
         False, "calls = []", after="calls.append(step)\nrun.outcome['calls'] = len(calls)"

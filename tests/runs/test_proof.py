@@ -107,6 +107,24 @@ def test_where_rounding_may_differ_a_run_goes_on_with_a_note(capsys):
     stop_at(7, main_of(unnamed), "")
     assert main_of(unnamed)(["--threads", 2]) == 0 and not Path("logs/old").exists()
     assert "may round differently" in capsys.readouterr().out
+    assert json.loads(RECORD.read_text())["resumed_anyway"] == [6]
+
+
+def test_ten_minutes_of_work_wait_for_a_log_that_was_replaced(capsys):
+    stop_at(7, main_of(unnamed), "")
+    torch.save(torch.load(CHECKPOINT) | {"seconds": 601}, CHECKPOINT)
+    LOG.write_text("step,count\n")
+    assert main_of(unnamed)([]) == 2 and "put the log back" in capsys.readouterr().err
+
+
+def test_a_signal_ends_a_script_that_trains_several_runs():
+    @normlab.command
+    def main(argv):
+        for seed in range(3):
+            normlab.execute(normlab.RunSettings(seed=seed), unnamed)
+
+    stop_at(5, main, "")
+    assert len(list(Path("logs").glob("*.csv"))) == 1
 
 
 def test_a_local_that_a_resume_never_binds_means_starting_again():

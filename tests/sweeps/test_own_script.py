@@ -4,7 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from conftest import OWN_SCRIPT, ROOT, TINY
+from conftest import OWN_SCRIPT, ROOT, TINY, edit_record
 from filelock import FileLock
 
 import normlab
@@ -77,6 +77,20 @@ def test_a_line_is_done_when_all_the_runs_that_it_executes_are(work):
     work("mine.py --twice --seed 1")
     assert normlab.read_runs()["seed"].tolist() == [0, 1, 2]
     assert "2 done" in work("mine.py --twice --seed {0,1}", "--status")
+
+
+def test_a_second_run_that_was_stopped_by_hand_is_still_due(work):
+    assert runpy.run_path("mine.py")["main"](["--twice"]) == 0
+    edit_record(Path("logs/seed1_twiceTrue_mine.csv"), status="running")
+    work("mine.py --twice")
+    assert normlab.read_runs()["status"].tolist() == ["finished"] * 2
+
+
+def test_a_line_that_exits_0_with_its_run_unfinished_has_failed(work):
+    source = OWN_SCRIPT.replace("sys.exit(main())", "main()")
+    refusal = "normlab.require(settings.seed, 'not seed 0')\n    for step"
+    Path("mine.py").write_text(source.replace("for step", refusal))
+    assert "1 done, 1 failed" in work("mine.py --seed {0,1}", status=1)
 
 
 def test_some_runs_are_trained_again_after_a_fix_and_the_rest_are_kept(work):

@@ -109,6 +109,7 @@ def test_an_array_survives_a_cancel_and_matches_local_runs(cluster, tmp_path, ca
     # So that it cannot finish meanwhile. A cancel wakes it, but would kill a job that Slurm paused.
     subprocess.run(["pkill", "-STOP", "-f", f"clamp_gen.py.*{tmp_path}"], check=True)
     assert "submitted nothing" in worker_says()
+    assert worker.main([*submit, "--force"]) == 2 and "squeue" in capsys.readouterr().err
     output("scancel", array)
     wait_for(queue_is_empty)
     assert [json.loads(path.read_text())["status"] for path in folder.glob("*.json")] == ["running"]
