@@ -28,7 +28,7 @@ from normlab.studies.clamp import (
 from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.clamp.what_moves_the_knee import Arm, knees, times
 from normlab.studies.clamp.where_the_knee_exists import SetUp
-from normlab.studies.runner import Runner, Runs, StudyFlags
+from normlab.studies.runner import Folders, Runner, Seen, StudyFlags
 from normlab.support.cli import Argv, command, parse_flags
 
 _FOLDER = "knee_controls"
@@ -143,6 +143,8 @@ _STUDIES = {
     "batch": minibatches.study("With minibatches, where does a small eps start to hurt?"),
     "canonical": canonical_run.study("Does eps shape the field's best-known grokking run?"),
 }
+# These share no runs with the others: the law's predictions must not see what is known already.
+_APART = {"law", "batch", "canonical"}
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,13 @@ class Flags(StudyFlags):
     """The width sweep's logs, which the studies reuse. Their own go in folders under it."""
 
 
-def _score_claims(so_far: Runs, output: Output) -> None:
+def _folders(log_dir: Path) -> dict[str, Folders]:
+    own = {name: log_dir / _FOLDER / name for name in _STUDIES}
+    shared = (log_dir, *(own[name] for name in own if name not in _APART))
+    return {name: Folders(own[name], (own[name],) if name in _APART else shared) for name in own}
+
+
+def _score_claims(seen: Seen, output: Output) -> None:
     def without_ref(conditions: list[Condition]) -> list[Condition]:
         return [condition for condition in conditions if not condition.is_ref]
 
@@ -169,7 +177,8 @@ def _score_claims(so_far: Runs, output: Output) -> None:
         "exact_grad": without_ref(_EXACT_GRAD),
         "other wd": without_ref(_WD),
     }
-    output.write_page("claims.md", [original_claims.markdown(sweep_of(so_far), groups)])
+    if shared := [so_far for name, so_far in seen.items() if name not in _APART]:
+        output.write_page("claims.md", [original_claims.markdown(sweep_of(shared[0]), groups)])
 
 
 @command
@@ -179,13 +188,12 @@ def main(argv: Argv = None) -> int:
     runner = Runner(
         script="knee_controls.py",
         studies=_STUDIES,
+        folders=_folders(flags.log_dir),
         flags=flags,
         kind=ClampSettings,
-        log_dir=flags.log_dir / _FOLDER,
         output=output,
-        reused=[flags.log_dir],
     )
-    return runner.run(flags.studies, then=lambda runs: _score_claims(runs, output))
+    return runner.run(flags.studies, then=lambda seen: _score_claims(seen, output))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from normlab.reports.output import RESULTS, Output
 from normlab.runs.code import Code
 from normlab.runs.settings import spell
 from normlab.studies.clamp.by_variant import sweep_of
-from normlab.studies.runner import Report, Runner, Runs, Study, StudyFlags
+from normlab.studies.runner import Folders, Report, Runner, Runs, Seen, Study, StudyFlags
 from normlab.support.cli import (
     Argv,
     command,
@@ -235,17 +235,17 @@ def main(argv: Argv = None) -> int:
     def run(stage: Study, answer: Callable[[Runs], str], flags: Flags = flags) -> int:
         runner = Runner(
             script="knee_find.py",
-            studies={"": stage},  # with no name, it gets no folders of its own
+            studies={"": stage},  # with no name, its report gets no folder of its own
+            folders={"": Folders(flags.log_dir, (flags.log_dir,))},
             flags=flags,
             kind=set_up.make,
-            log_dir=flags.log_dir,
             output=output,
             trainer=(flags.trainer.resolve(), code) if flags.trainer and code else None,
         )
 
-        def conclude(so_far: Runs) -> None:
+        def conclude(seen: Seen) -> None:
             output.set_aside(["knee.md", *_KNEE_FILES], even_if_ours=False)
-            print(answer(so_far), flush=True)
+            print(answer(seen[""]), flush=True)
 
         return runner.run([""], then=conclude)
 

@@ -33,7 +33,7 @@ from normlab.studies.ngpt import (
     rival_archs,
 )
 from normlab.studies.ngpt.well_behaved import MEASURES
-from normlab.studies.runner import Changes, Runner, Runs, Study, StudyFlags
+from normlab.studies.runner import Changes, Folders, Runner, Runs, Seen, Study, StudyFlags
 from normlab.support.cli import Argv, command, parse_each_flag, parse_own_flags, require
 
 _FOLDER = "ngpt_controls"
@@ -126,14 +126,13 @@ class Flags(StudyFlags):
     """The grid's logs, which the studies reuse, are in ngpt under it. Their own go beside that."""
 
 
-def _write_all_runs(
-    so_far: Runs, studies: dict[str, Study], chosen: list[str], output: Output
-) -> None:
+def _write_all_runs(seen: Seen, studies: dict[str, Study], output: Output) -> None:
     """The runs that any study has, and those that the chosen ones still miss."""
+    (so_far,) = set(seen.values())  # they all read the same folders
     parts = []
     for name, one in studies.items():
         runs = reports.judged(one.needs(so_far), so_far)
-        parts.append(runs if name in chosen else runs[runs["status"] != "missing"])
+        parts.append(runs if name in seen else runs[runs["status"] != "missing"])
     runs = pd.concat(parts).drop_duplicates("tag")
     names = ["arch", "width", "depth", "seed", *MEASURES, "over_simple", "lr", "alpha_init", "tag"]
     output.write_csv(f"{_FOLDER}.csv", runs[list(dict.fromkeys(names + reports.varying(runs)))])
@@ -164,17 +163,18 @@ def main(argv: Argv = None) -> int:
         f"`yardstick` needs --shakespeare with the file {datasets.SHAKESPEARE_SOURCE}",
     )
     output = output_for(flags.out_dir, [flags.log_dir], Path("logs"), reports.choices(base))
+    own = {name: flags.log_dir / _FOLDER / name for name in studies}
+    shared = (flags.log_dir / "ngpt", *own.values())
     runner = Runner(
         script="ngpt_controls.py",
         studies=studies,
+        folders={name: Folders(writes=own[name], reads=shared) for name in studies},
         flags=flags,
         kind=NGPTSettings,
         base=base,
-        log_dir=flags.log_dir / _FOLDER,
         output=output.under(_FOLDER),
-        homes={flags.log_dir / "ngpt": _GRID},
     )
-    return runner.run(chosen, then=lambda so_far: _write_all_runs(so_far, studies, chosen, output))
+    return runner.run(chosen, then=lambda seen: _write_all_runs(seen, studies, output))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from typing import Any
 from normlab.ngpt.settings import NGPTSettings
 from normlab.reports.output import changed, output_for
 from normlab.studies.ngpt import figures, reports, well_behaved
-from normlab.studies.runner import Changes, Report, Runner, Runs, Study, StudyFlags
+from normlab.studies.runner import Changes, Folders, Report, Runner, Runs, Study, StudyFlags
 from normlab.support import tables
 from normlab.support.cli import Argv, command, parse_each_flag, parse_own_flags, require
 from normlab.support.tables import Row, cell
@@ -120,11 +120,11 @@ def main(argv: Argv = None) -> int:
     choices = changed(flags, ["widths", "depths", "seeds"]) | reports.choices(base)
     runner = Runner(
         script="ngpt_grid.py",
-        studies={"": grid},  # with no name, it gets no folders of its own
+        studies={"": grid},  # with no name, its report gets no folder of its own
+        folders={"": Folders(log_dir, (log_dir,))},
         flags=flags,
         kind=NGPTSettings,
         base=base,
-        log_dir=log_dir,
         output=output_for(flags.out_dir, [log_dir], NGPTSettings.log_dir, choices),
     )
     return runner.run([""])

@@ -25,8 +25,6 @@ from normlab.sweeps.warm import warm_processes
 
 Changes = Mapping[str, Any]  # a run's settings by name, where they are not the command line's
 
-_SHARED = "the runs that studies share"
-
 
 @dataclass(frozen=True)
 class StudyFlags:
@@ -75,61 +73,63 @@ class Study(NamedTuple):
     question: str
     needs: Callable[["Runs"], Sequence[Changes]]  # given those so far; ended ones are skipped
     report: Callable[["Runs"], Report]
-    is_apart: bool = False  # whether it sees only its own folder, which no other study sees
+
+
+class Folders(NamedTuple):
+    writes: Path  # where a study trains the runs that it lacks
+    reads: tuple[Path, ...]  # those whose runs count for it, `writes` among them
 
 
 @dataclass(frozen=True)
 class Runner:
     script: str  # its name, for the pages
     studies: Mapping[str, Study]
+    folders: Mapping[str, Folders]  # of each study
     flags: StudyFlags
     kind: type[Settings]
-    log_dir: Path  # each study has a folder of its name in both of these
-    output: Output
+    output: Output  # each study has a folder of its name in it
     base: Changes = field(default_factory=dict)  # the settings that every run starts from
-    reused: Sequence[Path] = ()  # other folders, whose runs count too
-    homes: Mapping[Path, Sequence[Changes]] = field(default_factory=dict)  # of runs that have one
     trainer: tuple[Path, Code] | None = None  # a user's script, in place of the settings' own
 
-    def run(self, names: Sequence[str], then: Callable[["Runs"], None] | None = None) -> int:
+    def run(self, names: Sequence[str], then: Callable[["Seen"], None] | None = None) -> int:
         """Return an exit status. `then` writes what concerns several studies."""
         known = names and set(names) <= set(self.studies)
         require(known, f"--studies takes one or more of {', '.join(self.studies)}")
-        studies = {name: self.studies[name] for name in names}
         if self.flags.same_code:
             self._join_latest()
         if self.flags.dry_run:
-            for planned in self._plan(studies, self._read(studies)):
+            for planned in self._plan(self._read(names)):
                 print(worker.queue_line(planned))
             return 0
-        runs, status = (self._read(studies), 0) if self.flags.report_only else self._train(studies)
+        seen, status = (self._read(names), 0) if self.flags.report_only else self._train(names)
         if status > 1:  # a failed run is shown as such; an interrupt just stops
             return status
 
-        reports = {name: study.report(runs[name]) for name, study in studies.items()}
+        reports = {name: self.studies[name].report(seen[name]) for name in seen}
         require(
             any(report.runs["folder"].notna().any() for report in reports.values()),
-            f"no logs of these studies in {self.log_dir}; train them, or name another --log_dir",
+            f"no logs of these studies in {self.output.log_dirs[0]}; "
+            "train them, or name another --log_dir",
         )
-        for name, study in studies.items():
-            self._write(name, study.question, reports[name], len(self._plan({name: study}, runs)))
+        for name, report in reports.items():
+            self._write(name, report, due=len(self._plan({name: seen[name]})))
         if then:
-            then(runs[_SHARED])
-        for note in dict.fromkeys(note for own in runs.values() for note in own.notes):
+            then(seen)
+        for note in dict.fromkeys(note for runs in seen.values() for note in runs.notes):
             print(note, file=sys.stderr)
         return status
 
-    def _train(self, studies: Mapping[str, Study]) -> tuple[dict[str, "Runs"], int]:
-        runs, status, tried, rounds = self._read(studies), 0, None, 0
+    def _train(self, names: Sequence[str]) -> tuple["Seen", int]:
+        seen, status, tried, rounds = self._read(names), 0, None, 0
         with warm_processes() as warm:
             # The same runs twice over are runs that fail.
-            while status <= 1 and (due := self._plan(studies, runs)) not in ([], tried):
+            while status <= 1 and (due := self._plan(seen)) not in ([], tried):
                 rounds += 1
                 print(f"round {rounds} of training; a search takes several", file=sys.stderr)
                 ordered = sorted(due, key=lambda planned: -planned.settings.work)
                 status = max(status, worker.train(ordered, self.flags.jobs, self.flags.gpus, warm))
-                runs, tried = self._read(studies), due
-        return runs, status
+                seen, tried = self._read(names), due
+        return seen, status
 
     def _code(self) -> Code:
         if self.trainer:
@@ -137,47 +137,43 @@ class Runner:
         return code.on_disk(code.ROOT / self.kind.script, self.kind.experiment)
 
     def _join_latest(self) -> None:
-        folders = [*self.homes, *self.reused, *(self.log_dir / name for name in self.studies)]
+        folders = dict.fromkeys(folder for one in self.folders.values() for folder in one.reads)
         with contextlib.redirect_stdout(sys.stderr):
             for folder in filter(Path.is_dir, folders):
                 versions.join_latest(folder, self._code())
 
-    def _read(self, chosen: Mapping[str, Study]) -> dict[str, "Runs"]:
-        """What each study sees: the runs of one version of the code."""
-        sharing = [name for name, study in self.studies.items() if not study.is_apart]
-        folders = {name: [self.log_dir / name] for name in self.studies if name not in sharing}
-        folders[_SHARED] = [*self.homes, *self.reused, *(self.log_dir / name for name in sharing)]
-        found = {
-            name: run_table(folder for folder in own if any(folder.glob("*.csv")))
-            for name, own in folders.items()
-        }
-        today, everywhere = self._code(), [one for own in folders.values() for one in own]
+    def _read(self, names: Sequence[str]) -> "Seen":
+        seen: Seen = {}
+        for folders in dict.fromkeys(self.folders[name].reads for name in names):
+            readers = [name for name in names if self.folders[name].reads == folders]
+            seen |= dict.fromkeys(readers, self._runs_in(folders, readers))
+        return seen
 
-        def seen(version: str) -> dict[str, Runs]:
-            same = versions.same_as(today.script, version, versions.joins(self.log_dir, everywhere))
-            runs = {name: Runs(self, table, today.script, same) for name, table in found.items()}
-            return dict.fromkeys(sharing, runs[_SHARED]) | runs
+    def _runs_in(self, folders: Sequence[Path], readers: Sequence[str]) -> "Runs":
+        """Those of one version of the code."""
+        table = run_table(folder for folder in folders if any(folder.glob("*.csv")))
+        today, joins = self._code(), versions.joins(folders[0], folders)
 
-        codes = pd.concat(one["code"][one["script"] == today.script] for one in found.values())
+        def of(version: str) -> Runs:
+            return Runs(self, table, today.script, versions.same_as(today.script, version, joins))
+
+        codes = table["code"][table["script"] == today.script]
         usual = codes.mode().iloc[0] if len(codes) else today.version
         # A report does not depend on today's code. Nor does skipping the runs of unknown code.
-        if self.flags.report_only or (usual == UNKNOWN and self._is_done(chosen, seen(usual))):
-            return seen(usual)
-        return seen(today.version)
+        if self.flags.report_only or (usual == UNKNOWN and self._are_done(readers, of(usual))):
+            return of(usual)
+        return of(today.version)
 
-    def _is_done(self, studies: Mapping[str, Study], seen: Mapping[str, "Runs"]) -> bool:
+    def _are_done(self, names: Sequence[str], runs: "Runs") -> bool:
         with contextlib.suppress(versions.EditedCode):
-            return not self._plan(studies, seen)
+            return not self._plan(dict.fromkeys(names, runs))
         return False
 
-    def _plan(self, studies: Mapping[str, Study], seen: Mapping[str, "Runs"]) -> list[Planned]:
-        """A run that several studies need goes to the first one's folder, unless it has one."""
-        shared = seen[_SHARED]
-        homes = {shared.settings(run).tag: home for home, own in self.homes.items() for run in own}
+    def _plan(self, seen: "Seen") -> list[Planned]:
+        """Where studies read the same folders, a run that several need goes to the first one's."""
         plan: dict[tuple[str, Runs], Planned] = {}
-        for name, study in studies.items():
-            runs = seen[name]
-            needed = study.needs(runs)
+        for name, runs in seen.items():
+            needed = self.studies[name].needs(runs)
             for flag in self.base:
                 is_overruled = needed and all(flag in changes for changes in needed)
                 require(not is_overruled, f"the study {name} sets --{flag} itself")
@@ -194,19 +190,13 @@ class Runner:
                 earlier = plan.get((tag, runs))
                 if ended or (earlier and earlier.settings.steps >= settings.steps):
                     continue
-                folder = homes.get(tag, self.log_dir / name)
-                # A folder that is only reused is never written to.
-                if found["folder"] and Path(found["folder"]) not in self.reused:
-                    folder = Path(found["folder"])
-                flags = {**changes, **self.base, **changes, "log_dir": folder}
-                plan[tag, runs] = Planned(
-                    str(self.trainer[0] if self.trainer else settings.script),
-                    self.kind(**flags),
-                    flags,
-                )
+                flags = {**changes, **self.base, **changes, "log_dir": self.folders[name].writes}
+                script = str(self.trainer[0] if self.trainer else settings.script)
+                plan[tag, runs] = Planned(script, self.kind(**flags), flags)
         return list(plan.values())
 
-    def _write(self, name: str, question: str, report: Report, due: int) -> None:
+    def _write(self, name: str, report: Report, due: int) -> None:
+        question = self.studies[name].question
         note = f" Incomplete: {due} {'run is' if due == 1 else 'runs are'} due next." if due else ""
         page = [
             f"# {question}",
@@ -273,6 +263,9 @@ class Runs:
         rows = {one.tag: self.find(one) for one in map(self.settings, wanted)}
         table = pd.DataFrame(list(rows.values()))
         return table.reindex(columns=table.columns.union(self.table.columns, sort=False))
+
+
+Seen = dict[str, Runs]  # by study
 
 
 def _has_ended(run: Mapping[str, Any], settings: Settings) -> bool:

@@ -54,8 +54,9 @@ def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
     first_five = ["--studies", "gpt_lr", "archs", "alpha", "seeds", "scale"]
     assert ngpt_controls.main(["--dry_run", *first_five]) == 0 and not list(Path().iterdir())
     assert len(capsys.readouterr().out.splitlines()) == 9 + 6 + 9 + 5 + 5 + 2
+    made_up_runs([Planned("ngpt_train.py", NGPTSettings(), {"width": 32, "depth": 4})])
     assert ngpt_controls.main(first_five) == 0
-    assert len(list(Path("logs/ngpt").glob("*.csv"))) == 9
+    assert len(list(Path("logs/ngpt").glob("*.csv"))) == 1  # it is read, and never written
     table = pd.read_csv("results/ngpt_controls.csv")
     assert len(table) == len(list(Path("logs").rglob("*.csv"))) == 37
     flagged = table[table["verdict"] != "ok"][["arch", "depth", "verdict"]]
@@ -109,6 +110,7 @@ def test_a_new_study_may_vary_any_setting(monkeypatch):
     new = reports.study("Do heads matter?", reports.table_only, runs)
     monkeypatch.setitem(ngpt_controls._STUDIES, "heads", new)
     monkeypatch.setattr(worker, "train", made_up_runs)
+    made_up_runs([Planned("ngpt_train.py", NGPTSettings(), {"heads": 8})])
     assert ngpt_controls.main(["--studies", "heads"]) == 0
     table = pd.read_csv("results/ngpt_controls.csv").sort_values(["over_simple", "heads"])
     assert table["heads"].tolist() == [2, 8, 2, 8]

@@ -37,7 +37,7 @@ _LOSS = "exact_train_loss"
 
 
 def study(question: str) -> Study:
-    return Study(question, lambda _: _RUNS, _report, is_apart=True)
+    return Study(question, lambda _: _RUNS, _report)
 
 
 def _plateau(run: Any) -> dict[str, float]:

@@ -33,7 +33,7 @@ _FULL = 768  # training pairs
 
 
 def study(question: str) -> Study:
-    return Study(question, lambda _: _RUNS, _report, is_apart=True)
+    return Study(question, lambda _: _RUNS, _report)
 
 
 def _report(so_far: Runs) -> Report:

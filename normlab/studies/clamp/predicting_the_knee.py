@@ -49,9 +49,7 @@ def study(
             *(run for one in conditions for run in one.next_runs(runs)),
         ]
 
-    return Study(
-        question, needs, lambda so_far: _report(conditions, long_runs, so_far), is_apart=True
-    )
+    return Study(question, needs, lambda so_far: _report(conditions, long_runs, so_far))
 
 
 def _predicted(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
