@@ -2,7 +2,7 @@
 
 import json
 import random
-import re
+import subprocess
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +11,7 @@ from conftest import TINY
 
 import clamp_gen
 from normlab.clamp.settings import ClampSettings
+from normlab.runs import recorder
 from normlab.support.cli import parse_each_flag, parse_flags
 
 NEW_MATHS = "the maths changed: if that is meant, raise `recipe` in normlab/clamp/settings.py"
@@ -150,8 +151,25 @@ def test_the_record_is_whole_and_names_no_place(tmp_path):
     assert ClampSettings(**record["config"]) == parse_flags(
         ClampSettings, f"{TINY} --steps 20 --engine fast".split()
     )
-    assert record["commit"] is None or re.fullmatch("[0-9a-f]{40}(-dirty)?", record["commit"])
     assert "torch" in record["versions"] and "/" not in json.dumps(record)
+
+
+def test_the_record_names_the_commit_of_a_checkout(monkeypatch):
+    def git(*words):
+        author = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
+        return subprocess.check_output(["git", *author, *words], text=True).strip()
+
+    def recorded(seed):
+        return train(f"{TINY} --steps 0 --engine plain --seed {seed}")[1]["commit"]
+
+    monkeypatch.setattr(recorder, "ROOT", Path.cwd())
+    monkeypatch.setattr(recorder, "_commit", recorder._commit.__wrapped__)  # not conftest's cache
+    assert recorded(0) is None
+    git("init", "--quiet")
+    git("commit", "--quiet", "--allow-empty", "--no-gpg-sign", "--message", "Start")
+    assert recorded(1) == git("rev-parse", "HEAD")
+    Path("edit.py").touch()
+    assert recorded(2) == git("rev-parse", "HEAD") + "-dirty"
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])
