@@ -56,10 +56,6 @@ class Flags:
         require(self.eps != self.baseline_eps, "--eps and --baseline_eps must differ")
 
 
-def _compared(runs: pd.DataFrame, flags: Flags) -> pd.DataFrame:
-    return runs[(runs["clamp"] != "none") & runs["eps"].isin([flags.eps, flags.baseline_eps])]
-
-
 def _queue_line(like: Any, run: Changes) -> str:
     """For one more run of the variant of the run `like`, with its script, engine and device."""
     clamped = {"clamp": "total"} | differences(like.config)
@@ -85,9 +81,8 @@ def _suggest(runs: pd.DataFrame, flags: Flags) -> None:
     for name, own in runs.groupby("variant", sort=False):
         like = own.iloc[-1]  # a clamped one, if there is any
         free = own[(own["clamp"] == "none") & (own["wd"] == 1)]
-        if lines := [
-            _queue_line(like, run) for run in search.next_runs(_compared(own, flags), free)
-        ]:
+        clamped = own[(own["clamp"] != "none") & own["eps"].isin([flags.eps, flags.baseline_eps])]
+        if lines := [_queue_line(like, run) for run in search.next_runs(clamped, free)]:
             print(f"\n# {name}", *lines, sep="\n")  # the queue may lack a final line end
         else:
             why = "" if (finished(own)["censored"] == 0).any() else ", since no clamped run groks"
@@ -95,14 +90,11 @@ def _suggest(runs: pd.DataFrame, flags: Flags) -> None:
 
 
 def _summarize_variant(runs: pd.DataFrame, flags: Flags) -> tuple[dict[str, Any], list[str]]:
-    """Its row of width_knees.csv, and what would settle a provisional knee."""
+    """Its row of width_knees.csv, and notes on what its runs leave open."""
     row, found, by_seed = summary.of_variant(runs, flags.eps, flags.baseline_eps)
-    compared = _compared(runs, flags)
-    notes = [
-        f"{row['variant']}: N = {spell(norm)} is undecided; {advice}"
-        for norm in found.undecided
-        for advice in _how_to_decide(compared[compared["N"] == norm], flags)
-    ]
+    notes = []
+    if undecided := ", ".join(map(spell, found.undecided)):
+        notes.append(f"{row['variant']}: undecided at N = {undecided}; --suggest names what to run")
     if math.isnan(found.norm):
         notes.append(
             f"{row['variant']}: no N is known to have a ratio of {knee.KNEE_RATIO} or more"
@@ -112,37 +104,6 @@ def _summarize_variant(runs: pd.DataFrame, flags: Flags) -> tuple[dict[str, Any]
     if reason := intervals.why_none(by_seed):
         notes.append(f"{row['variant']}: no interval, since {reason}; --suggest names the runs")
     return row, notes
-
-
-def _how_to_decide(runs: pd.DataFrame, flags: Flags) -> list[str]:
-    """For the runs at one undecided N."""
-
-    def queue_line(run: Any, eps: float) -> str:
-        return _queue_line(run, {"norm": run.N, "eps": eps, "seed": run.seed})
-
-    if (unfinished := runs[runs["status"] == "unfinished"]).size:
-        return [f"finish or mend {tag}" for tag in unfinished["tag"]]
-    done = finished(runs)
-    pairs = knee.pair_runs(done, flags.eps, flags.baseline_eps)
-    if pairs.empty:
-        run = next(done.itertuples())
-        if (runs["seed"] == run.seed).sum() > 1:
-            return [f"the baseline of {run.tag} diverged, so try another seed"]
-        return [
-            f"queue {queue_line(run, flags.baseline_eps if run.eps == flags.eps else flags.eps)}"
-        ]
-    censored = done[(done["censored"] == 1) & done["seed"].isin(pairs["seed"])]
-    if censored.empty:
-        return ["its baseline groks at step 0, so it has no ratio"]
-    log_every = runs["log_every"].iloc[0]
-    steps = math.ceil(knee.steps_to_decide(pairs) / log_every) * log_every
-    short = censored[censored["T"] < steps]
-    advice = []
-    for run in short.itertuples():
-        # The worker leaves older logs alone.
-        elsewhere = "" if run.has_record else " --log_dir ANOTHER_FOLDER"
-        advice.append(f"queue {queue_line(run, run.eps)} --steps {steps}{elsewhere}")
-    return advice
 
 
 def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], flags: Flags) -> list[str]:

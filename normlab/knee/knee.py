@@ -75,21 +75,6 @@ def find_knee(
     )
 
 
-def steps_to_decide(pairs: pd.DataFrame) -> float:
-    """The budget for the censored runs at one N that settles its side of `KNEE_RATIO`.
-
-    With both arms censored no budget is sure to, and this is twice the longest so far.
-    """
-    studied, baseline = pairs["censored"] == 1, pairs["censored_base"] == 1
-    if studied.any() and baseline.any():
-        return 2 * max(pairs["T"].max(), pairs["T_base"].max())
-    # One run may have to make up the whole shortfall, since the others may grok at their next step.
-    total, total_base = pairs["T"].sum(), pairs["T_base"].sum()
-    if studied.any():
-        return pairs["T"][studied].max() + KNEE_RATIO * total_base - total
-    return pairs["T_base"][baseline].max() + total / KNEE_RATIO - total_base + 1
-
-
 def seed_means(runs: pd.DataFrame) -> dict[str, float]:
     """The least `grad_rms`, averaged geometrically, and the other per-run values."""
     others = ["logit_std_at_min_grad", "step_frac_sat", "step_grad_cross", "final_max_logit"]

@@ -74,14 +74,14 @@ def test_the_original_times_give_the_original_knees():
     assert not any(k.undecided for k in found)
 
 
-def test_censoring_never_gives_a_wrong_side_and_the_advised_budget_decides():
+def test_censoring_never_gives_a_wrong_side():
     rng = random.Random(0)
 
     def cut(truth, budgets):
         arms = zip(truth, budgets, strict=True)
         return knee.pair_runs(runs({1: [[t if t <= b else -b for t in a] for a, b in arms]}), *EPS)
 
-    advised = 0
+    decided = 0
     for _ in range(120):
         truth = [[rng.randrange(1000, top) for _ in range(3)] for top in (5000, 3000)]
         slow = sum(truth[0]) >= 1.5 * sum(truth[1])
@@ -90,12 +90,8 @@ def test_censoring_never_gives_a_wrong_side_and_the_advised_budget_decides():
         ratio, bound = knee.ratio_of(pairs)
         above, below = knee.known_at_least(ratio, bound, 1.5), knee.known_below(ratio, bound, 1.5)
         assert not (below if slow else above)
-        if not above and not below and bound != "undetermined":
-            budgets[bound == "upper"] = math.ceil(knee.steps_to_decide(pairs))
-            known = knee.known_at_least if slow else knee.known_below
-            assert known(*knee.ratio_of(cut(truth, budgets)), 1.5)
-            advised += 1
-    assert advised > 10
+        decided += above or below
+    assert 10 < decided < 120
 
 
 @pytest.mark.parametrize(

@@ -136,13 +136,13 @@ def test_an_unreadable_run_below_the_knee_makes_it_provisional(sweep, suffix):
     assert summarize()[0].loc["ref", ["grid_knee", "provisional"]].tolist() == [88, 1]
 
 
-def test_a_provisional_knee_names_what_would_decide_it(sweep):
+def test_a_provisional_knee_names_its_norms_and_suggest_what_would_decide_it(sweep, capsys):
     made_up_log(None, last=1200, norm=85)
     made_up_log(1000, norm=85, eps=1e-16)
     made_up_log(1000, norm=70, seed=2)
-    markdown = summarize()[2]
-    assert "queue --clamp total --norm 85 --eps 1e-08 --seed 0 --steps 1500" in markdown
-    assert "queue --clamp total --norm 70 --eps 1e-16 --seed 2" in markdown
+    assert "undecided at N = 70, 85; --suggest" in summarize()[2]
+    assert width_summarize.main(["--suggest"]) == 0
+    assert "--clamp total --norm 85 --eps 1e-08 --seed 0 --steps 3000" in capsys.readouterr().out
 
 
 def test_stray_files_are_listed_and_left_out(sweep):
