@@ -45,7 +45,8 @@ class Flags:
     """The figures' file format."""
 
 
-def _timing_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: float) -> Figure:
+def _timing_figure(runs: pd.DataFrame, knees: pd.DataFrame) -> Figure:
+    eps, baseline = knees.iloc[0][["eps", "baseline_eps"]]
     figure, axes = plot.panels(len(knees) + 1)
     pairs = knee.timing(runs, eps, baseline)
     _draw_rule(axes[0], pairs[pairs["logged"] & pairs["ratio"].notna()], baseline)
@@ -121,9 +122,8 @@ def main(argv: Argv = None) -> None:
     knees = read_result(source / "width_knees.csv", [*_KNEE_COLUMNS, "eps", "baseline_eps"])
     knees = knees[knees["variant"].isin(runs["variant"])]  # a free run alone has nothing to draw
     require(len(knees), f"the tables in {source} hold no finished clamped run")
-    eps, baseline = knees.iloc[0][["eps", "baseline_eps"]]
     for name, draw in (("fig_width_knee", knee_figure), ("fig_width_timing", _timing_figure)):
-        output.save(draw(runs, knees, eps, baseline), name, flags.format)
+        output.save(draw(runs, knees), name, flags.format)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from normlab.studies.clamp import (
 from normlab.studies.clamp.by_variant import sweep_of
 from normlab.studies.clamp.what_moves_the_knee import Arm, knees, times
 from normlab.studies.clamp.where_the_knee_exists import SetUp
-from normlab.studies.runner import Folders, Runner, Seen, StudyFlags
+from normlab.studies.runner import Folders, Runner, Seen, Study, StudyFlags
 from normlab.support.cli import Argv, command, parse_flags
 
 _FOLDER = "knee_controls"
@@ -100,8 +100,8 @@ _ELSEWHERE = [
     SetUp("MLP, StableMax", _SHORT | {"loss": "stablemax"}, (25, 35, 42, 50, 72)),
     SetUp("MLP, MSE", _SHORT | {"loss": "mse"}, (25, 35, 50, 72)),
     SetUp("transformer", _SHORT | {"model": "transformer"}, (25, 32, 38, 44, 52)),
-    SetUp("2606.18465's MLP, N = 81.77", _PAPER_MLP, [81.77]),
-    SetUp("2606.13753's transformer, N = 36.88", _PAPER_TRANSFORMER, [36.88]),
+    SetUp("2606.18465's MLP", _PAPER_MLP, [81.77]),
+    SetUp("2606.13753's transformer", _PAPER_TRANSFORMER, [36.88]),
     *(
         SetUp(f"MLP, no clamp, wd {wd:g}", _SMALL | {"wd": wd, "steps": 60_000})
         for wd in (1, 0.3, 0.1)
@@ -140,8 +140,16 @@ _STUDIES = {
     "scope": where_the_knee_exists.study(
         "Is the knee a fact about Adam, or about one MLP?", _ELSEWHERE
     ),
-    "batch": minibatches.study("With minibatches, where does a small eps start to hurt?"),
-    "canonical": canonical_run.study("Does eps shape the field's best-known grokking run?"),
+    "batch": Study(
+        "With minibatches, where does a small eps start to hurt?",
+        lambda _: minibatches.RUNS,
+        minibatches.report,
+    ),
+    "canonical": Study(
+        "Does eps shape the field's best-known grokking run?",
+        lambda _: canonical_run.RUNS,
+        canonical_run.report,
+    ),
 }
 # These share no runs with the others: the law's predictions must not see what is known already.
 _APART = {"law", "batch", "canonical"}

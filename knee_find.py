@@ -141,15 +141,13 @@ class _Finder:
 
     def report(self, so_far: Runs) -> Report:
         clamped, free = self.set_up.runs(self._runs(so_far))
-        pairs = self.set_up.pairs(self._runs(so_far))
+        runs = self.set_up.paired(self._runs(so_far))
         page: list[str | list[Row]] = [self._name(), self.predicted(so_far), self.measured(so_far)]
-        # A pilot has no baseline, and would pass for an undecided norm.
-        runs = pd.concat([clamped[clamped["N"].isin(pairs["N"])], free])
-        if pairs.empty:
+        if finished(runs).empty:
             return Report(pd.concat([clamped, free]), page, page_name="knee", stale=_KNEE_FILES)
         knees = pd.DataFrame([summary.of_variant(runs, self.set_up.eps, BASELINE_EPS)[0]])
         page.append(sweep_tables.bracket_rows(finished(runs), self.set_up.eps, BASELINE_EPS))
-        figure = figures.knee_figure(finished(clamped), knees, self.set_up.eps, BASELINE_EPS)
+        figure = figures.knee_figure(finished(clamped), knees)
         csv = {"width_knees": knees, "width_dose_response": finished(runs)[DOSE_COLUMNS]}
         csv["width_knees_to_quote"] = summary.to_quote(knees)
         return Report(runs, page, {"fig_width_knee": figure}, csv, page_name="knee")

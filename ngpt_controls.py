@@ -94,16 +94,24 @@ _STUDIES = {
     "scale": reports.study(
         "Does alpha = 1 / L hold beyond the grid?", beyond_the_grid.report, _larger_sizes
     ),
-    "lr": forgiving_the_rate.study(
-        "Is nGPT forgiving of the learning rate, and does its best transfer?"
+    "lr": Study(
+        "Is nGPT forgiving of the learning rate, and does its best transfer?",
+        forgiving_the_rate.needs,
+        forgiving_the_rate.report,
     ),
 }
 
 
 def _on_other_texts(shakespeare: Path | None) -> dict[str, Study]:
     """Not every machine can get their texts, so they run only when named."""
+    sizes = [_run(64, 4), _run(128, 4), _run(128, 12)]
+    austen = {"dataset": "austen", "val_frac": datasets.AUSTEN_VAL_FRAC}
     return {
-        "text": more_text.study("Is the limit of the loss the model's, or the novel's?"),
+        "text": reports.study(
+            "Is the limit of the loss the model's, or the novel's?",
+            more_text.report,
+            [*sizes, *({**size, **austen} for size in sizes)],
+        ),
         "yardstick": beside_nanogpt.study("How do we compare with nanoGPT?", shakespeare),
     }
 

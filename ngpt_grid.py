@@ -11,15 +11,15 @@ import normlab.support.startup
 import itertools
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 from normlab.ngpt.settings import NGPTSettings
 from normlab.reports.output import changed, output_for
-from normlab.studies.ngpt import figures, reports, well_behaved
+from normlab.studies import figures
+from normlab.studies.ngpt import reports, well_behaved
 from normlab.studies.runner import Changes, Folders, Report, Runner, Runs, Study, StudyFlags
 from normlab.support import tables
 from normlab.support.cli import Argv, command, parse_each_flag, parse_own_flags, require
-from normlab.support.tables import Row, cell
+from normlab.support.tables import Row
 
 # The original study's converged losses, on a Gutenberg file with its boilerplate.
 _ORIGINAL = {(32, 4): 1.55, (128, 12): 1.34}
@@ -46,26 +46,14 @@ class Flags(StudyFlags):
         )
 
 
-def _run_row(run: Any) -> Row:
-    return {
-        "width x depth": f"{run.width} x {run.depth}",
-        "seed": run.seed,
-        "nparam": cell(run.nparam, ",.0f"),
-        "converged loss": cell(run.converged_loss, ".3f"),
-        "held-out loss": cell(run.heldout_loss, ".3f"),
-        "verdict": run.verdict,
-    }
-
-
 def _beside_the_original(so_far: Runs) -> list[str]:
     """Only for the default text and schedule, which are the ones like the original's."""
     if not reports.is_usual(so_far.settings({})):
         return []
     runs = so_far.of({"width": w, "depth": d, "keep_boilerplate": True} for w, d in _ORIGINAL)
-    rows = [
-        _run_row(run) | {"original study": _ORIGINAL[run.width, run.depth]}
-        for run in well_behaved.with_verdicts(runs).itertuples()
-    ]
+    rows = reports.run_table(well_behaved.with_verdicts(runs))
+    for row, loss in zip(rows, _ORIGINAL.values(), strict=True):
+        row["original study"] = loss
     return [
         "## With Project Gutenberg's boilerplate",
         "The original study left the licence in its text, where it falls in the held-out fifth. "
@@ -89,14 +77,15 @@ def _report(wanted: list[Changes], so_far: Runs) -> Report:
         f"{base.text_sha256[:12]}. Losses are in nats per character. Converged loss is the mean "
         "`val_loss` over the last tenth of the steps, and held-out loss is "
         "over the whole held-out text at the end.",
-        [_run_row(run) for run in runs.itertuples()],
+        reports.run_table(runs),
         "## Verdicts",
         "\n".join(judged),
         *_beside_the_original(so_far),
     ]
+    depths, widths = runs["depth"].map("depth {}".format), runs["width"].map("width {}".format)
     drawn = {
-        "fig_ngpt_depth": figures.depth_figure(runs),
-        "fig_ngpt_curves": figures.curves_figure(runs, base.warmup_steps),
+        "fig_ngpt_depth": figures.sweep(runs, "depth", "converged_loss", by="width"),
+        "fig_ngpt_curves": figures.curves(runs, reports.VAL_LOSS, names=depths, titles=widths),
     }
     table = runs[["width", "depth", "seed", *well_behaved.MEASURES, "tag"]]
     return Report(runs, page, drawn, {"ngpt_grid": table}, page_name="ngpt_tables")

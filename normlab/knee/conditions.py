@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from normlab.clamp.outcomes import config_of
@@ -86,8 +85,13 @@ class Condition:
     def pairs(self, runs: pd.DataFrame) -> pd.DataFrame:
         return knee.timing(finished(self.runs(runs)[0]), self.eps, BASELINE_EPS)
 
+    def paired(self, runs: pd.DataFrame) -> pd.DataFrame:
+        """Its free runs, and those at norms with a pair. A lone pilot would pass for undecided."""
+        clamped, free = self.runs(runs)
+        return pd.concat([clamped[clamped["N"].isin(self.pairs(runs)["N"])], free])
+
     def summary(self, runs: pd.DataFrame) -> dict[str, Any]:
-        """Its intervals, and what the runs at the two ends of each seed's bracket looked like."""
+        """Its intervals, and the size of the logits at the two ends of the seeds' brackets."""
         pairs, free = self.pairs(runs), finished(self.runs(runs)[1], free=True)
         by_seed = intervals.brackets(pairs)
         row = {"condition": self.name, **intervals.estimates(by_seed, free)}
@@ -95,9 +99,5 @@ class Condition:
             row |= {f"seed{seed}_{end}": norm for end, norm in ends.items()}
         for end in ("low", "high"):
             there = pairs[pairs["N"] == pairs["seed"].map(by_seed[end])]
-            means = knee.seed_means(there)
-            row[f"{end}_min_grad_rms"] = means["min_grad_rms"]
-            row[f"{end}_logit_std"] = means["logit_std_at_min_grad"]
-            # A run that never crossed is later than any that did.
-            row[f"{end}_lateness"] = there["lateness"].astype(float).fillna(np.inf).median()
+            row[f"{end}_logit_std"] = knee.seed_means(there)["logit_std_at_min_grad"]
         return row

@@ -16,7 +16,8 @@ from normlab.reports.plot import AQUA, BLUE, ORANGE, YELLOW
 _DARK_AQUA = "#1B8A8A"
 
 
-def knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: float) -> Figure:
+def knee_figure(runs: pd.DataFrame, knees: pd.DataFrame) -> Figure:
+    """`knees` has the rows of width_knees.csv."""
     figure, axes = plot.panels(len(knees) + 1)
     for ax, variant in zip(axes, knees.itertuples(), strict=False):
         own = runs[runs["variant"] == variant.variant]
@@ -26,11 +27,13 @@ def knee_figure(runs: pd.DataFrame, knees: pd.DataFrame, eps: float, baseline: f
         for name, height, colour in (("knee", 0.1, "black"), ("wc_50", 0.04, _DARK_AQUA)):
             ends = getattr(variant, f"{name}_low"), getattr(variant, f"{name}_high")
             ax.plot(ends, [height] * 2, "|-", color=colour, transform=ax.get_xaxis_transform())
-        for value, colour in ((baseline, ORANGE), (eps, BLUE)):
+        for value, colour in ((variant.baseline_eps, ORANGE), (variant.eps, BLUE)):
             draw_seeds(ax, own[knee.at_eps(own, value)], "T", colour)
         label_variant(ax, variant, "steps to grok, T", runs["T"])
+    eps, baseline = knees.iloc[0][["eps", "baseline_eps"]]
+    studied = f"eps {eps:g}" if knees["eps"].nunique() == 1 else "the panel's eps"
     keys: list[Line2D | Patch] = [
-        Line2D([], [], color=BLUE, label=f"eps {eps:g}, a line for each seed"),
+        Line2D([], [], color=BLUE, label=f"{studied}, a line for each seed"),
         Line2D([], [], color=ORANGE, label=f"eps {baseline:g}, a line for each seed"),
         plot.key("o", "one run"),
     ]

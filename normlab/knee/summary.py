@@ -10,16 +10,16 @@ from normlab.knee.sweep import FREE_COLUMNS, finished
 
 
 def of_variant(
-    runs: pd.DataFrame, eps: float, baseline_eps: float
+    runs: pd.DataFrame, eps: float, baseline_eps: float, free_wd: float = 1
 ) -> tuple[dict[str, Any], knee.Knee, pd.DataFrame]:
     """The row, the grid knee, and each seed's bracket."""
-    clamped, free = finished(runs), finished(runs, free=True)
+    clamped, free = finished(runs), finished(runs[runs["wd"] == free_wd], free=True)
     compared = runs[(runs["clamp"] != "none") & runs["eps"].isin([eps, baseline_eps])]
     by_norm = knee.ratios(clamped, eps, baseline_eps)
     found = knee.find_knee(by_norm, tuple(compared["N"][compared["status"] == "unfinished"]))
 
-    # The free run of the lowest seed with wd 1, or NaNs.
-    free_run = free[free["wd"] == 1].reset_index().reindex([0]).iloc[0]
+    # The free run of the lowest seed, or NaNs.
+    free_run = free.reset_index().reindex([0]).iloc[0]
     row = {**runs.iloc[0][["variant", "d_hid", "d_emb", "nparam"]], **free_run[FREE_COLUMNS]}
     row |= {"grid_knee": found.norm, "last_below": found.last_below}
     row["provisional"] = int(bool(found.undecided))
@@ -34,7 +34,7 @@ def of_variant(
     row |= {"free_T": free_run["T"], "free_censored": free_run["censored"]}
     row |= {"eps": eps, "baseline_eps": baseline_eps}
     by_seed = intervals.brackets(knee.pair_runs(clamped, eps, baseline_eps))
-    row |= intervals.estimates(by_seed, free[free["wd"] == 1])
+    row |= intervals.estimates(by_seed, free)
     return row, found, by_seed
 
 

@@ -30,7 +30,7 @@ FREE_COLUMNS = ["init_norm", "step_test_50", "wc_50", "step_test_99", "wc_99", "
 
 _Run = dict[str, Any]
 _NO_VALUES = dict.fromkeys(
-    [*DOSE_COLUMNS, *FREE_COLUMNS, "clamp", "wd", "status", "folder"], np.nan
+    [*DOSE_COLUMNS, *FREE_COLUMNS, "clamp", "wd", "status", "folder", "log"], np.nan
 )
 
 

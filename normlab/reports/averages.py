@@ -39,7 +39,7 @@ def with_values(runs: pd.DataFrame, y: str) -> pd.DataFrame:
     values = runs[y].astype(float)
     is_bound = others["censored"].isin([True]) & (y == "T")
     values = values.mask(is_bound & values.isna(), others["last_step"].astype(float))
-    has_stopped = others["status"].isin(["diverged", "unfinished"])
+    has_stopped = others["status"].isin(["diverged", "unfinished", "missing", "unreadable"])
     why_none = np.select([has_stopped, ~np.isfinite(values)], [others["status"], "no value"], "")
     values = values.where(why_none == "")
     spacing = others["T_spacing"].astype(float).fillna(_divisor(values[~is_bound]))

@@ -24,7 +24,6 @@ Format = Literal["png", "pdf", "svg"]
 # After Okabe and Ito's colour-blind-safe palette.
 BLUE, ORANGE, YELLOW, AQUA, GREY = "#0072B2", "#E66100", "#D9B800", "#40C4C4", "#555555"
 PALETTE = (BLUE, ORANGE, "#009E73", "#CC79A7", "#56B4E9", "#E69F00", "#000000")
-MARKERS = "osD^vPX"
 
 _STYLE = {
     "font.size": 9,

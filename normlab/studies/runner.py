@@ -69,6 +69,10 @@ def scored(predictions: Sequence[str], holds: Sequence[bool | None]) -> str:
     return "\n".join(f"- {prediction} **It {words[result]}.**" for prediction, result in pairs)
 
 
+def have_ended(runs: pd.DataFrame) -> bool:
+    return bool(runs["status"].isin(["finished", "diverged"]).all())
+
+
 class Study(NamedTuple):
     question: str
     needs: Callable[["Runs"], Sequence[Changes]]  # given those so far; ended ones are skipped

@@ -19,7 +19,6 @@ from normlab.clamp.atan2 import AdamAtan2
 from normlab.clamp.diagnostics import exact_cross_entropy, fourier_gini
 from normlab.clamp.model import make_task, mean_loss
 from normlab.clamp.transformer import Transformer
-from normlab.studies.clamp import where_the_knee_exists
 
 CHOICES = ["--model transformer", "--optimizer atan2", "--loss mse", "--loss stablemax"]
 CHOICES += ["--op div", "--save_every 20"]
@@ -138,25 +137,6 @@ def test_snapshots_are_in_no_tag_and_are_set_aside_with_their_run(capsys):
 )
 def test_refusals(flags, cause, capsys):
     assert clamp_gen.main(flags.split()) == 2 and cause in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("rows", "verdict"),
-    [
-        ([(1.1, "exact"), (1.5, "lower")], "a knee between N = 10 and 20"),
-        ([(2, "exact"), (3, "exact")], "a knee at or under N = 10"),
-        (
-            [(1, "exact"), (np.nan, "undetermined")],
-            "no knee up to N = 10; at 20 the baseline does not grok",
-        ),
-        ([(1.2, "lower")], "undecided"),
-        ([(1.2, "exact")], "not slowed"),
-    ],
-)
-def test_a_set_ups_verdict(rows, verdict):
-    table = pd.DataFrame(rows, columns=["ratio", "bound"])
-    table = table.assign(N=10 * (table.index + 1), censored_base=table["bound"] == "undetermined")
-    assert where_the_knee_exists.verdict(table) == verdict
 
 
 @pytest.mark.parametrize("engine", ["fast", "plain"])

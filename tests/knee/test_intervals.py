@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from normlab.clamp.settings import ClampSettings
 from normlab.knee import intervals
 from normlab.knee.conditions import Condition
 from normlab.knee.search import Search, complete
-from normlab.studies.clamp import predictor_scores
+from normlab.studies.clamp import original_claims
 from normlab.support.cli import parse_each_flag
 from normlab.sweeps import worker
 
@@ -159,6 +160,7 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
         return write_logs(map(worker.queue_line, runs), lambda run: 80 + 2 * run.temp + 0.5)
 
     monkeypatch.setattr(worker, "train", train)
+    monkeypatch.setattr("normlab.reports.plot.save", lambda *_: None)  # rendering is slow
     studies = ["--studies", "temp", "protocol"]
     assert knee_controls.main([*studies, "--report_only"]) == 2
     assert knee_controls.main([*studies, "--dry_run"]) == 0 and not list(Path().iterdir())
@@ -166,18 +168,31 @@ def test_the_controls_find_each_conditions_knee(monkeypatch, capsys):
     assert knee_controls.main(studies) == 0
     table = pd.read_csv("results/knee_controls/temp/table.csv")
     for knee, row in zip([81.5, 82.5, 84.5], table.itertuples(), strict=True):
-        assert knee - 3 < row.seed2_low < knee < row.seed2_high <= row.seed2_low + 3
-        assert row.knee_low < knee < row.knee_high
+        assert row.knee_low < knee < row.knee_high and row.seeds == 3
+    page = Path("results/knee_controls/temp/table.md").read_text()
+    brackets = np.array(re.findall(r"(\d+) to (\d+)", page), int).reshape(3, 3, 2)
+    assert (brackets[..., 0].T < [81.5, 82.5, 84.5]).all() and (np.diff(brackets) <= 3).all()
+    assert (brackets[..., 1].T > [81.5, 82.5, 84.5]).all()
     slowed = pd.concat(map(pd.read_csv, Path("logs/knee_controls/temp").glob("total*wd0.csv")))
     assert slowed["step"].max() == 3000  # three times its baseline's T
     protocol = Path("results/knee_controls/protocol/table.md").read_text()
     assert (protocol.count("yes |"), protocol.count("no |")) == (1, 8)  # T is 1000 throughout
-    assert Path("results/knee_controls/claims.md").exists()
+    claims = " ".join(Path("results/knee_controls/claims.md").read_text().split())
+    # Every free run has one W_c and one initial norm, so each predicts as a constant does.
+    knees = table["knee_mean"]
+    error = math.sqrt(((knees - (knees.sum() - knees) / 2) ** 2).mean())
+    assert "| temperatures and moduli | 3 |" + f" {error:.1f} |" * 4 in claims
+    # A slowed run's log is longer, and its gradient crosses at the baseline's T in every run.
+    assert "| temp 2 | 1.8 | 3.5 |" in claims
+    assert re.search(
+        r"moduli \| near \| (\d+) \| (\d+) of \1 \| \2 of \1 \| 0.50 \| 1.00 \|", claims
+    )
 
     monkeypatch.setattr(knee_controls, "_score_claims", lambda *_: None)  # which is slow
     next(Path("logs/knee_controls/protocol").glob("*.csv")).unlink()
-    assert knee_controls.main([*studies, "--report_only"]) == 0
+    assert knee_controls.main(["--report_only"]) == 0  # most studies have no runs yet
     assert "Incomplete: 1 run is" in Path("results/knee_controls/protocol/table.md").read_text()
+    assert "It is undecided" in Path("results/knee_controls/law/table.md").read_text()
     assert knee_controls.main(["--studies", "tmep"]) == 2
 
 
@@ -186,21 +201,13 @@ def test_a_condition_takes_its_eps_and_budget_from_its_settings():
     assert (free["eps"], free["steps"], free["clamp"]) == (1e-6, 99, "none")
 
 
-def test_scores_against_scipy_and_by_hand():
-    rng = np.random.default_rng(0)
-    x, y = pd.Series(rng.normal(size=9)), pd.Series(rng.normal(size=9))
-    # Residuals of -1/3, 2/3 and -1/3 give a standard error of sqrt(1/3), and t is 12.706.
-    margin = 12.706205 * math.sqrt(1 / 3)
-    fit = predictor_scores.slope(pd.Series([0, 1, 2]), pd.Series([0, 2, 2]))
-    assert fit == pytest.approx((1, 1 - margin, 1 + margin))
-    right, ordered = predictor_scores.ordering(x, y)
-    assert 2 * right / ordered - 1 == pytest.approx(stats.kendalltau(x, y).statistic)
+def test_scores_by_hand():
     knees = pd.Series([2.0, 4, 6])
-    assert predictor_scores.prediction_error(knees, knees / 2) == pytest.approx(0)
-    assert predictor_scores.prediction_error(knees, knees * 0 + 1) == pytest.approx(
+    assert original_claims.prediction_error(knees, knees / 2) == pytest.approx(0)
+    assert original_claims.prediction_error(knees, knees * 0 + 1) == pytest.approx(
         math.sqrt(6)
     )  # 3, 0, 3
 
     pairs = pd.DataFrame({"T": [1] * 4 + [2] * 5, "T_base": 1, "censored": 0, "censored_base": 0})
     values = pd.Series([2, 3, 3, np.inf, 1, 1, 3, 4, np.inf])  # wins: 2, 2.5, 2.5 and 4.5
-    assert predictor_scores.separation(pairs, values) == pytest.approx(11.5 / 20)
+    assert original_claims.separation(pairs, values) == pytest.approx(11.5 / 20)

@@ -140,10 +140,9 @@ def test_refusals(flags, capsys):
 def test_the_study_predicts_before_it_searches(world, monkeypatch):
     set_ups = {"a": {"p": 41, "op": "mul"}}
     study = knee_controls.predicting_the_knee.study(
-        "?", set_ups, [{"clamp": "total", "norm": 100}], []
+        "?", set_ups, [{"clamp": "total", "norm": 100}], [{"clamp": "total", "norm": 9}]
     )
     monkeypatch.setitem(knee_controls._STUDIES, "law", study)
-    monkeypatch.setattr(knee_controls, "_score_claims", lambda *_: None)  # slow, and of others
     made_up_log(50, norm=100)  # of the width sweep, which this study does not see
     assert knee_controls.main(["--studies", "law"]) == 0
     searches = ["--clamp total" in n and "1e-08" in n for lines in world.rounds[:2] for n in lines]
@@ -151,5 +150,9 @@ def test_the_study_predicts_before_it_searches(world, monkeypatch):
     table = pd.read_csv("results/knee_controls/law/table.csv")
     assert table["law"].tolist() == pytest.approx([60.4]) and (table["knee_mean"] == 60.5).all()
     assert table["wc"].tolist() == pytest.approx([0.98 * 81])
-    assert "it holds" in Path("results/knee_controls/law/table.md").read_text()
+    page = " ".join(Path("results/knee_controls/law/table.md").read_text().split())
+    assert "| the law | 0.2% | 0.2% |" in page and "under 5%. **It holds.**" in page
+    assert re.search(r"1\.5 or more \| (\d+) \| 0\.10 \| \1 \|", page)  # each one is warned
+    assert re.search(r"up to 1\.1 \| \d+ \| 1\.00 \| 0 \|", page)
+    assert "| 1e-08 | 1 | 0 | 0 |" in page  # the long run, which has no spike
     assert 100 in set(read_runs("logs/knee_controls/law")["norm"])

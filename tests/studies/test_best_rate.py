@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -23,13 +24,13 @@ def test_sensitivity_by_hand():
 
 @pytest.mark.parametrize("truth", best_rate.LADDER)
 def test_a_search_goes_one_rate_past_the_best_and_no_further(truth):
-    tried = best_rate.bracketed(
-        best_rate.FIVE, lambda tried: min(tried, key=lambda lr: abs(lr - truth))
-    )
+    so_far = SimpleNamespace(of=lambda runs: search({r["lr"]: abs(r["lr"] - truth) for r in runs}))
+    runs, best = best_rate.search({}, best_rate.FIVE, so_far)
     rung = best_rate.LADDER.index(truth)
     beside = best_rate.LADDER[max(rung - 1, 0) : rung + 2]
     low, high = min(*beside, *best_rate.FIVE), max(*beside, *best_rate.FIVE)
-    assert tried == [lr for lr in best_rate.LADDER if low <= lr <= high]
+    assert best == truth
+    assert [run["lr"] for run in runs] == [lr for lr in best_rate.LADDER if low <= lr <= high]
 
 
 def test_width_and_depth_each_move_the_predicted_rate():

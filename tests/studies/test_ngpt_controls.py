@@ -1,6 +1,7 @@
 """The control studies, on made-up logs whose answers are known."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -15,10 +16,19 @@ from normlab import read_runs
 from normlab.ngpt import outcomes
 from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.text import corpus, datasets
+from normlab.reports import plot
 from normlab.runs.settings import Planned
-from normlab.studies.ngpt import beyond_the_grid, depth_or_seeds, reports
+from normlab.studies.ngpt import depth_or_seeds, reports
 from normlab.support.cli import parse_each_flag
 from normlab.sweeps import worker
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """Each figure by its path. Rendering them would take most of these tests' time."""
+    figures = {}
+    monkeypatch.setattr(plot, "save", lambda figure, path: figures.update({path: figure}))
+    return figures
 
 
 def made_up_runs(planned, *_):
@@ -48,7 +58,11 @@ def made_up_runs(planned, *_):
     return 0
 
 
-def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
+def page(study):
+    return " ".join(Path(f"results/ngpt_controls/{study}/table.md").read_text().split())
+
+
+def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys, drawn):
     monkeypatch.setattr(worker, "train", made_up_runs)
     assert ngpt_controls.main(["--report_only"]) == 2
     first_five = ["--studies", "gpt_lr", "archs", "alpha", "seeds", "scale"]
@@ -62,7 +76,13 @@ def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
     flagged = table[table["verdict"] != "ok"][["arch", "depth", "verdict"]]
     assert flagged.to_numpy().tolist() == [["raw_residual", 12, "stall behind"]]
     assert table.query("arch == 'gpt' and width == 128")["lr"].tolist() == [0.003, 0.01]
-    assert Path("results/ngpt_controls/alpha/table.md").read_text().count("-0.50 |") == 6
+    assert page("alpha").count("-0.50 |") == 6 and "| 0.3 | 4 | 0.500 | 2.0 |" in page("alpha")
+    assert "| gpt | 0.3 | 1 | 1.230 | 1.230 | 1.230 | +0.030 | ok |" in page("gpt_lr")
+    assert "| 3.200 | +2.000 | stall behind |" in page("archs")
+    assert "| the smallest | 0.061 |" in page("seeds")  # 4.303 sqrt(2) times a deviation of 0.01
+    assert "| 256 x 8 | 1 | 1.200 |" in page("scale")
+    (angles,) = [figure for path, figure in drawn.items() if path.stem == "angles"]
+    assert {turn for ax in angles.axes for line in ax.lines for turn in line.get_ydata()} == {9}
 
     Path("logs/ngpt/ngpt_w32_d4_seed0.csv").unlink()
     assert ngpt_controls.main(["--report_only", "--studies", "gpt_lr"]) == 0
@@ -72,12 +92,11 @@ def test_the_studies_train_what_they_need_and_report_it(monkeypatch, capsys):
     assert set(search["verdict"]) == {"missing", "no baseline"}
 
 
-def test_the_rates_are_extended_and_then_carried_to_the_large_size(monkeypatch):
+def test_the_rates_are_extended_and_then_carried_to_the_large_size(monkeypatch, drawn):
     monkeypatch.setattr(worker, "train", made_up_runs)
     assert ngpt_controls.main(["--studies", "lr"]) == 0
-    best = pd.read_csv("results/ngpt_controls/lr/best.csv").query("arch == 'gpt'")
-    assert best["lr"].tolist() == [0.003] * 4 and best["searched"].tolist() == [True] * 3 + [False]
-    assert best["sensitivity"][:3].tolist() == pytest.approx([(0.443 / 5 - 0.003) / 10] * 3)
+    # The five rates' mean is 0.443 / 5, so gpt's sensitivity is (0.0886 - 0.003) / 10.
+    assert len(re.findall(r"gpt \| \d+ x \d+ \| 0.003 \| 1.200 \| 0.009", page("lr"))) == 3
     gpt = pd.read_csv("results/ngpt_controls.csv").query("arch == 'gpt'")
     assert gpt.query("depth == 12 and width == 32")["lr"].min() == 0.001
     assert gpt.query("depth == 12 and width == 128")["lr"].tolist() == [0.003]
@@ -98,7 +117,8 @@ def test_the_studies_on_other_texts_report_without_them(monkeypatch, capsys):
     assert pages == {path: path.read_bytes() for path in pages}
     gpt = pd.read_csv("results/ngpt_controls.csv").query("arch == 'gpt'")
     assert gpt.groupby("lr")["seed"].count().to_dict() == {0.001: 1, 0.003: 3, 0.01: 1}
-    assert "-0.545" in Path("results/ngpt_controls/yardstick/table.md").read_text()  # 1.335 - 1.88
+    assert "| gpt | 0.003 | 3 | 1.335 |" in page("yardstick")
+    assert page("text").count("| 128 x 12 | 1 | 1.200 |") == 2 and "On six novels" in page("text")
     # A default filled in for these would claim that the runs were on the novel.
     runs = read_runs("logs/ngpt_controls/yardstick")
     assert {"text", "dataset", "encoding"}.isdisjoint(runs.columns)
@@ -115,9 +135,8 @@ def test_a_new_study_may_vary_any_setting(monkeypatch):
     table = pd.read_csv("results/ngpt_controls.csv").sort_values(["over_simple", "heads"])
     assert table["heads"].tolist() == [2, 8, 2, 8]
     assert table["over_simple"].tolist() == pytest.approx([0, 0, 0.0007, 0.0007])
-    page = Path("results/ngpt_controls/heads/table.md").read_text()
     assert ngpt_controls.main(["--studies", "heads", "--heads", "4"]) == 2
-    assert "heads |" in page and "logs/ngpt, logs/ngpt_controls/heads." in page
+    assert "heads |" in page("heads") and "logs/ngpt, logs/ngpt_controls/heads." in page("heads")
 
 
 def test_another_studys_logs_make_no_report(capsys):
@@ -132,16 +151,9 @@ def test_refusals(flags, capsys):
     assert flags[:5] in capsys.readouterr().err
 
 
-def test_a_size_is_set_against_the_best_that_fits_inside_it():
-    sizes = {"width": [64, 64, 128, 256, 512], "depth": [12, 24, 8, 8, 24]}
-    runs = pd.DataFrame(sizes | {"converged_loss": [1.3, 2.0, 1.2, 1.1, 1.5]})
-    expected = [np.nan, 0.7, np.nan, -0.1, 0.4]
-    assert beyond_the_grid.over_best_smaller(runs) == pytest.approx(expected, nan_ok=True)
-
-
-def test_depth_differences_are_scipys_t_test():
+def test_the_least_gap_is_that_of_scipys_t_test():
     losses = np.random.default_rng(0).normal(size=7)
-    runs = pd.DataFrame({"width": 8, "depth": [1] * 3 + [2] * 4, "converged_loss": losses})
-    (row,) = depth_or_seeds.depth_differences(runs).itertuples()
-    ends = stats.ttest_ind(losses[3:], losses[:3]).confidence_interval()
-    assert (row.difference - row.margin, row.difference + row.margin) == pytest.approx(ends)
+    runs = pd.DataFrame({"size": ["8 x 1"] * 3 + ["8 x 2"] * 4, "converged_loss": losses})
+    low, high = stats.ttest_ind(losses[3:], losses[:3]).confidence_interval()
+    for_single_runs = (high - low) / 2 * np.sqrt(2 / (1 / 3 + 1 / 4))
+    assert depth_or_seeds.least_gap(runs) == pytest.approx(for_single_runs)

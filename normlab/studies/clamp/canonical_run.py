@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from normlab.clamp.outcomes import nparam
 from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.sweep_tables import time_cell
-from normlab.reports import averages, paired, plot
-from normlab.studies.clamp import summed_share
-from normlab.studies.runner import Report, Runs, Study, scored
+from normlab.reports import averages
+from normlab.studies import figures
+from normlab.studies.clamp import against_baselines
+from normlab.studies.runner import Report, Runs, have_ended, scored
 from normlab.support.tables import Row, cell
 
 # As TransformerLens's grokking demo has it. `exact_grad` stands for its float64 loss.
@@ -31,13 +31,10 @@ _PREDICTIONS = [
     "The plateau's loss is in proportion to eps: its power of eps is from 0.9 to 1.1.",
     "T hardly moves: at each eps, the ratio to the baseline is from 0.8 to 1.25.",
 ]
-_RUNS = [_SET_UP | {"eps": eps, "seed": seed} for seed, eps in itertools.product(_SEEDS, _EPS)]
+RUNS = [_SET_UP | {"eps": eps, "seed": seed} for seed, eps in itertools.product(_SEEDS, _EPS)]
 _DEMO = Path(__file__).parent / "original/demo_losses.csv"
 _LOSS = "exact_train_loss"
-
-
-def study(question: str) -> Study:
-    return Study(question, lambda _: _RUNS, _report)
+_CURVES = {"test_acc": "test accuracy", _LOSS: "training loss (nats)", "step_share": "step share"}
 
 
 def _plateau(run: Any) -> dict[str, float]:
@@ -46,83 +43,53 @@ def _plateau(run: Any) -> dict[str, float]:
     return {**rows[[_LOSS, "step_share", "frac_eps"]].median(), "decay": run.wd * rms}
 
 
-def _report(so_far: Runs) -> Report:
-    every = averages.with_values(so_far.of(_RUNS), "T")
-    has_ended = every["status"].isin(["finished", "diverged"])
-    is_whole = has_ended.groupby(every["seed"]).transform("all")
-    runs = every[is_whole].reset_index(drop=True)
-    if runs.empty:
-        return Report(every, ["No seed's runs have ended."], stale=["figure.*", "table.csv"])
+def report(so_far: Runs) -> Report:
+    runs = averages.with_values(so_far.of(RUNS), "T")
+    if not have_ended(runs):
+        return Report(runs, ["The runs have not ended."], stale=["figure.*", "table.csv"])
     runs = runs.join(pd.DataFrame(map(_plateau, runs.itertuples())))
-    effects = paired.compare(runs, "eps", BASELINE_EPS, within=[]).set_index("eps")
-    ratios = {eps: paired.effect_text(effect) for eps, effect in effects.iterrows()}
-    by_eps = runs.groupby("eps", sort=False)
-    plateaus = by_eps[[_LOSS, "step_share", "frac_eps", "decay"]].median()
+    found = against_baselines.comparison(runs, within=[])
+    effects = found.arms.loc[list(found.pairs)]
+    plateaus = runs.groupby("eps")[[_LOSS, "step_share", "frac_eps", "decay"]].median()
     measured = runs.dropna(subset=_LOSS)
     power = np.polyfit(np.log(measured["eps"]), np.log(measured[_LOSS]), 1)[0]
-    rows: list[Row] = [
-        {
-            "eps": f"{eps:g}",
-            "T by seed": ", ".join(map(time_cell, own["value"], own["is_bound"])),
-            "over the baseline's": ratios.get(eps, ""),
-            "training loss": cell(plateaus[_LOSS][eps], ".1e"),
-            "weights under eps": cell(plateaus["frac_eps"][eps], ".1%"),
-            "step share": cell(plateaus["step_share"][eps], ".3f"),
-            "wd x rms": cell(plateaus["decay"][eps], ".3f"),
-        }
-        for eps, own in by_eps
-    ]
     holds = [
         (plateaus["step_share"] / plateaus["decay"]).between(0.5, 2).all(),
         0.9 <= power <= 1.1,
         (effects["effect"].between(0.8, 1.25) & (effects["bound"] == "exact")).all(),
     ]
     page: list[str | list[Row]] = [
-        "The ratio is paired by seed, with its 95% interval. The last four columns are medians on "
-        "the plateau, from a half to three quarters of T. A weight is under eps if its sqrt(v) is.",
-        rows,
+        "The last four columns are medians on the plateau, from a half to three quarters of T. A "
+        "weight is under eps if its sqrt(v) is.",
+        against_baselines.table(found, runs, _measure),
         f"The plateau's loss goes as eps to the power {power:.2f}.",
         "## Predictions",
-        scored(_PREDICTIONS, holds) if is_whole.all() else "The runs have not ended.",
+        scored(_PREDICTIONS, holds),
+        against_baselines.summed_share(runs, within=[]),
         "## Beside TransformerLens's demo",
-        "Its one seed, and the range of our seeds at eps 1e-8 that reached that step.",
+        "The training loss of its one seed, and of our seeds at eps 1e-8 that reached that step.",
         _beside_the_demo(runs[runs["eps"] == 1e-8]),
-        *summed_share.section(summed_share.with_baselines(runs, [])),
     ]
+    figure = figures.curves(runs, _CURVES, names=runs["eps"].map("eps {:g}".format))
     table = runs[["eps", "seed", "T", "censored", *plateaus.columns, "tag"]]
-    return Report(every, page, {"figure": _figure(runs)}, {"table": table})
+    return Report(runs, page, {"figure": figure}, {"table": table})
+
+
+def _measure(runs: pd.DataFrame) -> Row:
+    return {
+        "T by seed": ", ".join(map(time_cell, runs["value"], runs["is_bound"])),
+        "training loss": cell(runs[_LOSS].median(), ".1e"),
+        "weights under eps": cell(runs["frac_eps"].median(), ".1%"),
+        "step share": cell(runs["step_share"].median(), ".3f"),
+        "wd x rms": cell(runs["decay"].median(), ".3f"),
+    }
 
 
 def _beside_the_demo(runs: pd.DataFrame) -> list[Row]:
-    ours, rows = pd.concat(log.rows for log in runs["log"]), list[Row]()
+    logged, rows = pd.concat(log.rows for log in runs["log"]), list[Row]()
     for demo in pd.read_csv(_DEMO).itertuples():
-        there = ours[ours["step"] == demo.step + 1]  # it counts from 0
-        if there.empty:
-            break
-        row: Row = {"step": demo.step + 1, "seeds": len(there)}
-        for name, column, spec in (("train_loss", _LOSS, ".1e"), ("test_loss", "test_loss", ".3g")):
-            row[f"its {name}"] = cell(getattr(demo, name), spec)
-            row[f"our {name}"] = (
-                f"{cell(there[column].min(), spec)} to {cell(there[column].max(), spec)}"
-            )
-        rows.append(row)
+        step = demo.step + 1  # it counts from 0
+        if len(ours := logged[_LOSS][logged["step"] == step]):
+            row: Row = {"step": step, "its loss": f"{demo.train_loss:.1e}", "seeds": len(ours)}
+            rows.append(row | {"our losses": f"{ours.min():.1e} to {ours.max():.1e}"})
     return rows
-
-
-def _figure(runs: pd.DataFrame) -> Figure:
-    figure, axes = plot.panels(3, size=(3.3, 3.2))
-    panels = {
-        "test_acc": "test accuracy",
-        _LOSS: "training loss (nats)",
-        "step_share": "step share",
-    }
-    for ax, (column, label) in zip(axes, panels.items(), strict=True):
-        for eps, colour in zip(_EPS, (plot.PALETTE[2], plot.BLUE, plot.ORANGE), strict=True):
-            for log in runs["log"][runs["eps"] == eps]:
-                ax.plot(log.rows["step"], log.rows[column], color=colour, linewidth=0.8)
-            ax.plot([], [], color=colour, label=f"eps {eps:g}, a line for each seed")
-        ax.set(xlabel="step", ylabel=label, yscale="log" if column == _LOSS else "linear")
-        ax.locator_params("x", nbins=4)
-    axes[-1].set_ylim(0, 1.05)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    return figure

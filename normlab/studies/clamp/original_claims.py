@@ -2,29 +2,28 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
+from scipy import stats
 
-from normlab.knee import knee, law
+from normlab.knee import intervals, knee, law
 from normlab.knee.conditions import Condition
 from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.sweep import finished
-from normlab.knee.sweep_tables import interval_text
-from normlab.studies.clamp import predictor_scores
-from normlab.studies.clamp.one_run_alarms import SPIKE_RULE, spike_row
-from normlab.studies.clamp.predictor_scores import slope
+from normlab.studies.clamp import one_run_alarms
 from normlab.support import tables
 from normlab.support.tables import Row, cell
 
 _NEAR = 5  # norm units from the knee
-_PREDICTORS = {"W_c(0.5)": "wc_50", "W_c(0.99)": "wc_99", "init norm": "init_norm"}
+_PREDICTORS = {"W_c(0.5)": "wc_50_mean", "W_c(0.99)": "wc_99_mean", "init norm": "init_norm_mean"}
 _PAGE = """\
 # The original study's claims, scored
 
-{provenance} Square brackets hold 95% intervals.
+{provenance}
 
-The original study made six claims. The first two are scored in the next section, the third in
-"On both sides of the knee" with the sixth, and the other two under the timing rule.
+The original study made six claims. The sections below score five, and `fig_width_timing` shows the
+last.
 
 1. The norm at initialisation does not set the knee.
 2. The knee follows W_c.
@@ -33,17 +32,20 @@ The original study made six claims. The first two are scored in the next section
 5. When it gets small does. The crossing is the first row with `grad_rms` under a tenth of eps.
    The timing rule expects a slowed run if that comes by {knee.EARLY} times the baseline's T, and
    none if it comes after {knee.LATE} times, or never.
-6. As N grows, the baseline's T rises and the crossing comes earlier, and the knee is where they
-   meet. `fig_width_timing` shows both.
+6. As N grows, the baseline's T rises and the crossing comes earlier. The knee is where they meet.
 
 ## What predicts the knee
 
-Each block adds set-ups to those above it; one with no interval for its knee or W_c is left out.
-The error is the root mean square, in norm units, when each knee is predicted as the multiple of its
-predictor that fits the other knees best. The slope is of the knee against the predictor. Clamped
-runs have no weight decay, so each other wd repeats ref's knee beside a new W_c.
+Each row adds set-ups to those above it; one with no interval for its knee or W_c is left out. A
+predictor's error is the root mean square, in norm units, when each knee is predicted as the
+multiple of it that fits the other knees best. Clamped runs have no weight decay, so each other wd
+repeats ref's knee beside a new W_c.
 
 {predictors}
+
+## `logit_std` at both ends of the seeds' brackets
+
+{logits}
 
 ## The timing rule, and the least gradient
 
@@ -55,13 +57,6 @@ last two columns give the chance that a slowed run has an earlier crossing / T, 
 
 {timing}
 
-## On both sides of the knee
-
-Values at the low end of the seeds' brackets, then at the high end. T is the baseline's, and
-crossing / T a median. The slopes are against N, in steps per norm unit, over pairs that crossed.
-
-{sides}
-
 ## The law's constants
 
 The line through each set-up's baseline runs, of log10 of the least `grad_rms` up to T against
@@ -71,101 +66,90 @@ N³, and that line's `grad_rms` at the knee as a multiple of eps. The study `law
 
 ## Spikes
 
-{spike}. These are the clamped runs of all the set-ups above, which mostly end soon after T.
+{spike} These are the clamped runs of all the set-ups above, which mostly end soon after T.
 
 {spikes}"""
 
 
 def markdown(runs: pd.DataFrame, groups: Mapping[str, Sequence[Condition]]) -> str:
-    so_far: list[pd.Series] = []
-    predictors: list[Row] = []
-    timing, sides, folders = [], [], set()
+    summaries: dict[str, dict[str, Any]] = {}
+    parts: dict[str, list[Row]] = {"predictors": [], "logits": [], "timing": []}
     for title, group in groups.items():
-        pooled = []
-        for condition in group:
-            summary = pd.Series(condition.summary(runs))
-            so_far.append(summary)
-            for part in condition.runs(runs):
-                folders |= set(part["folder"])
-            if condition.free_wd == 1:  # the others share ref's pairs
-                pairs = condition.pairs(runs)
-                distance = (pairs["N"] - summary["knee_mean"]).abs()
-                where = distance.le(_NEAR).map({True: "near", False: "far"})
-                pooled.append(pairs.assign(place=where.mask(distance.isna(), "no knee")))
-                sides.append(_sides_row(summary, pairs))
-        predictors += _predictor_rows(f"+ {title}" if predictors else title, pd.DataFrame(so_far))
-        if pooled:
-            for place, pairs in pd.concat(pooled, ignore_index=True).groupby("place"):
-                timing.append(_timing_row(title, str(place), pairs))
-    parts = {"predictors": predictors, "timing": timing, "sides": sides}
+        summaries |= {one.name: one.summary(runs) for one in group}
+        parts["predictors"] += _predictor_rows(title, pd.DataFrame(summaries.values()))
+        distinct = [one for one in group if one.free_wd == 1]  # another wd shares ref's pairs
+        parts["logits"] += [_logit_row(summaries[one.name]) for one in distinct]
+        if placed := [_placed(one.pairs(runs), summaries[one.name]) for one in distinct]:
+            for place, own in pd.concat(placed, ignore_index=True).groupby("place"):
+                parts["timing"].append({"set-ups": title, "from the knee": place} | _timing(own))
     parts["law"] = _law_rows(runs, next(iter(groups.values())))
-    parts["spikes"] = _spike_rows(runs, [one for group in groups.values() for one in group])
-    rendered = {name: tables.render(rows) for name, rows in parts.items()}
-    provenance = tables.provenance("knee_controls.py", folders)
-    return _PAGE.format(near=_NEAR, knee=knee, provenance=provenance, spike=SPIKE_RULE, **rendered)
+    used = [part for group in groups.values() for one in group for part in one.runs(runs)]
+    own = pd.concat(used).drop_duplicates("tag")
+    parts["spikes"] = one_run_alarms.spike_rows(finished(own))
+    texts = {name: tables.render(rows) for name, rows in parts.items()}
+    texts["provenance"] = tables.provenance("knee_controls.py", own["folder"])
+    return _PAGE.format(near=_NEAR, knee=knee, spike=one_run_alarms.SPIKE_RULE, **texts)
 
 
 def _predictor_rows(title: str, summaries: pd.DataFrame) -> list[Row]:
-    known = summaries.dropna(subset=["knee_mean", *(f"{n}_mean" for n in _PREDICTORS.values())])
+    known = summaries.dropna(subset=["knee_mean", *_PREDICTORS.values()])
     if len(known) < 3:
         return []
     knees = known["knee_mean"]
-    rows: list[Row] = []
-    predictors = {name: known[f"{column}_mean"] for name, column in _PREDICTORS.items()}
-    for name, predictor in (predictors | {"a constant": knees * 0 + 1}).items():
-        right, ordered = predictor_scores.ordering(predictor, knees)
-        row: Row = {"set-ups": "" if rows else f"{title} ({len(known)})", "predictor": name}
-        row["error"] = f"{predictor_scores.prediction_error(knees, predictor):.1f}"
-        row["slope"] = interval_text(slope(predictor, knees), ".2f")
-        row["pairs in order"] = f"{right} of {ordered}" if ordered else "-"
-        rows.append(row)
-    return rows
+    predictors = {name: known[column] for name, column in _PREDICTORS.items()}
+    predictors["a constant"] = pd.Series(1, knees.index)
+    errors = {name: f"{prediction_error(knees, one):.1f}" for name, one in predictors.items()}
+    return [{"set-ups": title, "in all": len(known), **errors}]
+
+
+def prediction_error(knees: pd.Series, predictor: pd.Series) -> float:
+    """Root mean square, of each knee as a multiple of its predictor that fits all the others."""
+    products, squares = knees * predictor, predictor**2
+    factors = (products.sum() - products) / (squares.sum() - squares)
+    return math.sqrt(((knees - factors * predictor) ** 2).mean())
+
+
+def _logit_row(summary: Mapping[str, Any]) -> Row:
+    ends = {end: cell(summary[f"{end}_logit_std"], ".1f") for end in ("low", "high")}
+    return {"set-up": summary["condition"], **ends}
+
+
+def _placed(pairs: pd.DataFrame, summary: Mapping[str, Any]) -> pd.DataFrame:
+    where = (pairs["N"] - summary["knee_mean"]).abs().le(_NEAR).map({True: "near", False: "far"})
+    return pairs.assign(place=where if pd.notna(summary["knee_mean"]) else "no knee")
+
+
+def _timing(pairs: pd.DataFrame) -> Row:
+    scored = pairs[pairs["rule"].notna()]
+    below, above = intervals.sides(scored)
+    right_side = above.where(scored["lateness"] <= knee.EARLY, below)
+    lateness = pairs["lateness"].astype(float).fillna(math.inf)
+    return {
+        "pairs": len(pairs),
+        "rule holds": f"{(scored['rule'] == 'holds').sum()} of {len(scored)}",
+        "right side": f"{right_side.sum()} of {len(scored)}",
+        "by crossing": cell(separation(pairs, lateness), ".2f"),
+        "by least grad_rms": cell(separation(pairs, pairs["min_grad_rms"] / pairs["eps"]), ".2f"),
+    }
+
+
+def separation(pairs: pd.DataFrame, values: pd.Series) -> float:
+    """The chance that a slowed run has a smaller value than one that is not. Ties count half."""
+    below, above = intervals.sides(pairs)
+    if not below.any() or not above.any():
+        return math.nan
+    wins = stats.mannwhitneyu(values[below].astype(float), values[above].astype(float)).statistic
+    return wins / (below.sum() * above.sum())
 
 
 def _law_rows(runs: pd.DataFrame, conditions: Sequence[Condition]) -> list[Row]:
     fits = {}
-    for condition in conditions:
-        if pd.notna(norm := condition.summary(runs)["knee_mean"]):
-            clamped = finished(condition.runs(runs)[0])
-            fits[condition.name] = law.fit(clamped, norm, condition.eps, BASELINE_EPS)
+    for one in conditions:
+        if pd.notna(norm := one.summary(runs)["knee_mean"]):
+            fits[one.name] = law.fit(finished(one.runs(runs)[0]), norm, one.eps, BASELINE_EPS)
     if fits:
         fits["median"] = tuple(pd.DataFrame(fits).median(axis="columns"))
     return [
         {"set-up": name, "intercept": cell(intercept, ".2f"), "grad_rms / eps": cell(level, ".2f")}
         for name, (intercept, level) in fits.items()
     ]
-
-
-def _spike_rows(runs: pd.DataFrame, conditions: Sequence[Condition]) -> list[Row]:
-    clamped = pd.concat(finished(one.runs(runs)[0]) for one in conditions).drop_duplicates("tag")
-    return [spike_row(f"eps {eps:g}", own["log"]) for eps, own in clamped.groupby("eps")]
-
-
-def _timing_row(title: str, where: str, pairs: pd.DataFrame) -> Row:
-    scores = predictor_scores.timing_scores(pairs)
-    return {
-        "set-ups": title,
-        "from the knee": where,
-        "pairs": scores["pairs"],
-        "rule holds": f"{scores['holds']} of {scores['scored']}",
-        "right side": f"{scores['right_side']} of {scores['scored']}",
-        "by crossing": cell(scores["by_lateness"], ".2f"),
-        "by least grad_rms": cell(scores["by_least_grad"], ".2f"),
-    }
-
-
-def _sides_row(summary: pd.Series, pairs: pd.DataFrame) -> Row:
-    def both(name: str, spec: str) -> str:
-        values = summary[[f"low_{name}", f"high_{name}"]]
-        return ", ".join("never" if value == math.inf else cell(value, spec) for value in values)
-
-    crossed = pairs[pairs["step_grad_cross"].notna() & (pairs["censored_base"] == 0)]
-    slopes = [slope(crossed["N"], crossed[name]) for name in ("step_grad_cross", "T_base")]
-    return {
-        "set-up": summary["condition"],
-        "logit_std": both("logit_std", ".1f"),
-        "least grad_rms": both("min_grad_rms", ".1e"),
-        "crossing / T": both("lateness", ".2f"),
-        "slope of the crossing": interval_text(slopes[0], ".0f"),
-        "slope of T": interval_text(slopes[1], ".0f"),
-    }

@@ -13,16 +13,18 @@ from normlab.knee.search import Changes
 from normlab.knee.sweep import finished
 from normlab.knee.sweep_tables import interval_cell
 from normlab.reports import plot
-from normlab.studies.clamp import one_run_alarms, summed_share
+from normlab.studies.clamp import one_run_alarms
 from normlab.studies.clamp.by_variant import sweep_of
-from normlab.studies.runner import Report, Runs, Study
+from normlab.studies.runner import Report, Runs, Study, scored
 from normlab.support.tables import Row, cell
 
 # The rivals' constants are medians over the width sweep, fixed with the law's.
 _KNEE_OVER_WC, _CONSTANT = 0.98, 85.3
 _HOLDS_UNDER = 0.05
-_PREDICTORS = {"law": "the law", "wc": f"{_KNEE_OVER_WC} W_c(0.5)", "constant": "a constant"}
-_AFTERTHOUGHTS = {
+_PREDICTORS = {
+    "law": "the law",
+    "wc": f"{_KNEE_OVER_WC} W_c(0.5)",
+    "constant": f"a constant, {_CONSTANT}",
     "first_pilot": "the law, from the first pilot alone",
     "rough": "the guess from p and temp that places that pilot",
     "hindsight": "the median of these knees, as a constant",
@@ -36,114 +38,76 @@ def study(
     also: Sequence[Changes],
     long_runs: Sequence[Changes],
 ) -> Study:
-    """`also` are only trained. `long_runs` go on far past T, to show late alarms and spikes."""
+    """`also` are only trained. `long_runs` go on far past T, to show late spikes."""
     conditions = [Condition(name, changes, width=1) for name, changes in set_ups.items()]
 
     def needs(so_far: Runs) -> list[Changes]:
         runs = sweep_of(so_far)
         # No search starts until every prediction is made.
         pilots = [run for condition in conditions for run in condition.pilots(runs)]
-        return pilots or [
-            *also,
-            *long_runs,
-            *(run for one in conditions for run in one.next_runs(runs)),
-        ]
+        if pilots:
+            return pilots
+        return [*also, *long_runs, *(run for one in conditions for run in one.next_runs(runs))]
 
     return Study(question, needs, lambda so_far: _report(conditions, long_runs, so_far))
 
 
-def _predicted(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
-    """From seed 0's pilots and its free run alone."""
+def _outcome(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
+    """Its measured knee, and each prediction, from seed 0's pilots and its free run alone."""
     prediction = condition.prediction(runs)
-    free = finished(condition.runs(runs)[1], free=True).query("seed == 0")
-    return {
-        "condition": condition.name,
+    first = prediction.pilots.query("censored == 0").head(1)
+    wc = finished(condition.runs(runs)[1], free=True).query("seed == 0")["wc_50"].mean()
+    return condition.summary(runs) | {
         "pilot_norms": " ".join(f"{norm:g}" for norm in prediction.pilots.index),
         "law": prediction.knee,
-        "law_steps": prediction.pilots["last_step"].sum(),
-        "wc": _KNEE_OVER_WC * free["wc_50"].mean(),
-        "wc_steps": free["last_step"].sum(),
+        "wc": _KNEE_OVER_WC * wc,
         "constant": _CONSTANT,
-        "constant_steps": 0,
+        "first_pilot": law.knee_from(first, condition.eps) if len(first) else math.nan,
+        "rough": law.rough_knee(condition.settings),
+        "plain_wc": wc,
     }
-
-
-def _measured(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
-    clamped = condition.runs(runs)[0]
-    searched = clamped[clamped["N"].isin(clamped["N"][clamped["eps"] == condition.eps])]
-    row = condition.summary(runs) | {"search_steps": searched["last_step"].sum()}
-    row["rough"] = law.rough_knee(condition.settings)
-    first = condition.prediction(runs).pilots.query("censored == 0").head(1)
-    return row | {"first_pilot": law.knee_from(first, condition.eps) if len(first) else math.nan}
 
 
 def _report(conditions: Sequence[Condition], long_runs: Sequence[Changes], so_far: Runs) -> Report:
     runs = sweep_of(so_far)
-    predictions = pd.DataFrame(_predicted(condition, runs) for condition in conditions)
-    measured = pd.DataFrame(_measured(condition, runs) for condition in conditions)
-    table = predictions.merge(measured, on="condition")
+    table = pd.DataFrame(_outcome(condition, runs) for condition in conditions)
     table["hindsight"] = table["knee_mean"].median()
-    table["plain_wc"] = table["wc"] / _KNEE_OVER_WC
-    for name in [*_PREDICTORS, *_AFTERTHOUGHTS]:
-        table[f"{name}_error"] = table[name].astype(float) / table["knee_mean"] - 1
+    shares = table[list(_PREDICTORS)].astype(float).div(table["knee_mean"], axis="index")
+    errors = (shares - 1).abs().fillna(math.inf)
     is_complete = not any(one.pilots(runs) or one.next_runs(runs) for one in conditions)
+    holds = errors["law"].median() < _HOLDS_UNDER if is_complete else None
     pairs = pd.concat([condition.pairs(runs) for condition in conditions], ignore_index=True)
     page: list[str | list[Row]] = [
         "Each prediction is from seed 0 alone. The knee is the mean of three seeds, each bracketed "
         "to one norm unit by a search that starts at W_c, with its 95% interval.",
         [_condition_row(row) for row in table.itertuples()],
         "## The predictors",
-        "A set-up with no knee, or with no prediction, counts as an infinite error. "
-        + _verdict(table, is_complete),
-        [_predictor_row(table, name) for name in _PREDICTORS],
-        f"A search took a median of {table['search_steps'].median():,.0f} steps.",
-        "These were added after the predictions were made, since some second pilots fell near the "
-        "knee, and the knees lie close together.",
-        [
-            {"predictor": label, "median error": f"{_errors(table, name).median():.1%}"}
-            for name, label in _AFTERTHOUGHTS.items()
-        ],
-        *one_run_alarms.sections(pairs),
-        *summed_share.section(pairs),
+        "A set-up with no knee, or with no prediction, counts as an infinite error. The last four "
+        "were added after the predictions were made, since some second pilots fell near the knee, "
+        "and the knees lie close together.",
+        [_predictor_row(label, errors[name]) for name, label in _PREDICTORS.items()],
+        scored([f"The law's median error is under {_HOLDS_UNDER:.0%}."], [holds]),
+        "## The alarm",
+        one_run_alarms.SIGNS,
+        one_run_alarms.alarm_rows(pairs),
+        "## Long after T",
+        "Added after the searches: one set-up on both sides of its knee, trained far past T. "
+        + one_run_alarms.SPIKE_RULE,
+        one_run_alarms.spike_rows(so_far.of(long_runs)),
     ]
-    if long_runs:
-        page += one_run_alarms.late_section(so_far.of(long_runs))
-    csv = {"predictions": predictions, "table": table}
+    csv = {"table": table, "predictions": table[["condition", "pilot_norms", "law", "wc"]]}
     return Report(runs, page, {"figure": _figure(table)}, csv)
-
-
-def _errors(table: pd.DataFrame, name: str) -> pd.Series:
-    return table[f"{name}_error"].abs().fillna(math.inf)
-
-
-def _verdict(table: pd.DataFrame, is_complete: bool) -> str:
-    rule = f"The law holds if its median error is under {_HOLDS_UNDER:.0%}"
-    if not is_complete:
-        return f"{rule}; **the searches have not ended**."
-    holds = _errors(table, "law").median() < _HOLDS_UNDER
-    return f"{rule}, so **it {'holds' if holds else 'fails'}**."
 
 
 def _condition_row(row: Any) -> Row:
     cells: Row = {"set-up": row.condition, "pilots at N": row.pilot_norms}
     cells["knee"] = interval_cell(row, "knee")
-    for name, label in _PREDICTORS.items():
-        error = getattr(row, f"{name}_error")
-        cells[label] = cell(getattr(row, name), ".1f") + (
-            f" ({error:+.1%})" if pd.notna(error) else ""
-        )
-    return cells
+    return cells | {_PREDICTORS[name]: cell(getattr(row, name), ".1f") for name in ("law", "wc")}
 
 
-def _predictor_row(table: pd.DataFrame, name: str) -> Row:
-    errors = _errors(table, name)
-    return {
-        "predictor": _PREDICTORS[name],
-        "median error": f"{errors.median():.1%}",
-        "largest error": f"{errors.max():.1%}",
-        f"under {_HOLDS_UNDER:.0%}": f"{(errors < _HOLDS_UNDER).sum()} of {len(errors)}",
-        "median steps": f"{table[f'{name}_steps'].median():,.0f}",
-    }
+def _predictor_row(label: str, errors: pd.Series) -> Row:
+    row: Row = {"predictor": label, "median error": f"{errors.median():.1%}"}
+    return row | {"largest error": f"{errors.max():.1%}"}
 
 
 def _figure(table: pd.DataFrame) -> Figure:
@@ -159,14 +123,8 @@ def _figure(table: pd.DataFrame) -> Figure:
     ax.errorbar(
         knees, table["law"], xerr=spread, fmt="o", color=plot.BLUE, markersize=4, label="the law"
     )
-    ax.plot(
-        knees,
-        table["wc"],
-        "D",
-        color=plot.ORANGE,
-        markersize=4,
-        label=f"{_KNEE_OVER_WC} $W_c$(0.5)",
-    )
+    rival = f"{_KNEE_OVER_WC} $W_c$(0.5)"
+    ax.plot(knees, table["wc"], "D", color=plot.ORANGE, markersize=4, label=rival)
     ax.set(xlabel="measured knee (weight norm, with its 95% interval)", ylabel="predicted knee")
     figure.legend(loc="outside right center")
     return figure

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from normlab.reports import plot
-from normlab.studies.ngpt import reports
+from normlab.reports import averages, plot, sweep_figure, sweep_table
+from normlab.studies.ngpt import best_rate, reports
 from normlab.studies.runner import Changes, Report, Runs, Study
-from normlab.support.tables import Row, cell
 
 # The CPU example in the README of karpathy/nanoGPT, and the loss that it gives there.
 _NANOGPT_SHAPE = dict(width=128, depth=4, heads=4, head_dim=32, context=64, batch_size=12)
@@ -24,7 +23,7 @@ def study(question: str, shakespeare: Path | None) -> Study:
     def tuned(arch: str, so_far: Runs) -> list[Changes]:
         """Seed 0 at each rate, and then the other seeds at the best."""
         run = shared | {"arch": arch}
-        tried, lr = reports.rate_search(run, _FIRST_RATES[arch], so_far, "heldout_loss")
+        tried, lr = best_rate.search(run, _FIRST_RATES[arch], so_far, "heldout_loss")
         if math.isnan(lr):
             return tried
         return [*tried, *(run | {"lr": lr, "seed": seed} for seed in _SEEDS)]
@@ -37,25 +36,15 @@ def study(question: str, shakespeare: Path | None) -> Study:
 
 
 def _report(runs: pd.DataFrame) -> Report:
-    figure, (ax,) = plot.panels(1, size=(4.5, 3.2))
-    rows: list[Row] = []
-    for (arch, lr), own in runs.groupby(["arch", "lr"]):
-        losses = own["heldout_loss"]
-        row: Row = {"arch": arch, "lr": cell(lr), "seeds": losses.count()}
-        row["nparam"] = cell(own["nparam"].max(), ",.0f")
-        row["held-out loss"] = cell(losses.mean(skipna=False), ".3f")
-        row["standard deviation"] = cell(losses.std(), ".3f")
-        row["against nanoGPT"] = cell(losses.mean(skipna=False) - _NANOGPT_LOSS, "+.3f")
-        rows.append(row | {"verdict": ", ".join(own["verdict"].unique())})
-    for arch, own in runs.groupby("arch"):
-        ax.plot(own["lr"], own["heldout_loss"], "o", color=reports.COLOURS[arch], label=arch)
-    ax.plot(_NANOGPT_LR, _NANOGPT_LOSS, "s", color=plot.GREY, label="nanoGPT's README")
-    plot.scale_axis(ax.xaxis, runs["lr"], is_outcome=False)
-    ax.set(xlabel="peak learning rate", ylabel="held-out loss (nats per character)")
-    figure.legend(loc="outside lower center", ncols=3)
+    valued = averages.with_values(runs, "heldout_loss")
+    axes = sweep_figure.Axes("lr", "heldout_loss", by="arch", panels=[])
+    figure, point = sweep_figure.curves(valued, axes), (_NANOGPT_LR, _NANOGPT_LOSS)
+    figure.axes[0].plot(*point, "s", color=plot.GREY)
+    figure.axes[0].annotate("nanoGPT's README", point, (7, -3), textcoords="offset points")
     caption = (
         "Tiny shakespeare at the shape and length of nanoGPT's CPU example, whose README gives "
         f"{_NANOGPT_LOSS} at a rate of {_NANOGPT_LR}. The loss is over the whole last tenth of the "
         "text. Seed 0 chose each arch's best rate."
     )
-    return Report(runs, [caption, rows], {"figure": figure})
+    means = sweep_table.points(valued, axes)
+    return Report(runs, [caption, means, reports.run_table(runs)], {"figure": figure})

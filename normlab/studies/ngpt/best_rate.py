@@ -1,37 +1,37 @@
-"""The search for a model's best learning rate, and what it shows. Pure functions."""
+"""The search for a model's best learning rate, and what it shows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
+
+from normlab.studies.runner import Changes, Runs, have_ended
 
 # Rates rise by about half a decade, so a difference of places here is a ratio of rates.
 LADDER = (1e-5, 3e-5, 1e-4, 3e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 FIVE = (0.003, 0.01, 0.03, 0.1, 0.3)
 
 
-def has_ended(runs: pd.DataFrame) -> bool:
-    return bool(runs["status"].isin(["finished", "diverged"]).all())
-
-
 def best(runs: pd.DataFrame, loss: str = "converged_loss") -> float:
     """The rate with the least loss. NaN until all have ended, or if all diverged."""
     losses = runs.set_index("lr").reindex(columns=[loss])[loss].dropna()
-    return float(losses.idxmin()) if len(losses) and has_ended(runs) else math.nan
+    return float(losses.idxmin()) if len(losses) and have_ended(runs) else math.nan
 
 
-def bracketed(start: Sequence[float], best_of: Callable[[list[float]], float]) -> list[float]:
-    """`start`, and further rungs for as long as the best rate is at an end."""
+def search(
+    run: Changes, start: Sequence[float], so_far: Runs, loss: str = "converged_loss"
+) -> tuple[list[Changes], float]:
+    """`run` at the rates of `start`, and at more while the best is at an end; and that `best`."""
     low, high = LADDER.index(start[0]), LADDER.index(start[-1])
     while True:
-        rates = list(LADDER[low : high + 1])
-        found = best_of(rates)
-        if found == rates[0] and low > 0:
+        tried: list[Changes] = [{**run, "lr": lr} for lr in LADDER[low : high + 1]]
+        found = best(so_far.of(tried), loss)
+        if found == LADDER[low] and low > 0:
             low -= 1
-        elif found == rates[-1] and high < len(LADDER) - 1:
+        elif found == LADDER[high] and high < len(LADDER) - 1:
             high += 1
         else:
-            return rates
+            return tried, found
 
 
 def predicted(small: float, wide: float, deep: float) -> float:
@@ -47,7 +47,7 @@ def sensitivity(runs: pd.DataFrame, vocabulary_size: int) -> float:
 
     No loss counts for more than a uniform guess's, and a diverged run counts as that.
     """
-    if not has_ended(runs):
+    if not have_ended(runs):
         return math.nan
     ceiling = math.log(vocabulary_size)
     losses = runs.set_index("lr")["converged_loss"].fillna(ceiling).clip(upper=ceiling)

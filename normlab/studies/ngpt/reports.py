@@ -2,25 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import pandas as pd
 
-from normlab.ngpt.settings import Arch, NGPTSettings
-from normlab.reports import plot
+from normlab.ngpt.settings import NGPTSettings
 from normlab.runs.settings import MACHINE_FLAGS, spell
-from normlab.studies.ngpt import best_rate, well_behaved
+from normlab.studies.ngpt import well_behaved
 from normlab.studies.runner import Changes, Report, Runs, Study
 from normlab.support.tables import Row, cell
 
-COLOURS = dict(zip(get_args(Arch), plot.PALETTE, strict=False))
-LOSS = "loss (nats per character)"
-_BASELINES = {
-    "over_simple": "seed 0 of the simple arch with the same size and other settings",
-    "over_best": "the best run here of the same size",
-    "over_smaller": "the best other size here that is no wider and no deeper",
-}
-AFTER_WARMUP = "epoch > epoch.max() / 10"
+VAL_LOSS = {"val_loss": "validation loss (nats per character)"}
+BOTH_LOSSES = VAL_LOSS | {"train_loss": "training loss (nats per character)"}
 
 
 def study(
@@ -31,21 +24,6 @@ def study(
     """`runs` may depend on those so far. `report` gets a row for each, with its verdict."""
     needs = runs if callable(runs) else lambda _: runs
     return Study(question, needs, lambda so_far: report(judged(needs(so_far), so_far)))
-
-
-def rate_search(
-    run: Changes, start: Sequence[float], so_far: Runs, loss: str = "converged_loss"
-) -> tuple[list[Changes], float]:
-    """`run` at each rate that the search has come to, and the best rate: NaN until it ends."""
-
-    def at(tried: list[float]) -> list[Changes]:
-        return [{**run, "lr": lr} for lr in tried]
-
-    def best_of(tried: list[float]) -> float:
-        return best_rate.best(so_far.of(at(tried)), loss)
-
-    tried = best_rate.bracketed(start, best_of)
-    return at(tried), best_of(tried)
 
 
 def judged(wanted: Sequence[Changes], so_far: Runs) -> pd.DataFrame:
@@ -80,25 +58,19 @@ def choices(base: Changes) -> dict[str, str]:
     return {} if is_usual(like) else {"runs like": like.tag}
 
 
-def run_table(runs: pd.DataFrame, gap: str = "over_simple") -> list[str | list[Row]]:
-    """With its caption."""
+def run_table(runs: pd.DataFrame) -> list[Row]:
     settings = [name for name in varying(runs) if name not in ("width", "depth")]
-    rows: list[Row] = [
-        {
-            "size": f"{run.width} x {run.depth}",
-            **{name: _setting_cell(run, name) for name in settings},
-            "nparam": cell(run.nparam, ",.0f"),
-            "converged loss": cell(run.converged_loss, ".3f"),
-            "least val_loss": cell(run.least_val_loss, ".3f"),
-            "training loss": cell(run.converged_train_loss, ".3f"),
-            gap.replace("_", " "): cell(getattr(run, gap), "+.3f"),
-            "verdict": run.verdict,
-        }
-        for run in runs.itertuples()
-    ]
-    if gap == "over_simple" and (runs["arch"] == "simple").all() and (runs["seed"] == 0).all():
-        return [[{name: row[name] for name in row if name != "over simple"} for row in rows]]
-    return [f"The runs. `{gap.replace('_', ' ')}` is against {_BASELINES[gap]}.", rows]
+    rows: list[Row] = []
+    for run in runs.itertuples():
+        row: Row = {"size": run.size} | {name: _setting_cell(run, name) for name in settings}
+        row["nparam"] = cell(run.nparam, ",.0f")
+        row["converged loss"] = cell(run.converged_loss, ".3f")
+        row["held-out loss"] = cell(run.heldout_loss, ".3f")
+        row["training loss"] = cell(run.converged_train_loss, ".3f")
+        if runs["arch"].nunique() > 1:
+            row["over simple"] = cell(run.over_simple, "+.3f")
+        rows.append(row | {"verdict": run.verdict})
+    return rows
 
 
 def _setting_cell(run: Any, name: str) -> str:
@@ -108,4 +80,4 @@ def _setting_cell(run: Any, name: str) -> str:
 
 
 def table_only(runs: pd.DataFrame) -> Report:
-    return Report(runs, run_table(runs))
+    return Report(runs, [run_table(runs)])

@@ -33,8 +33,9 @@ def stalls(runs: pd.DataFrame) -> pd.Series:
 
 
 def with_verdicts(runs: pd.DataFrame) -> pd.DataFrame:
-    """Adds `verdict`: `ok`, the run's flags, or why it has no result."""
+    """Adds `size`, and `verdict`: `ok`, the run's flags, or why it has no result."""
     runs = runs.reindex(columns=runs.columns.union(MEASURES, sort=False))
+    runs["size"] = list(map("{} x {}".format, runs["width"], runs["depth"]))
     is_finished = runs["status"] == "finished"
     numbers = [name for name in MEASURES if name not in ("verdict", "status")]
     runs[numbers] = runs[numbers].astype(float).where(is_finished)
@@ -55,7 +56,7 @@ def _flagged(verdict: pd.Series, where: pd.Series, flag: str) -> pd.Series:
     return verdict.mask(where, verdict + f" {flag}").str.removeprefix("ok ")
 
 
-def size_losses(runs: pd.DataFrame) -> pd.DataFrame:
+def _size_losses(runs: pd.DataFrame) -> pd.DataFrame:
     """Mean converged loss, by width down and depth across. NaN unless every seed finished."""
     by_size = runs.groupby(["width", "depth"])["converged_loss"]
     return by_size.agg(lambda losses: losses.mean(skipna=False)).unstack()
@@ -79,7 +80,7 @@ def _depth(runs: pd.DataFrame) -> Verdict:
     by_size = runs.groupby(["width", "depth"])["converged_loss"]
     seed_spread = by_size.max() - by_size.min()
     found = []
-    for width, losses in size_losses(runs).iterrows():
+    for width, losses in _size_losses(runs).iterrows():
         for (shallow, base), (deep, loss) in itertools.combinations(losses.dropna().items(), 2):
             gap, spread = loss - base, max(seed_spread[width, shallow], seed_spread[width, deep])
             evidence = f"at width {width}, depth {deep} is {gap:+.3f} from depth {shallow}"
@@ -96,7 +97,7 @@ def _depth(runs: pd.DataFrame) -> Verdict:
 def _width(runs: pd.DataFrame) -> Verdict:
     found = [
         (loss - base, f"at depth {depth}, width {wide} is {loss - base:+.3f} from width {narrow}")
-        for depth, losses in size_losses(runs).items()
+        for depth, losses in _size_losses(runs).items()
         for (narrow, base), (wide, loss) in itertools.pairwise(losses.dropna().items())
     ]
     if not found:
