@@ -138,6 +138,7 @@ def test_refusals(flags, capsys):
 
 
 def test_the_study_predicts_before_it_searches(world, monkeypatch):
+    world.knee = 79.4  # near W_c, where the search starts, so that it takes few rounds
     set_ups = {"a": {"p": 41, "op": "mul"}}
     study = knee_controls.predicting_the_knee.study(
         "?", set_ups, [{"clamp": "total", "norm": 100}], [{"clamp": "total", "norm": 9}]
@@ -148,10 +149,10 @@ def test_the_study_predicts_before_it_searches(world, monkeypatch):
     searches = ["--clamp total" in n and "1e-08" in n for lines in world.rounds[:2] for n in lines]
     assert not any(searches)
     table = pd.read_csv("results/knee_controls/law/table.csv")
-    assert table["law"].tolist() == pytest.approx([60.4]) and (table["knee_mean"] == 60.5).all()
+    assert table["law"].tolist() == pytest.approx([79.4]) and (table["knee_mean"] == 79.5).all()
     assert table["wc"].tolist() == pytest.approx([0.98 * 81])
     page = " ".join(Path("results/knee_controls/law/table.md").read_text().split())
-    assert "| the law | 0.2% | 0.2% |" in page and "under 5%. **It holds.**" in page
+    assert "| the law | 0.1% | 0.1% |" in page and "under 5%. **It holds.**" in page
     assert re.search(r"1\.5 or more \| (\d+) \| 0\.10 \| \1 \|", page)  # each one is warned
     assert re.search(r"up to 1\.1 \| \d+ \| 1\.00 \| 0 \|", page)
     assert "| 1e-08 | 1 | 0 | 0 |" in page  # the long run, which has no spike
