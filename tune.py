@@ -207,6 +207,8 @@ class _Race:
             settings = {"script": low.script.name} | frozen(low.config)
             self.contenders[n] = replace(one, ranges=ranges, settings=settings)
         self.scripts = list({job.script: job for job in jobs}.values())
+        names = {job.script.name for job in self.scripts}
+        require(len(names) == len(self.scripts), "two scripts have the same name; rename one")
 
     def _jobs(self, trials: list[Trial]) -> list[Job]:
         lines = defaultdict(list)
@@ -240,10 +242,13 @@ class _Race:
         for job in jobs:
             require(job.name in runs.index, f"{flags.folder} has no readable log of {job.name}")
         runs = runs.loc[[job.name for job in jobs]].reset_index(drop=True)
+        for job, last_step in zip(jobs, runs["last_step"], strict=True):
+            is_longer = job.wanted and "steps" in job.wanted.may_differ and last_step > job.steps
+            require(not is_longer, f"{job.name} has run past its --steps; use another --log_dir")
         if (runs.groupby("script")["code"].nunique() > 1).any():
             advice = "use another --log_dir or, if the edit changes no number, --same_code"
             raise UserError(f"the code was edited between these runs; {advice}")
-        require((runs["status"] != "diverged").any(), "every run diverged; try other ranges")
+        require((runs["status"] != "diverged").any(), "every trial diverged; try other ranges")
         check_name("y", flags.y, list(runs.select_dtypes(["number", "bool"])))
         runs = with_values(runs, flags.y)
         advice = "name an outcome with --y, such as final_loss, or give the runs more --steps"

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import TINY
+from conftest import TINY, made_up_log
 
 import normlab
 import tune
 from normlab.reports import tuning
 from normlab.reports.averages import with_values
+from normlab.support.cli import UserError
 from normlab.sweeps import trainers, worker
 from normlab.sweeps.queue import parse_queue
 
@@ -139,6 +140,25 @@ def test_each_set_up_has_its_own_baseline_and_a_contender_that_never_got_there_i
         5000 / 400.5
     )
     assert table["note"].tolist() == ["", "", "", "never reached the goal"]
+
+
+def test_unequal_terms_are_noted_and_a_contender_with_no_baseline_is_refused():
+    settings = [{"method": "a", "steps": 50}, {"method": "b", "steps": 300}]
+    ranges = [{"wd": (0.999, 0.9999)}, {"wd": (0.1, 1.0)}]
+    notes = simulated(settings, ranges, lambda _: 100, trials=8).table["note"]
+    assert "only 2 trials" in notes[0] and "its baseline has other steps" in notes[1]
+    settings = [{"method": method, "lr": 0.1} for method in "aab"]
+    with pytest.raises(UserError, match="no baseline has the lr"):
+        tuning.name_arms(settings, [{}, {"lr": (1, 2)}, {"lr": (3, 4)}], "method=a")
+
+
+def test_a_longer_run_or_a_script_of_the_same_name_is_not_taken_for_a_contenders(race, capsys):
+    made_up_log(1000, seed=100), made_up_log(1000, seed=101)
+    assert race("--steps 500") == 2 and "past its --steps" in capsys.readouterr().err
+    Path("new").mkdir()
+    Path("new/mine.py").write_text(SCRIPT)
+    assert race("mine.py\nnew/mine.py --method new") == 2 and not race.trained
+    assert "rename one" in capsys.readouterr().err
 
 
 def test_maximize_turns_the_order_but_a_diverged_run_stays_last():

@@ -14,7 +14,7 @@ from normlab.support.cli import require, suggestion
 _EFFECT = ["n", "effect", "low", "high", "bound", "verdict"]
 # Columns that this folder adds to a table of runs. A user's flag may have any of these names.
 _ADDED = [*_EFFECT, "value", "value_low", "value_high", "is_bound", "why_none", "seeds", "reached"]
-_ADDED += ["line", "row", "column", "place"]  # of a figure
+_ADDED += ["line", "row", "column", "place", "note", "trials"]  # of a figure, and of tuning
 NO_BASELINE = "undecided: no baseline has the same"
 
 

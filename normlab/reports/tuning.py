@@ -24,6 +24,7 @@ class Arms(NamedTuple):
     names: pd.DataFrame  # a row of text for each contender: what a pair shares, and last its name
     baseline: str  # a value of that last column
     ranges: Sequence[Ranges]
+    unshown: list[list[str]]  # for each, the other fixed settings in which its baseline differs
 
 
 class Result(NamedTuple):
@@ -58,8 +59,16 @@ def name_arms(
     within = [name for name in names if table[name][is_baseline].nunique() > 1]
     own = [name for name in names if name not in within]
     labels = table[own].agg(", ".join, axis=1)
+    unshown = []
+    for n, contender in table.iterrows():
+        baselines = table[is_baseline & (table[within] == contender[within]).all(axis=1)]
+        message = f"no baseline has the {', '.join(within)} of {labels[n]}; let --versus name one"
+        require(len(baselines), f"{message} contender, or one for each set-up")
+        base = baselines.index[0]
+        shared = settings[n].keys() & settings[base].keys() - {*ranges[n], *ranges[base], *names}
+        unshown.append([x for x in others if x in shared and contender[x] != table[x][base]])
     table = table[within].assign(**{", ".join(own): labels}).rename(columns=paired.unshadowed)
-    return Arms(table, labels[is_baseline].iloc[0], ranges)
+    return Arms(table, labels[is_baseline].iloc[0], ranges, unshown)
 
 
 def result(arms: Arms, trials: pd.DataFrame, fresh: pd.DataFrame, y: str) -> Result:
@@ -76,15 +85,21 @@ def result(arms: Arms, trials: pd.DataFrame, fresh: pd.DataFrame, y: str) -> Res
         rows = sweep_table.points(runs, Axes(by, y, None, []))
 
     shown, about = [], []
+    most_trials = trials.groupby("contender")["point"].nunique().max()
     for n, name in enumerate(arms.names.to_dict("records")):
         own, tried = fresh[fresh["contender"] == n], trials[trials["contender"] == n]
         winner = dict(zip(arms.ranges[n], own["point"].iloc[0], strict=True))
-        note = "; ".join(_notes(winner, tried, own, y))
+        notes = _notes(winner, tried, own, y)
+        if 0 < (count := tried["point"].nunique()) < most_trials:
+            notes.append(f"only {count} trials")
+        if arms.unshown[n]:
+            notes.append(f"its baseline has other {', '.join(arms.unshown[n])}")
+        note = "; ".join(notes)
         words = ", ".join(f"{flag} {value_text(value)}" for flag, value in winner.items())
         (row,) = (row for row in rows if name.items() <= row.items())
         shown.append(name | {"tuned to": words or "-"} | row | {"note": note or "-"})
         best = {f"best_{flag}": value for flag, value in winner.items()}
-        about.append(name | {"trials": tried["point"].nunique(), "note": note} | best)
+        about.append(name | {"trials": count, "note": note} | best)
     if not any(one["note"] for one in about):
         shown = [{key: row[key] for key in row if key != "note"} for row in shown]
     table = pd.DataFrame(about).merge(table, on=keys)
@@ -94,9 +109,10 @@ def result(arms: Arms, trials: pd.DataFrame, fresh: pd.DataFrame, y: str) -> Res
 def _notes(
     winner: Mapping[str, float], trials: pd.DataFrame, fresh: pd.DataFrame, y: str
 ) -> list[str]:
-    runs = pd.concat([trials, fresh])
+    runs = trials if len(trials) else fresh
     if (runs["is_bound"] | runs["value"].isna()).all():  # so its winner means nothing
-        return ["never reached the goal" if y == "T" else f"never had a value of {y}"]
+        failure = "never reached the goal" if y == "T" else f"never had a value of {y}"
+        return [failure + (" in its trials" if len(trials) else "")]
     notes = []
     points = list(trials["point"].unique())
     for (name, value), tried in zip(winner.items(), zip(*points, strict=True), strict=False):
@@ -124,7 +140,7 @@ def draw_ranges(arms: Arms, trials: pd.DataFrame, fresh: pd.DataFrame, y: str) -
             for marker, some in (("o", ~own["is_bound"]), ("^", own["is_bound"])):
                 ax.plot(x[some], own["value"][some], marker, **style)
             lost = x[own["value"].isna()]
-            top = {"transform": ax.get_xaxis_transform(), "clip_on": False, "in_layout": False}
+            top: Any = {"transform": ax.get_xaxis_transform(), "clip_on": False, "in_layout": False}
             ax.plot(lost, np.ones(len(lost)), "x", **top, **style)
             ax.axvline(winner[place], color=colours[n], linestyle="--", linewidth=1)
     for flag, ax in zip(flags, axes, strict=True):

@@ -71,7 +71,11 @@ def render(rows: Iterable[Mapping[str, object]], table_format: str = "pipe") -> 
     if not (rows := list(rows)):
         return "None."
     align = ["left"] + ["right"] * (len(rows[0]) - 1)
-    return tabulate(rows, "keys", tablefmt=table_format, disable_numparse=True, colalign=align)
+    text = tabulate(rows, "keys", tablefmt=table_format, disable_numparse=True, colalign=align)
+    if table_format.startswith("latex"):  # bounds, as a paper sets them
+        text = text.replace(r"\ensuremath{>}=", r"$\geq$").replace(r"\ensuremath{<}=", r"$\leq$")
+        text = text.replace(", inf]", r", $\infty$]")
+    return text
 
 
 def write_csv(path: Path, table: pd.DataFrame, float_format: str = "%.10g") -> None:
