@@ -171,11 +171,9 @@ def main() -> None:
         flags.without.append(JAX)
         print("jax.jit is left out; pip install '.[bench]' adds it")
     os.environ.update(job_environment())
-    rows = []
     for name in flags.steps or CASES:
         with ExitStack() as stack:
-            rows += _race(name, flags.without, stack)
-    print(tables.render(rows))
+            print(tables.render(_race(name, flags.without, stack)), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -60,8 +60,9 @@ class _Kernels(torch.autograd.Function):
         work, tensors = ctx.work, ctx.saved_tensors
         x, folded = tensors[0], tensors[1 : ctx.first_parameter]
         parameters = dict(zip(ctx.names, tensors[ctx.first_parameter :], strict=True))
-        # Grad mode is on for create_graph=True, and a vectorised Jacobian's d_out has no memory.
-        if torch.is_grad_enabled() or not torch._C._has_storage(d_out):
+        # Grad mode is on for create_graph=True. In a vectorised Jacobian, or after `sgn`, d_out
+        # has no memory.
+        if torch.is_grad_enabled() or not torch._C._has_storage(d_out) or d_out._is_zerotensor():
             d_x, *grads = _plain_gradients(ctx.module, x, parameters, d_out)
             return None, d_x, *[None] * len(folded), *grads
         with work.lock:

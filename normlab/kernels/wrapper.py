@@ -75,7 +75,12 @@ class _Fast(nn.Module):
             return kernels.logits(torch.get_num_threads(), *args, **kwargs)
         if not torch.compiler.is_compiling() and next(model.parameters()).is_cpu:
             _plain(model, "it has a hook or a swapped part, or another dtype or mode than usual")
+        if _Fast not in type(self).__bases__:  # a parametrization has given it a subclass
+            return super().forward(*args, **kwargs)
         return type(model).forward(model, *args, **kwargs)  # its hooks are ours, and run already
+
+    def _replicate_for_data_parallel(self) -> nn.Module:
+        return self._fast[0]._replicate_for_data_parallel()
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """A copy or a pickle is of the model, and not of the kernels' arrays."""

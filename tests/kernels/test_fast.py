@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+import normlab
 from normlab.clamp.model import PlainEngine, Split
 from normlab.kernels import clamp, ngpt, threads
 from normlab.kernels.wrapper import fast
@@ -330,3 +331,19 @@ def test_it_warns_exactly_when_the_plain_model_runs(kind, recwarn):
         fast(model)(draw())
     with pytest.warns(UserWarning, match="not one of normlab's own"):
         fast(nn.Linear(1, 1))
+
+
+def test_a_replica_and_a_gradient_of_zero_work_as_on_the_plain_model():
+    model = normlab.MLP(normlab.ClampSettings(p=7, d_hid=16, d_emb=4))
+    wrapped, pairs = normlab.fast(model), torch.arange(6).view(3, 2)
+    torch.testing.assert_close(wrapped._replicate_for_data_parallel()(pairs), model(pairs))
+    wrapped(pairs).sgn().sum().backward()
+    assert not any(weight.grad.any() for weight in model.parameters())
+
+
+def test_a_parametrization_that_is_registered_later_is_used():
+    plain, tokens = normlab.NGPT(9, 8, 1, 2, 4, 16), torch.arange(8)[None]
+    wrapped = normlab.fast(copy.deepcopy(plain))
+    for model in (plain, wrapped):
+        torch.nn.utils.parametrize.register_parametrization(model, "embedding", torch.nn.ReLU())
+    torch.testing.assert_close(wrapped(tokens), plain(tokens))
