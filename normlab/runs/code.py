@@ -47,9 +47,8 @@ class Code:
 
     def as_loaded(self) -> "Code":
         """A module that is imported late may have been edited meanwhile."""
-        imported = sources.imported()
-        late = {name: path for name, path in self.paths.items() if path in imported}
-        now = {name: sources.loaded.get(path) or self.files[name] for name, path in late.items()}
+        paths = self.paths.items()
+        now = {name: sources.loaded.get(path) or self.files[name] for name, path in paths}
         is_same = now.items() <= self.files.items()
         return self if is_same else replace(self, files=self.files | now)
 

@@ -227,7 +227,7 @@ def assert_ends_unbroken(names, stops, capsys):
 
 @pytest.mark.parametrize("name", HABITS)
 def test_each_habit(name, capsys):
-    stops = [(stop_at, 6), (stop_at, 18), (kill_at, 12), (kill_at, 24)]
+    stops = [(stop_at, 6), (stop_at, 14), (kill_at, 5), (kill_at, 9)]
     assert_ends_unbroken([name], stops, capsys)
 
 
