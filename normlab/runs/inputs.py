@@ -22,7 +22,8 @@ from normlab.support.syntax import meaning_hash
 
 MOST_INPUTS = 200  # past this, a folder's listing stands for its files
 _LARGE_BYTES = 2**24
-_SYSTEM = "bin dev etc lib lib64 nix proc run sys usr var/cache var/lib Library System private/etc"
+_TOPS = "bin dev etc lib lib64 nix proc run sys usr var/cache var/lib Library System private/etc"
+_SYSTEM = (f"{sys.prefix}/", f"{sys.base_prefix}/", *(f"/{top}/" for top in _TOPS.split()))
 _CACHE = re.compile(r"(^|/)(\.[^./][^/]*|__pycache__|Caches|torchinductor_\w*|[^/]*-info)/")
 
 _of_earlier_runs: dict[tuple[Path, str], dict[str, str]] = {}
@@ -77,8 +78,7 @@ class Inputs:
     def _name(self, path: str) -> str:
         """Empty for a file that is not the user's."""
         name = os.path.relpath(path, self._code.folder)
-        others = [sys.prefix, sys.base_prefix, *(f"/{top}" for top in _SYSTEM.split())]
-        is_system = path.startswith(tuple(f"{top}/" for top in others)) or "/." in name[2:]
+        is_system = path.startswith(_SYSTEM) or os.path.basename(path).startswith(".")
         is_ours = path.startswith((f"{ROOT}/normlab/", self._own_files))
         return "" if is_ours or _CACHE.search(name) or (name[:3] == "../" and is_system) else name
 

@@ -14,6 +14,7 @@ from typing import Any
 
 JOURNAL = "NORMLAB_JOURNAL"  # during a run, the file in which all its processes note what they open
 
+_WRITING = os.O_WRONLY | os.O_RDWR
 _STANDARD = tuple({f(sysconfig.get_path("stdlib")) + os.sep for f in (str, os.path.realpath)})
 
 loaded: dict[Path, bytes | None] = {}  # None for a module that was edited before we could read it
@@ -64,10 +65,9 @@ def _is_users_module(file: str) -> bool:
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
-        file = arguments[0] if isinstance(arguments[0], int) else os.fspath(arguments[0])
-        key = file, bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
-        if key not in journaled:
-            note(*key, sys._getframe().f_back)
+        file, _, flags = arguments
+        if type(file) is not str or (file, flags & _WRITING > 0) not in journaled:
+            note(file, flags & _WRITING > 0, sys._getframe().f_back)
     elif event == "os.rename":
         note(arguments[1], True)
     elif event == "compile" and isinstance(arguments[0], ast.Module | ast.Interactive):
@@ -91,12 +91,14 @@ def note(file: Any, is_write: bool, opener: FrameType | None = None) -> None:
     journal = os.environ.get(JOURNAL)
     if isinstance(file, int) or is_installed(file := os.fsdecode(file)) or file == journal:
         return
+    if (file, is_write) in journaled:
+        return
     with contextlib.suppress(OSError, ValueError):  # the program's own call must not fail by ours
         path, changed_at = os.path.abspath(file), 0 if is_write else os.stat(file).st_ctime
         if journal:
             journaled.add((file, is_write))
-            with open(journal, "a") as stream:
-                stream.write(json.dumps([file, is_write, path, changed_at]) + "\n")
+            with open(journal, "ab", buffering=0) as stream:
+                stream.write(json.dumps([file, is_write, path, changed_at]).encode() + b"\n")
         elif not is_write:
             frames = traceback.walk_stack(sys._getframe())
             reads[path] = changed_at, {frame.f_code.co_filename for frame, _ in frames}

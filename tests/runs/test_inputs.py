@@ -168,6 +168,13 @@ def test_a_file_that_an_earlier_run_of_the_process_has_cached_counts(script):
     assert main([]) == main(["--seed", 1]) == 0 and list(inputs_of("seed1*")) == ["more/number.py"]
 
 
+def test_a_file_far_from_the_script_counts(script, monkeypatch):
+    Path("a/b/c").mkdir(parents=True)
+    monkeypatch.chdir("a/b/c")
+    assert script("value = len(open('../../../more/number.py').read())")() == 0
+    assert list(inputs_of()) == ["../../../more/number.py"]
+
+
 def test_a_large_input_is_hashed_once(script, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath(".cache"))
     monkeypatch.setattr(inputs, "_LARGE_BYTES", 99)
