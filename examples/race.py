@@ -141,6 +141,7 @@ def judge(outcome: dict[str, Any], step: int, accuracy: float, budget: int) -> b
 
 
 def train(settings: Settings, run: normlab.Run) -> None:
+    torch.set_flush_denormal(True)  # large logits leave gradients so small that a CPU crawls
     canonical: dict[str, Any] = dict(model="transformer", d_emb=128, d_hid=512, init="width")
     canonical.update(train_frac=0.3, op=settings.op, p=settings.p)
     shape = normlab.ClampSettings(**canonical, seed=settings.seed, device=settings.device)

@@ -11,6 +11,12 @@ import normlab
 from examples import race
 
 
+@pytest.fixture(autouse=True)
+def _keep_denormals_for_other_tests():
+    yield
+    torch.set_flush_denormal(False)
+
+
 def shape(**flags):
     return normlab.ClampSettings(model="transformer", **flags)
 
