@@ -11,6 +11,14 @@ PLACE := "$$(cd .venv && pwd -P)"
 fail = { echo "error: $(1)" >&2; exit 2; }
 delete = $(call fail,$(1); delete it with 'rm -r .venv' and try again)
 
+CANONICAL := --log_dir logs/knee_controls/canonical logs/canonical_eps
+SWITCHED := --where eps=1e-8,1e-6
+CONSTANT_SEED0 := logs/knee_controls/canonical/*seed0_*.csv logs/canonical_eps/*seed0_*e128_exact*.csv
+TUNED := --trials 12 --seeds 10 --versus method=adamw --report_only
+FRESH := --log_dir logs/race --where seed=100,101,102,103,104,105,106,107,108,109
+# A report's printed table goes beside its figure. The shell opens the file first, so it needs the folder.
+report = mkdir -p $(1) && $(BIN)/python $(2) --out_dir $(1) --table_format github > $(1)/table.md
+
 .PHONY: venv install demo test lint results bench ship
 
 # `activate` is the last file that venv writes, so this also completes a half-made one.
@@ -77,6 +85,13 @@ results: install
 	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_val_loss --out_dir results/anchor/loss
 	$(BIN)/python fig_sweep.py --log_dir logs/anchor --y final_val_loss_removed --out_dir results/anchor/removed
 	$(BIN)/python fig_sweep.py --log_dir logs/colours --x anchor --y final_margin --out_dir results/colours
+	$(call report,results/canonical_eps/constant,fig_sweep.py $(CANONICAL) --where eps_after=none --versus eps=1e-8)
+	$(call report,results/canonical_eps/switch,fig_sweep.py $(CANONICAL) $(SWITCHED) --versus eps_switch_step=none --within eps)
+	$(BIN)/python fig_curves.py $(CONSTANT_SEED0) --by eps \
+		--columns test_acc train_loss fourier_gini norm_total --out_dir results/canonical_eps
+	$(call report,results/race,tune.py examples/race.txt $(TUNED) --log_dir logs/race)
+	$(call report,results/race/first_touch,fig_sweep.py $(FRESH) --y first_touch --versus method=adamw --within)
+	$(call report,results/race/seconds,fig_sweep.py $(FRESH) --y cpu_seconds --versus method=adamw --within)
 	NORMLAB_CORPUS= $(BIN)/python ngpt_grid.py --report_only
 	NORMLAB_CORPUS= $(BIN)/python ngpt_controls.py --report_only
 
