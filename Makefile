@@ -92,6 +92,8 @@ results: install
 	$(call report,results/race,tune.py examples/race.txt $(TUNED) --log_dir logs/race)
 	$(call report,results/race/first_touch,fig_sweep.py $(FRESH) --y first_touch --versus method=adamw --within)
 	$(call report,results/race/seconds,fig_sweep.py $(FRESH) --y cpu_seconds --versus method=adamw --within)
+	$(call report,results/race/mul,fig_sweep.py --log_dir logs/race/mul --versus method=adamw --within)
+	$(call report,results/race/untuned,fig_sweep.py --log_dir logs/race/untuned --x method --by wd)
 	NORMLAB_CORPUS= $(BIN)/python ngpt_grid.py --report_only
 	NORMLAB_CORPUS= $(BIN)/python ngpt_controls.py --report_only
 
