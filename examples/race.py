@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import normlab
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-import normlab
 
 GOAL, FLOOR, HOLD, LOG_EVERY = 0.99, 0.9, 100, 10
 KNOBS = {"norm": "clamp", "scale": "sphere", "gain": "grokfast", "ratio": "muon"}

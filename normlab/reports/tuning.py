@@ -148,7 +148,8 @@ def draw_ranges(arms: Arms, trials: pd.DataFrame, fresh: pd.DataFrame, y: str) -
         ax.update_datalim([(end, 1) for end in ends], updatey=False)
         if min(ends) > 0:
             ax.set_xscale("log")
-            if max(ends) <= 30 * min(ends):  # wider, and its labels would touch
+            ax.tick_params("x", which="minor", labelbottom=False)
+            if max(ends) <= 50 * min(ends):  # wider, and its labels would touch
                 plot.ratio_axis(ax)
         plot.scale_axis(ax.yaxis, trials["value"], is_outcome=True)
         ax.set(xlabel=plot.literal(flag), ylabel="T (steps)" if y == "T" else plot.literal(y))
