@@ -102,3 +102,4 @@ bench: install
 	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.own_script

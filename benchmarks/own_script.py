@@ -6,11 +6,14 @@ python -m benchmarks.own_script
 import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
 
 from normlab.runs.code import ROOT
 
@@ -65,18 +68,21 @@ def _sweep(name: str, line: str) -> None:
 
 
 def _watching() -> None:
-    import numpy as np
-
     os.mkdir("data")
     for number in range(10_000):
         np.save(f"data/{number}.npy", np.ones(256, np.float32))
     Path("reader.py").write_text(_READER)
-    for kind in ("plain", "watched") * 3:
-        done = subprocess.run([sys.executable, "reader.py", kind], check=True, capture_output=True)
-        first, *later = map(float, done.stderr.split())
-        print(
-            f"{kind}: 10,000 files take {first:.3f} s in the first epoch, then {min(later):.3f} s"
+    # They share one core, so that whatever else the machine does slows both alike.
+    both = {
+        kind: subprocess.Popen(
+            ["taskset", "-c", "0", sys.executable, "reader.py", kind], stderr=subprocess.PIPE
         )
+        for kind in ("plain", "watched")
+    }
+    for kind, process in both.items():
+        first, *later = map(float, process.communicate()[1].split())
+        usual = statistics.median(later)
+        print(f"{kind}: 10,000 files take {first:.3f} s in the first epoch, and then {usual:.3f} s")
 
 
 def main() -> None:
