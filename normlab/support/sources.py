@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.util
 import json
 import os
 import sys
@@ -95,7 +96,11 @@ def note(file: Any, is_write: bool, opener: FrameType | None = None) -> None:
         return
     with contextlib.suppress(OSError, ValueError):  # the program's own call must not fail by ours
         path, changed_at = os.path.abspath(file), 0 if is_write else os.stat(file).st_ctime
-        if journal:
+        if file.endswith(".pyc") and not is_write:
+            # Python would trust it after an edit that kept the source's size, within one second.
+            if os.stat(importlib.util.source_from_cache(path)).st_ctime >= changed_at:
+                os.unlink(path)
+        elif journal:
             journaled.add((file, is_write))
             with open(journal, "ab", buffering=0) as stream:
                 stream.write(json.dumps([file, is_write, path, changed_at]).encode() + b"\n")

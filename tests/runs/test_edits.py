@@ -59,6 +59,7 @@ def mine(monkeypatch):
     Path("parts/base.py").write_text("one = 1")
     Path("train.py").write_text(SCRIPT)
     monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)  # so that a stale .pyc would show
 
     def main(argv, script="train.py"):
         try:

@@ -59,7 +59,6 @@ def script(monkeypatch):
     Path("more").mkdir()
     Path("more/number.py").write_text("value = 1")
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def main(argv=()):
         sources.reads.clear()
