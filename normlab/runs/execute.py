@@ -24,7 +24,7 @@ from normlab.runs.standing import Wanted
 from normlab.support import cli
 from normlab.support.cli import UserError, is_out_of_memory, require
 from normlab.support.disk import make_folder
-from normlab.support.terminal import how_to_go_on, restart, stop_signals, stopping_at_once
+from normlab.support.terminal import restart, stop_signals, stopping_at_once
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -172,7 +172,8 @@ def _train_or_stop(settings: Any, run: Run, train: Callable[[Any, Run], object])
             run.finish()
         except BaseException as error:
             if stop_signals:  # any other error is its effect, as on a loader's workers
-                print(f"{settings.tag}: stopped at step {run.step}; {how_to_go_on(settings.force)}")
+                how = "the same command goes on" + (", without --force" if settings.force else "")
+                print(f"{settings.tag}: stopped at step {run.step}; {how}")
                 return 128 + stop_signals[0]
             if is_out_of_memory(error) and not isinstance(error, UserError):
                 raise UserError(f"out of memory; lower {settings.size_flags}") from None

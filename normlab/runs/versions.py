@@ -188,8 +188,7 @@ def join_earlier_notebook(folder: Path, code: Code) -> None:
     today = set(map(ast.dump, ast.walk(parsed(code.files[CELLS]))))
     earlier = {one["code"] for one in records_of(folder, code.script) if "inputs" not in one}
     for version in earlier - same_as(code.script, code.version, joins(folder)) - {UNKNOWN}:
-        kept = parsed(files_of(folder, version).get(CELLS, b"")).body
-        functions = {ast.dump(getattr(one, "value", one)) for one in kept}
-        is_kept = bool(files_of(folder, version))
-        if is_kept and functions <= today and [*_differences(folder, version, code)] == [CELLS]:
+        kept = files_of(folder, version)
+        functions = {ast.dump(getattr(x, "value", x)) for x in parsed(kept.get(CELLS, b"")).body}
+        if kept and functions <= today and [*_differences(folder, version, code)] == [CELLS]:
             keep(folder, code, [(code.version, version)])

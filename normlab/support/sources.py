@@ -43,8 +43,9 @@ def imported() -> set[Path]:
 
 
 def watch() -> None:
+    began = _process_began()
     for path in imported():
-        is_edited = _process_began() < path.stat().st_mtime <= time.time()
+        is_edited = began < path.stat().st_mtime <= time.time()
         loaded[path] = None if is_edited else path.read_bytes()
     for cell in getattr(sys.modules["__main__"], "_ih", []):  # IPython's cells so far
         with contextlib.suppress(SyntaxError):

@@ -77,10 +77,6 @@ def raise_if_stopping() -> None:
         raise KeyboardInterrupt
 
 
-def how_to_go_on(was_forced: bool) -> str:
-    return "the same command goes on" + (", without --force" if was_forced else "")
-
-
 def restart(script: Path) -> None:
     """Become a new process with the same command, if that command is Python and this script."""
     first = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")

@@ -79,9 +79,10 @@ class Job:
     @functools.cached_property
     def console(self) -> Path:
         """The file for its output. Two jobs with the same one are the same run."""
+        if self.wanted:
+            return self.log_dir / f"{self.name}.out"
         digest = hashlib.sha256(repr((self.script, self.args)).encode()).hexdigest()
-        name = self.name if self.wanted else f"{self.script.stem}_{digest[:12]}"
-        return self.log_dir / f"{name}.out"
+        return self.log_dir / f"{self.script.stem}_{digest[:12]}.out"
 
     @property
     def steps(self) -> int:
@@ -91,7 +92,7 @@ class Job:
     def config(self) -> dict[str, Any]:
         return self.wanted.config | self.machine_flags if self.wanted else {}
 
-    @property
+    @functools.cached_property
     def receipt(self) -> Receipt | None:
         is_ours = self.script.parent == ROOT and self.script.name in files.TRAINERS
         return Receipt(str(self.wanted.log), self.steps) if self.wanted and not is_ours else None

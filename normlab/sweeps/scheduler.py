@@ -223,9 +223,8 @@ class Scheduler:
     def _warn_of_edits(self) -> None:
         """An edit in mid-sweep refuses no run, since those before it had ended."""
         for folder, script in sorted(self._started):
-            runs = [
-                (script, one, versions.joins(folder)) for one in versions.records_of(folder, script)
-            ]
+            joined = versions.joins(folder)
+            runs = [(script, record, joined) for record in versions.records_of(folder, script)]
             if (count := len(set(versions.labels(runs)))) > 1:
                 print(
                     f"note: {count} versions of the code made the runs of {script} in "
