@@ -29,7 +29,8 @@ _compiled: list[ast.stmt] = []
 def is_installed(file: str | Path) -> bool:
     """Whether it is a part of Python or of a library, rather than the user's."""
     name = str(file)
-    return name.startswith((*_STANDARD, "<frozen")) or "-packages/" in name
+    is_library = "site-packages" in name or "dist-packages" in name
+    return is_library or name.startswith((*_STANDARD, "<frozen"))
 
 
 def as_loaded(path: Path) -> bytes | None:

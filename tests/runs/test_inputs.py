@@ -174,6 +174,12 @@ def test_a_file_far_from_the_script_counts(script, monkeypatch):
     assert list(inputs_of()) == ["../../../more/number.py"]
 
 
+def test_a_folder_of_ones_own_packages_is_no_library(script):
+    Path("more").rename("my-packages")
+    assert script("exec(open('my-packages/number.py').read())")() == 0
+    assert list(inputs_of()) == ["my-packages/number.py"]
+
+
 def test_a_large_input_is_hashed_once(script, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath(".cache"))
     monkeypatch.setattr(inputs, "_LARGE_BYTES", 99)
