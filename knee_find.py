@@ -25,7 +25,7 @@ from normlab.knee.knee import BASELINE_EPS
 from normlab.knee.search import FREE_STEPS, Changes, Condition
 from normlab.knee.sweep import DOSE_COLUMNS, finished
 from normlab.reports.output import Output
-from normlab.runs.code import Code
+from normlab.runs.provenance.code import Code
 from normlab.runs.settings import spell
 from normlab.studies.runner import Report, Runner, Runs, Study, StudyFlags
 from normlab.support.cli import Argv, command, flag_names, parse_each_flag, parse_own_flags, require

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from normlab.runs.code import ROOT
+from normlab.runs.provenance.code import ROOT
 
 _OURS = "--p 7 --d_hid 16 --d_emb 4 --steps 50"
 _OWN = "--examples 100 --steps 50"

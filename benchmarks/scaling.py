@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from normlab import ClampSettings
-from normlab.runs.code import ROOT
+from normlab.runs.provenance.code import ROOT
 from normlab.support import tables
 from normlab.support.disk import read_text
 from normlab.sweeps.queue import parse_queue

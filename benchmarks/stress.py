@@ -31,7 +31,7 @@ import os, sys
 def note(event, args):
     if event == "open" and str(args[0]).endswith(".csv") and args[2] & (os.O_WRONLY | os.O_RDWR):
         os.write(journal, f"{os.getpid()} {os.path.basename(args[0])}\\n".encode())
-        sys.modules["normlab.runs.proof"].STRETCH_SECONDS = 0.05
+        sys.modules["normlab.runs.resume.proof"].STRETCH_SECONDS = 0.05
 
 journal = os.open(os.environ["STRESS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
 sys.addaudithook(note)

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from normlab.clamp.settings import ClampSettings
-from normlab.runs import proof, recorder
+from normlab.runs import recorder
+from normlab.runs.resume import proof
 from normlab.runs.run import Run
 from normlab.support import cli, sources
 

@@ -17,7 +17,7 @@ import pandas as pd
 import clamp_gen
 import ngpt_train
 from normlab import ClampSettings, NGPTSettings
-from normlab.runs import code
+from normlab.runs.provenance import code
 from normlab.support.syntax import meaning_hash
 
 RELEASED = Path(__file__).parent / "format_1/0.1/numbers"

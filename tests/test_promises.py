@@ -22,7 +22,7 @@ import ngpt_train
 import normlab
 import width_summarize
 from examples import own_task
-from normlab.runs.code import SHIPPED
+from normlab.runs.provenance.code import SHIPPED
 from normlab.support.cli import UserError
 from normlab.sweeps import worker
 

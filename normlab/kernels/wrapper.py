@@ -16,7 +16,7 @@ from normlab.kernels.ngpt.layers import NGPTKernels
 from normlab.ngpt.archs import GPT, FullNGPT
 from normlab.ngpt.model import NGPT
 from normlab.ngpt.settings import NGPTSettings
-from normlab.runs import code
+from normlab.runs.provenance import code
 from normlab.support import sources
 from normlab.support.cli import UserError
 

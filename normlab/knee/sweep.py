@@ -16,8 +16,8 @@ import pandas as pd
 from normlab.clamp import outcomes
 from normlab.clamp.outcomes import Config
 from normlab.clamp.settings import ClampSettings
-from normlab.runs.code import UNEDITED
 from normlab.runs.logs import Log
+from normlab.runs.provenance.code import UNEDITED
 from normlab.runs.settings import MACHINE_FLAGS, spell
 from normlab.support.cli import UserError, require
 from normlab.support.disk import read_text

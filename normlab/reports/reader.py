@@ -15,9 +15,9 @@ from normlab.clamp import outcomes as clamp_outcomes
 from normlab.clamp.settings import ClampSettings
 from normlab.ngpt import outcomes as ngpt_outcomes
 from normlab.ngpt.settings import TEXT_FLAGS, NGPTSettings
-from normlab.runs import versions
 from normlab.runs.files import UNKNOWN
 from normlab.runs.logs import Log, scan
+from normlab.runs.provenance import versions
 from normlab.runs.settings import NOT_RECORDED, Settings
 from normlab.runs.where import frozen
 from normlab.support.cli import UserError, require

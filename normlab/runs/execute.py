@@ -15,12 +15,13 @@ import torch
 from filelock import Timeout
 from threadpoolctl import threadpool_limits
 
-from normlab.runs import code, files, standing, versions
-from normlab.runs.checkpoint import StartAgain
-from normlab.runs.code import Code
+from normlab.runs import files, standing
 from normlab.runs.files import Record
-from normlab.runs.inputs import Inputs
+from normlab.runs.provenance import code, versions
+from normlab.runs.provenance.code import Code
+from normlab.runs.provenance.inputs import Inputs
 from normlab.runs.recorder import Recorder
+from normlab.runs.resume.checkpoint import StartAgain
 from normlab.runs.run import Run
 from normlab.runs.settings import Settings, users_script
 from normlab.runs.standing import Wanted

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import pandas as pd
 from filelock import FileLock
 
-from normlab.runs.code import UNEDITED
+from normlab.runs.provenance.code import UNEDITED
 from normlab.runs.settings import Settings
 from normlab.support.cli import UserError, require
 from normlab.support.disk import lock, make_folder, read_text

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from normlab.adam import has_step_share, step_share
 from normlab.runs.execute import execute_with
-from normlab.runs.parts import random_state, set_random_state
+from normlab.runs.resume.parts import random_state, set_random_state
 from normlab.runs.run import Run
 from normlab.runs.settings import Settings
 from normlab.support.cli import UserError, require

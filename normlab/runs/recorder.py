@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from llvmlite import binding
 
-from normlab.runs import files, versions
-from normlab.runs.code import ROOT, SHIPPED, Code
+from normlab.runs import files
 from normlab.runs.files import Record
-from normlab.runs.inputs import Inputs
+from normlab.runs.provenance import versions
+from normlab.runs.provenance.code import ROOT, SHIPPED, Code
+from normlab.runs.provenance.inputs import Inputs
 from normlab.runs.settings import Settings, stored_defaults
 from normlab.support.cli import require
 from normlab.support.disk import write_atomically

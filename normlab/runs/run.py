@@ -6,9 +6,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from normlab.runs.checkpoint import Checkpoints
 from normlab.runs.files import run_file
 from normlab.runs.recorder import Recorder
+from normlab.runs.resume.checkpoint import Checkpoints
 from normlab.runs.settings import Settings
 from normlab.runs.writer import LogWriter
 from normlab.support.cli import require

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normlab.runs import versions
-from normlab.runs.code import Code
 from normlab.runs.files import Record, State, read_log, read_record, run_file, state_of
+from normlab.runs.provenance import versions
+from normlab.runs.provenance.code import Code
 from normlab.runs.settings import Settings
 from normlab.support.cli import UserError, require
 from normlab.support.disk import read_text

@@ -16,9 +16,9 @@ from normlab.knee.sweep import by_variant
 from normlab.reports import plot
 from normlab.reports.output import Output, Page
 from normlab.reports.reader import run_table
-from normlab.runs import code, versions
-from normlab.runs.code import Code
 from normlab.runs.files import UNKNOWN
+from normlab.runs.provenance import code, versions
+from normlab.runs.provenance.code import Code
 from normlab.runs.settings import Settings, as_words
 from normlab.runs.standing import Wanted
 from normlab.support import tables

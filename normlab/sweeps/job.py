@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.runs import files, standing
-from normlab.runs.code import ROOT, Code
+from normlab.runs.provenance.code import ROOT, Code
 from normlab.runs.standing import Wanted
 from normlab.support.cli import UserError
 from normlab.support.disk import make_folder

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from normlab.runs import files, versions
+from normlab.runs import files
+from normlab.runs.provenance import versions
 from normlab.support.cli import UserError
 from normlab.support.disk import read_text
 from normlab.support.terminal import on_stop_signal, stop_signals

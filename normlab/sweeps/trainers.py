@@ -16,8 +16,8 @@ from typing import Any
 
 from normlab.clamp.settings import ClampSettings
 from normlab.ngpt.settings import NGPTSettings
-from normlab.runs import code
-from normlab.runs.code import Code
+from normlab.runs.provenance import code
+from normlab.runs.provenance.code import Code
 from normlab.runs.settings import Settings
 from normlab.runs.standing import Wanted
 from normlab.support import cli, syntax, terminal

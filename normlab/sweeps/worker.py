@@ -18,7 +18,8 @@ import joblib
 import pandas as pd
 import tyro
 
-from normlab.runs import code, files, versions
+from normlab.runs import files
+from normlab.runs.provenance import code, versions
 from normlab.runs.settings import check_ranges
 from normlab.runs.where import frozen, matching
 from normlab.support.cli import Argv, UserError, command, parse_flags, require

@@ -81,7 +81,8 @@ def test_both_engines_train_alike():
 def test_a_killed_run_resumes_to_the_same_bytes_in_an_ascii_locale(capsys):
     code = """
 import os, sys, ngpt_train
-from normlab.runs import proof, run
+from normlab.runs.resume import proof
+from normlab.runs import run
 proof.STRETCH_SECONDS, steps = 0, run.Run.steps
 run.Run.steps = lambda r, **k: (os.kill(os.getpid(), 9) if n == 14 else n for n in steps(r, **k))
 ngpt_train.main(sys.argv[1:])

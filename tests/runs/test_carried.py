@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from normlab.runs.carried import carried_in
+from normlab.runs.resume.carried import carried_in
 
 CASES = [
     ("best = min(best, f())", "best"),

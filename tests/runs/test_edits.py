@@ -22,7 +22,7 @@ import normlab
 import width_summarize
 from examples import own_task
 from normlab import read_runs
-from normlab.runs import code
+from normlab.runs.provenance import code
 from normlab.support.cli import UserError
 from normlab.support.syntax import meaning_hash
 from normlab.sweeps import worker

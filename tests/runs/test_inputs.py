@@ -15,7 +15,7 @@ from conftest import TINY, TINY_NGPT, stop_at
 import clamp_gen
 import ngpt_train
 from normlab import read_runs
-from normlab.runs import inputs
+from normlab.runs.provenance import inputs
 from normlab.support import sources
 
 SCRIPT = """

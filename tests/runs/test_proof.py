@@ -17,7 +17,8 @@ from torch import nn
 
 import clamp_gen
 import normlab
-from normlab.runs import files, proof, tensors
+from normlab.runs import files, tensors
+from normlab.runs.resume import proof
 from normlab.sweeps.job import job_environment
 
 CHECKPOINT = Path("logs/seed0_test_proof.ckpt")
@@ -212,7 +213,7 @@ def test_a_stop_that_the_script_swallows_does_not_finish_the_run():
 
 LOADING = """
 import os, sys, time, torch, normlab
-from normlab.runs import proof
+from normlab.runs.resume import proof
 
 proof.STRETCH_SECONDS, calls = 0, []
 

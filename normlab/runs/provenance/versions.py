@@ -14,9 +14,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from normlab.runs import inputs
-from normlab.runs.code import UNEDITED, Code
 from normlab.runs.files import UNKNOWN, Record, read_record
+from normlab.runs.provenance import inputs
+from normlab.runs.provenance.code import UNEDITED, Code
 from normlab.support.cli import UserError, require
 from normlab.support.disk import lock, make_folder, read_text, write_atomically
 from normlab.support.syntax import meaning_hash, parsed

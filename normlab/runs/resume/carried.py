@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from normlab.runs.proof import is_clock
+from normlab.runs.resume.proof import is_clock
 from normlab.support import sources
 from normlab.support.syntax import parsed
 

@@ -16,13 +16,13 @@ from typing import Any
 import joblib
 import platformdirs
 
-from normlab.runs.code import Code
+from normlab.runs.provenance.code import Code
 from normlab.support import sources
 from normlab.support.syntax import meaning_hash
 
 MOST_INPUTS = 200  # past this, a folder's listing stands for its files
 _LARGE_BYTES = 2**24
-_PACKAGE = f"{Path(__file__).parents[1]}/"  # as Python opens it, which may be through a link
+_PACKAGE = f"{Path(__file__).parents[2]}/"  # as Python opens it, which may be through a link
 _TOPS = "bin dev etc lib lib64 nix proc run sys usr var/cache var/lib Library System private/etc"
 _SYSTEM = (f"{sys.prefix}/", f"{sys.base_prefix}/", *(f"/{top}/" for top in _TOPS.split()))
 _CACHE = re.compile(r"(^|/)(\.[^./][^/]*|__pycache__|Caches|torchinductor_\w*|[^/]*-info)/")

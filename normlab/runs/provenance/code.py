@@ -16,8 +16,8 @@ from normlab.runs.settings import Settings
 from normlab.support import notebooks, sources, syntax
 from normlab.support.cli import UserError
 
-ROOT = Path(__file__).resolve().parents[2]
-SHIPPED = Path(__file__).with_name("shipped.json")  # the hashes of each of our training files
+ROOT = Path(__file__).resolve().parents[3]
+SHIPPED = ROOT / "normlab/runs/shipped.json"  # the hashes of each of our training files
 UNEDITED = "unedited"  # the version of our own trainers, in every release
 CELLS = "notebook_cells.py"
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from normlab.runs.parts import OUTCOME, State
+from normlab.runs.resume.parts import OUTCOME, State
 from normlab.runs.tensors import packed
 from normlab.runs.writer import LogWriter
 from normlab.support.sources import is_installed

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from normlab.runs import files, proof, tensors
-from normlab.runs.carried import carried_locals, loop_frames
-from normlab.runs.parts import LoopParts, State
+from normlab.runs import files, tensors
 from normlab.runs.recorder import Recorder
+from normlab.runs.resume import proof
+from normlab.runs.resume.carried import carried_locals, loop_frames
+from normlab.runs.resume.parts import LoopParts, State
 from normlab.runs.settings import Settings
 from normlab.runs.writer import LogWriter
 from normlab.support.cli import UserError, is_out_of_memory, require

@@ -1,0 +1,1 @@
+"""What made a run: its code, its inputs, and the versions of both in a log folder."""
