@@ -22,9 +22,10 @@ from tyro.conf import UseAppendAction
 
 from normlab.reports import effect_report, paired, plot, sweep_report
 from normlab.reports.averages import with_values
+from normlab.reports.names import Names, RenameFlag
 from normlab.reports.output import changed, output_for
 from normlab.reports.paired import unshadowed
-from normlab.reports.reader import run_table, set_up_columns
+from normlab.reports.reader import outcome_column, run_table, set_up_columns
 from normlab.reports.sweep_report import Axes
 from normlab.runs.logs import mean_share
 from normlab.runs.where import check_name, matching, value_text
@@ -56,6 +57,7 @@ class Flags:
     """Show what a setting did to --y, against each seed's run at a baseline, as in eps=1e-16."""
     within: tuple[str, ...] | None = None
     """The settings that a pair of --versus must share, which may be none. Unless given: all."""
+    rename: RenameFlag = field(default_factory=list)
     out_dir: Path | None = None
     """Where the files go. Unless given: reports/ in the first --log_dir; with no flags, results."""
     format: plot.Format = "png"
@@ -75,9 +77,10 @@ class _Report(NamedTuple):
 
 
 def _choose_outcome(runs: pd.DataFrame, flags: Flags) -> str:
-    has_values = runs.reindex(columns=_USUAL_OUTCOMES).notna().any()
+    usual = [outcome_column(runs, name) for name in _USUAL_OUTCOMES]
+    has_values = runs.reindex(columns=usual).notna().any()
     has_values["T"] |= runs["censored"].any() or (runs["experiment"] == "clamp").all()
-    y = flags.y or has_values.idxmax()
+    y = outcome_column(runs, flags.y) if flags.y else has_values.idxmax()
     check_name("y", y, list(runs.select_dtypes(["number", "bool"])))
     return y
 
@@ -108,7 +111,7 @@ def _is_free(runs: pd.DataFrame, x: str) -> pd.Series:
     return runs[x].isna() & (x == "norm") & (runs["experiment"] == "clamp")
 
 
-def _sweep(runs: pd.DataFrame, y: str, flags: Flags) -> _Report:
+def _sweep(runs: pd.DataFrame, y: str, flags: Flags, names: Names) -> _Report:
     axes = _choose_axes(runs, y, flags)
     runs = _without(runs, _is_free(runs, axes.x), "have no norm")
     require(len(runs), "no run is left to draw")
@@ -121,12 +124,12 @@ def _sweep(runs: pd.DataFrame, y: str, flags: Flags) -> _Report:
     )
     runs = runs.assign(**{unshadowed(name): runs[name] for name in axes.settings})
     by = axes.by and unshadowed(axes.by)
-    axes = Axes(unshadowed(axes.x), y, by, list(map(unshadowed, axes.panels)))
+    axes = Axes(unshadowed(axes.x), y, by, list(map(unshadowed, axes.panels)), names)
     draw = sweep_report.heat_maps if flags.map else sweep_report.curves
     return _Report(runs, axes.settings, sweep_report.table(runs, axes), draw(runs, axes))
 
 
-def _versus(runs: pd.DataFrame, y: str, condition: str, flags: Flags) -> _Report:
+def _versus(runs: pd.DataFrame, y: str, condition: str, flags: Flags, names: Names) -> _Report:
     by, is_baseline = matching(runs, "versus", condition)
     baselines = runs[by][is_baseline].drop_duplicates()
     require(len(baselines) == 1, "--versus takes one value")
@@ -153,7 +156,9 @@ def _versus(runs: pd.DataFrame, y: str, condition: str, flags: Flags) -> _Report
             f"share sinks too, to a mean as low as {min(low):.2f}."
         )
     settings = [*within, by, *free]
-    return _Report(runs, settings, effect_report.table(found), effect_report.draw(found))
+    return _Report(
+        runs, settings, effect_report.table(found, names), effect_report.draw(found, names)
+    )
 
 
 def _without_repeats(runs: pd.DataFrame, settings: list[str]) -> pd.DataFrame:
@@ -178,6 +183,7 @@ def _note(words: str) -> None:
 @command
 def main(argv: Argv = None) -> None:
     flags = parse_flags(Flags, argv)
+    names = Names(flags.rename)
     folders = [folder for group in flags.log_dir for folder in group] or [Path("logs")]
     runs = run_table(folders)
     for cause in runs.attrs["left_out"].values():
@@ -192,16 +198,19 @@ def main(argv: Argv = None) -> None:
         "these logs are of several experiments; choose one, as in --where experiment=clamp",
     )
     settings = [*dict.fromkeys(name for one in runs["config"] for name in one), "script", "code"]
-    for flag, names in (("x", [flags.x]), ("by", [flags.by]), ("within", flags.within or [])):
-        for name in filter(None, names):
+    for flag, given in (("x", [flags.x]), ("by", [flags.by]), ("within", flags.within or [])):
+        for name in filter(None, given):
             check_name(flag, name, settings)
     y = _choose_outcome(runs, flags)
     causes = with_values(runs, y)["why_none"]
     require(causes.isin(["", "diverged"]).any(), f"no run has finished with a value of {y}")
 
-    report = _versus(runs, y, flags.versus, flags) if flags.versus else _sweep(runs, y, flags)
+    if flags.versus:
+        report = _versus(runs, y, flags.versus, flags, names)
+    else:
+        report = _sweep(runs, y, flags, names)
     if flags.versus and flags.map:
-        report = report._replace(figure=_sweep(runs, y, flags).figure)
+        report = report._replace(figure=_sweep(runs, y, flags, names).figure)
     print(tables.render(report.rows, flags.table_format), flush=True)
     choices = changed(flags, ["x", "y", "by", "map", "where", "versus", "within"])
     output = output_for(flags.out_dir, folders, Path("logs"), choices)
@@ -211,6 +220,7 @@ def main(argv: Argv = None) -> None:
     table = report.runs[list(columns)].sort_values(keys, key=sweep_report.in_order)
     as_text = table.map(lambda value: value_text(value) if isinstance(value, tuple) else value)
     output.write_csv("fig_sweep.csv", as_text)
+    names.note_unused()
 
 
 if __name__ == "__main__":

@@ -1,296 +1,216 @@
-"""Does a method beat a tuned baseline? Tune each with the same budget, and compare on fresh seeds.
+"""Does a method beat a tuned baseline? Tune each several times over, and compare on fresh seeds.
 
     echo 'mine.py --method {adamw,muon} --lr 1e-3:3e-2 --wd 0.3:10' > race.txt
-    python tune.py race.txt --trials 32 --seeds 10 --versus method=adamw --log_dir mine/race
+    python tune.py race.txt --versus method=adamw --log_dir mine/race
 
-Each expansion of a line is a contender. The logs are the only state, so the same command resumes.
+Each expansion of a line is a contender. It gets several independent searches, and each search's
+winner runs on seeds that had no part in choosing it. Most of the uncertainty is in which winner a
+search finds, so every interval is over the searches. The same command resumes.
 """
 
 import normlab.support.startup
 
 import contextlib
-import re
+import math
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated
 
-import numpy as np
-import pandas as pd
 import tyro
-from scipy.stats import qmc
+from filelock import Timeout
 
-from normlab.reports import effect_report, tuning
-from normlab.reports.averages import with_values
+from normlab.reports.names import PLAIN, Names, RenameFlag
 from normlab.reports.output import output_for
-from normlab.reports.reader import run_table
-from normlab.runs.where import check_name, frozen
-from normlab.studies.runner import StudyFlags, has_ended
-from normlab.support import tables
+from normlab.runs.settings import check_ranges
+from normlab.studies.runner import StudyFlags
 from normlab.support.cli import Argv, UserError, command, parse_flags, require
-from normlab.support.disk import read_text
-from normlab.sweeps import queue, worker
+from normlab.support.disk import lock, make_folder
+from normlab.sweeps import slurm, worker
 from normlab.sweeps.job import Job
+from normlab.sweeps.progress import Progress
+from normlab.sweeps.rounds import train_in_rounds
 from normlab.sweeps.warm import warm_processes
+from normlab.tuning import findings, naming, report, tables
+from normlab.tuning.contenders import Contender, read_contenders
+from normlab.tuning.proposals import Proposal, Proposals
+from normlab.tuning.results import TRIES, Results
+from normlab.tuning.search import best_trial, next_points
+from normlab.tuning.study import MOST_SEEDS, Budget, Study, objective_for
 
-# Earlier logs are found by their points and seeds, so a change to these would orphan them.
-TRIAL_SEED, REPEAT_SEEDS, FIRST_FRESH_SEED = 0, (1, 2), 100
-BEST_FEW, MOST_TRIALS = 4, 1_000
-
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_RANGE = re.compile(rf"{queue.QUOTED}|--([\w-]+)[ =]+({_NUMBER}):({_NUMBER})(?!\S)")
-
-Point = tuple[float, ...]  # a value for each of a contender's ranges
+USUAL_SEARCHES = 5
+MOST_TRIALS = 5_000  # of one contender, over all its searches
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(StudyFlags):
+class Flags(slurm.SlurmFlags, StudyFlags):
     """Tune each contender of a queue with the same budget, and compare them on fresh seeds."""
 
     queue: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="QUEUE")]
-    """A queue in which a value may be a range, as in --lr 1e-3:3e-2."""
+    """A queue in which a value may be a range, as in --lr 1e-3:3e-2, or a choice, as in a|b."""
+    searches: int | None = None
+    """Independent searches for each contender. Unless given: 5, or 1 for a lone contender."""
     trials: int = 32
-    """How many points each contender tries."""
+    """How many points each search tries."""
     seeds: int = 10
-    """How many fresh seeds each winner runs on. Only these are reported."""
+    """Fresh seeds for each contender, shared out among its winners. Only these are reported."""
     versus: str | None = None
     """The baseline, as in method=adamw or script=old.py. Unless given: the first contender."""
-    y: str = "T"
-    """The outcome to minimise: a column of normlab.read_runs, such as final_loss."""
+    y: str | None = None
+    """The outcome to minimise, such as val_loss. Unless given: the folder's own, or else T."""
     maximize: bool = False
-    """A larger --y is better."""
+    """A larger --y is better. The folder remembers this too."""
+    report: tuple[str, ...] = ()
+    """More outcomes to report, such as test_acc. They choose nothing, and train nothing."""
+    columns: tuple[str, ...] = ()
+    """The logged columns in the figure of the winners' curves. Unless given: the outcomes'."""
+    rename: RenameFlag = field(default_factory=list)
+    where: tyro.conf.UseAppendAction[list[list[str]]] = field(default_factory=list)
+    """Train only the contenders with these settings, such as method=ortho."""
+    force: bool = False
+    """Move those contenders' runs and proposals into old/ first, and so tune them again."""
     log_dir: Path | None = None
     """Where every run goes. Unless given: logs/tune/NAME, for the queue NAME.txt."""
     out_dir: Path | None = None
-    """Where the table and figures go. Unless given: reports/ in the log folder."""
+    """Where the tables and figures go. Unless given: reports/ in the log folder."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(1 <= self.trials <= MOST_TRIALS, f"--trials must be from 1 to {MOST_TRIALS}")
-        require(2 <= self.seeds <= MOST_TRIALS, f"--seeds must be from 2 to {MOST_TRIALS}")
-        require(self.y != "T" or not self.maximize, "--maximize needs a --y other than T")
+        self.check_slurm_flags(self.gpus)
+        check_ranges(self, {"searches": (1, 100), "trials": (1, 1_000), "seeds": (2, MOST_SEEDS)})
+        is_too_many = (self.searches or USUAL_SEARCHES) * self.trials > MOST_TRIALS
+        require(not is_too_many, f"--searches times --trials must be at most {MOST_TRIALS:,}")
+        is_looking = self.dry_run or self.report_only
+        require(not (self.force and is_looking), "--dry_run and --report_only take no --force")
 
     @property
     def folder(self) -> Path:
         return self.log_dir or Path("logs/tune", self.queue.stem)
 
 
-@dataclass(frozen=True)
-class Contender:
-    number: int  # of its line
-    line: str
-    ranges: dict[str, tuple[float, float]]  # whose ends are ints for an integer flag
-    settings: dict[str, Any] = field(default_factory=dict)
-
-    def points(self, trials: int) -> list[Point]:
-        """The first that differ. Unscrambled, the sequence is the same in every SciPy."""
-        if not self.ranges:
-            return [()]
-        sequence = qmc.Sobol(len(self.ranges), scramble=False).random_base2(12)
-        points: dict[Point, None] = {}
-        for shares in sequence[1:]:  # the first is a corner, and the second the centre
-            points[tuple(map(_between, self.ranges.values(), shares))] = None
-            if len(points) == trials:
-                break
-        return list(points)
-
-    def at(self, point: Point, seed: int) -> str:
-        values = dict(zip(self.ranges, point, strict=True))
-
-        def fill(match: re.Match[str]) -> str:
-            if not match[1]:
-                return match[0]
-            return f"--{match[1]}={values[match[1].replace('-', '_')]}".removesuffix(".0")
-
-        return f"{_RANGE.sub(fill, self.line)} --seed {seed}"
+def propose(study: Study) -> list[Proposal]:
+    """The method. Each search tries another round of points or, at its end, runs its winner."""
+    proposals = []
+    for search, tried, costs in study.histories():
+        ranges = search.contender.ranges
+        if len(tried) < study.budget.trials:
+            seed = search.contender.random_number(search.number)
+            points = next_points(ranges, tried, costs, study.budget.trials, seed)
+            proposals += study.next_trials(search, points)
+        else:
+            winner = study.winner(search) or tried[best_trial(ranges, tried, costs)]
+            proposals += study.next_fresh_runs(search, winner)
+    return proposals
 
 
-class Trial(NamedTuple):
-    contender: int  # by its place in the queue
-    point: Point
-    seed: int
+def due_round(study: Study) -> list[Job]:
+    """The runs to train next. New ones are proposed only once every earlier trial has a result."""
+    while not study.has_trials_due() and (proposals := propose(study)):
+        study.write_down(proposals)
+    return study.due()
 
 
-def _between(ends: tuple[float, float], share: float) -> float:
-    low, high = ends
-    value = low * (high / low) ** share if low > 0 else low + (high - low) * share
-    value = min(max(float(f"{value:.3g}"), low), high)
-    return round(value) if isinstance(low, int) else value
+def train(study: Study, flags: Flags) -> int:
+    """Round after round on this machine. Returns an exit status."""
+
+    def plan(progress: Progress) -> list[str]:
+        due, so_far = due_round(study), len(study.runs())
+        progress.done_earlier, progress.due_later = so_far - len(due), study.size - so_far
+        return [worker.as_queue_line(job, gpu=False) for job in due]
+
+    status = train_in_rounds(
+        plan, flags.jobs, flags.gpus, tries=TRIES, after_each_run=study.check_y
+    )
+    if status > 1:
+        return status
+    if due := study.due():
+        advice = "mend the cause, and the same command goes on"
+        print(f"error: {len(due)} runs could not end; {advice}", file=sys.stderr)
+        return 1
+    return 0
 
 
-def ranked(runs: pd.DataFrame, flags: Flags) -> list[Point]:
-    """One contender's points: by how many runs ended badly, then diverged, and then by the mean."""
-    is_bad = runs["is_bound"] | runs["value"].isna()
-    values = np.log(runs["value"].clip(lower=1)) if flags.y == "T" else runs["value"]
-    scores = pd.DataFrame({"bad": is_bad, "diverged": runs["why_none"] == "diverged"})
-    scores["cost"] = (-values if flags.maximize else values).mask(is_bad)
-    means = scores.groupby(runs["point"], sort=False).mean()
-    return list(means.sort_values(["bad", "diverged", "cost"]).index)
+def advance(study: Study, flags: Flags, a_job_of_each: list[Job]) -> int | None:
+    """Do as much of the study as the flags allow. Returns None if it is complete."""
+    if flags.force:
+        moved = study.start_again(study.contenders, whole_file=not flags.where)
+        print(f"--force: moved {moved} runs to old/", file=sys.stderr)
+    if flags.same_code:
+        with contextlib.redirect_stdout(sys.stderr):
+            worker.join_latest(a_job_of_each)
+    if flags.dry_run:
+        gpu = slurm.asks_for_gpu(flags.sbatch_options) if flags.slurm else False
+        lines = [worker.as_queue_line(job, gpu) for job in due_round(study)]
+        print(*lines, sep="\n", end="\n" if lines else "")
+        if not lines:
+            print("no runs are due; leave out --dry_run for the report", file=sys.stderr)
+        return 0
+    if not flags.slurm:
+        return train(study, flags) or None
+    if due := due_round(study):
+        slurm.submit(due, flags.sbatch_options, throttle=flags.jobs)
+        print("run the same command again, without any --force, once that array has ended")
+        return 0
+    return None
 
 
-def search(
-    contenders: Sequence[Contender], flags: Flags, measure: Callable[[list[Trial]], pd.DataFrame]
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The runs that chose the winners, and the winners' runs on seeds that had no part in that."""
-    points = {n: contender.points(flags.trials) for n, contender in enumerate(contenders)}
-    tuned = [n for n in points if len(points[n]) > 1]
-    trials: list[Trial] = []
-    for seeds, keep in (([TRIAL_SEED], BEST_FEW), (REPEAT_SEEDS, 1)):
-        trials += [Trial(n, point, seed) for n in tuned for point in points[n] for seed in seeds]
-        if trials:
-            runs = measure(trials)
-        for n in tuned:
-            own = runs[(runs["contender"] == n) & runs["point"].isin(points[n])]
-            points[n] = ranked(own, flags)[:keep]
-    fresh = range(FIRST_FRESH_SEED, FIRST_FRESH_SEED + flags.seeds)
-    runs = measure(trials + [Trial(n, points[n][0], seed) for seed in fresh for n in points])
-    return runs.iloc[: len(trials)], runs.iloc[len(trials) :]
+def open_study(contenders: list[Contender], chosen: list[Contender], flags: Flags) -> Study:
+    """The study of the `chosen` ones, among all that the queue has."""
+    is_compared = len(contenders) > 1 and any(one.ranges for one in contenders)
+    searches = flags.searches or (USUAL_SEARCHES if is_compared else 1)
+    budget = Budget(searches, flags.trials, math.ceil(flags.seeds / searches))
+    proposals = Proposals(flags.folder, contenders)
+    may_change = flags.force and not flags.where
+    objective = objective_for(proposals, flags.y, flags.maximize, may_change=may_change)
+    results = Results(flags.folder, checks_code=not flags.report_only)
+    return Study(chosen, budget, proposals, results, objective)
 
 
-class _Stop(Exception):
-    """Ends the search with this exit status, and no report."""
-
-
-class _Race:
-    """The queue's contenders, and their runs on disk."""
-
-    def __init__(self, flags: Flags) -> None:
-        self.flags = flags
-        self.problems: dict[int, str] = {}
-        text = read_text(flags.queue)
-        self.contenders = [
-            self._read(number, line)
-            for number, lines in queue.expanded_lines(text, flags.queue, self.problems).items()
-            for line in lines
-        ]
-        self._check()
-
-    def _read(self, number: int, line: str) -> Contender:
-        ranges = {}
-        for name, low, high in sorted(one for one in _RANGE.findall(line) if one[0]):
-            if name.replace("-", "_") in ranges:
-                self.problems[number] = f"--{name} has two ranges"
-            if not -np.inf < float(low) < float(high) < np.inf:
-                self.problems[number] = f"--{name} {low}:{high} must be LOW:HIGH, with LOW smaller"
-            ranges[name.replace("-", "_")] = float(low), float(high)
-        if re.search(r"(?<!\S)--seed[ =]", re.sub(queue.QUOTED, "", line)):
-            self.problems[number] = "tune.py chooses the seeds; remove --seed, and see --seeds"
-        return Contender(number, line, ranges)
-
-    def _check(self) -> None:
-        """The script checks both ends of each range, and its settings show which are integers."""
-        ends = [
-            Trial(n, tuple(both[side] for both in contender.ranges.values()), TRIAL_SEED)
-            for n, contender in enumerate(self.contenders)
-            for side in (0, 1)
-        ]
-        jobs = self._jobs(ends)
-        require(jobs, f"{self.flags.queue} has no lines")
-        for n, (low, high) in enumerate(zip(jobs[::2], jobs[1::2], strict=True)):
-            one = self.contenders[n]
-            where = f"{self.flags.queue}, line {one.number}"
-            if not low.wanted:
-                raise UserError(f"{where}: {low.script.name} must start with normlab.parse_flags")
-            ranges: Any = {
-                name: (low.config.get(name), high.config.get(name)) for name in one.ranges
-            }
-            for name in ranges:
-                is_number = ranges[name] == one.ranges[name]
-                require(is_number, f"{where}: --{name} takes no range; if that is text, quote it")
-                is_shared = name in low.wanted.may_differ
-                require(not is_shared, f"{where}: --{name} takes no range; it makes no new run")
-            has_twin = any(job.name == low.name and job.steps != low.steps for job in jobs)
-            require(not has_twin, f"{where}: another contender is this one with other --steps")
-            settings = {"script": low.script.name} | frozen(low.config)
-            self.contenders[n] = replace(one, ranges=ranges, settings=settings)
-        self.scripts = list({job.script: job for job in jobs}.values())
-        names = {job.script.name for job in self.scripts}
-        require(len(names) == len(self.scripts), "two scripts have the same name; rename one")
-
-    def _jobs(self, trials: list[Trial]) -> list[Job]:
-        lines = defaultdict(list)
-        for n, point, seed in trials:
-            lines[self.contenders[n].number].append(self.contenders[n].at(point, seed))
-        path, problems = self.flags.queue, self.problems
-        good = {number: lines[number] for number in lines if number not in problems}
-        found = queue.jobs_by_line(good, path, self.flags.folder, problems)
-        require(
-            not problems, "\n".join(f"{path}, line {n}: {problems[n]}" for n in sorted(problems))
-        )
-        return [found[self.contenders[trial.contender].number].pop(0) for trial in trials]
-
-    def measure(self, trials: list[Trial]) -> pd.DataFrame:
-        """A row for each, with the columns of `with_values`. It first trains those that are due."""
-        flags, jobs = self.flags, self._jobs(trials)
-        # A report is of the code that made the runs, whatever has been edited since.
-        if not flags.report_only and (lines := self._due(jobs)):
-            if flags.dry_run:
-                print("\n".join(lines))
-                raise _Stop(0)
-            print(f"training {len(lines)} runs", file=sys.stderr)
-            if (status := worker.train(lines, flags.jobs, flags.gpus)) > 1:
-                raise _Stop(status)
-            if failed := self._due(jobs):
-                advice = "mend the cause or narrow the range, and run this again"
-                print(f"error: {len(failed)} runs failed; {advice}", file=sys.stderr)
-                raise _Stop(1)
-
-        runs = run_table([flags.folder]).set_index("tag", drop=False)
-        runs = runs.reindex([job.name for job in jobs]).reset_index(drop=True)
-        for job, run in zip(jobs, runs.to_dict("records"), strict=True):
-            assert job.wanted
-            advice = "leave out --report_only, or mend its log"
-            require(has_ended(run, job.wanted), f"{job.name} has not ended; {advice}")
-            is_longer = "steps" in job.wanted.may_differ and run["last_step"] > job.steps
-            require(not is_longer, f"{job.name} has run past its --steps; use another --log_dir")
-        if (runs.groupby("script")["code"].nunique() > 1).any():
-            advice = "use another --log_dir or, if the edit changes no number, --same_code"
-            raise UserError(f"the code was edited between these runs; {advice}")
-        require((runs["status"] != "diverged").any(), "every trial diverged; try other ranges")
-        check_name("y", flags.y, list(runs.select_dtypes(["number", "bool"])))
-        runs = with_values(runs, flags.y)
-        advice = "name an outcome with --y, such as final_loss, or give the runs more --steps"
-        require((runs["why_none"] == "").any(), f"no run has a value of {flags.y}; {advice}")
-        return runs.assign(**pd.DataFrame(trials))
-
-    def _due(self, jobs: list[Job]) -> list[str]:
-        due = [job for job in jobs if job.state() not in ("finished", "diverged")]
-        return list(dict.fromkeys(worker.as_queue_line(job, gpu=False) for job in due))
+@contextlib.contextmanager
+def only_tuner_in(folder: Path) -> Iterator[None]:
+    make_folder(folder, "--log_dir")
+    try:
+        held = lock(folder / "proposals.lock", "use a --log_dir").acquire(timeout=0)
+    except Timeout:
+        advice = f"wait for it, or let ./width_worker.sh {folder / 'proposals.txt'} help it"
+        raise UserError(f"another tune.py is running in {folder}; {advice}") from None
+    with held:
+        yield
 
 
 @command
+@warm_processes()
 def main(argv: Argv = None) -> int:
     flags = parse_flags(Flags, argv)
+    names = Names(flags.rename)
     require(flags.queue.is_file(), f"there is no queue file {flags.queue}")
-    with warm_processes():
-        race = _Race(flags)
-        ranges = [one.ranges for one in race.contenders]
-        arms = tuning.name_arms([one.settings for one in race.contenders], ranges, flags.versus)
-        if flags.same_code:
-            with contextlib.redirect_stdout(sys.stderr):
-                worker.join_latest(race.scripts)
-        try:
-            trials, fresh = search(race.contenders, flags, race.measure)
-        except _Stop as stop:
-            return stop.args[0]
-    if flags.dry_run:
-        print("no runs are due; leave out --dry_run for the report", file=sys.stderr)
-        return 0
+    contenders, a_job_of_each = read_contenders(flags.queue, flags.folder)
+    labels = naming.label(contenders, flags.versus)
+    places = worker.chosen(list(map(naming.settings_of, contenders)), sum(flags.where, []))
 
-    found, rows = tuning.result(arms, trials, fresh, flags.y)
-    print(tables.render(rows, flags.table_format), flush=True)
-    chosen = ("trials", "seeds", "versus", "y", "maximize")
-    choices = {name: getattr(flags, name) for name in chosen}
-    choices["lines"] = [one.line for one in race.contenders]
+    with contextlib.nullcontext() if flags.report_only else only_tuner_in(flags.folder):
+        study = open_study(contenders, [contenders[place] for place in places], flags)
+        if not flags.report_only:
+            titles = [labels.title(place, PLAIN) for place in places]
+            print(tables.plan(study, titles), file=sys.stderr, flush=True)
+            if (status := advance(study, flags, a_job_of_each)) is not None:
+                return status
+
+    study.contenders = contenders  # the report is of them all
+    try:
+        found = findings.gather(study, labels, flags.report)
+    except UserError as error:
+        if flags.report_only or not flags.where:
+            raise
+        print(f"note: those are tuned, but there is no table yet: {error}", file=sys.stderr)
+        return 0
+    choices = {"budget": study.budget, "versus": flags.versus, "objective": study.objective}
+    choices["lines"] = [str(one) for one in contenders]
     output = output_for(flags.out_dir, [flags.folder], None, choices)
-    output.write_csv("tune.csv", found.arms)
-    if len(race.contenders) > 1:
-        output.save(effect_report.draw(found), "tune", flags.format)
-    if len(trials):
-        output.save(tuning.draw_ranges(arms, trials, fresh, flags.y), "tune_ranges", flags.format)
-    output.set_aside(["tune.*", "tune_ranges.*"], even_if_ours=False)
+    report.show(found, names, flags.table_format)
+    report.write(study, found, names, output, flags.columns, flags.format)
+    names.note_unused()
     return 0
 
 

@@ -9,7 +9,7 @@ import pytest
 from conftest import ROOT
 
 # Those of one rank never import each other.
-RANKS = "weights studies knee reports sweeps kernels clamp,ngpt runs support adam"
+RANKS = "weights studies tuning knee reports sweeps kernels clamp,ngpt runs support adam"
 RANK = {name: rank for rank, names in enumerate(RANKS.split()) for name in names.split(",")}
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 

@@ -10,6 +10,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
+# A column of tuned runs: the search that chose each one's settings. No flag can have this name.
+SEARCH = "search number"
+_STOPPED = ["diverged", "failed", "unfinished", "missing", "unreadable"]
+
 
 class Interval(NamedTuple):
     mean: float = math.nan
@@ -29,6 +33,24 @@ def mean_interval(values: ArrayLike) -> Interval:
     return Interval(numbers.mean(), numbers.mean() - margin, numbers.mean() + margin)
 
 
+def searches_of(runs: pd.DataFrame) -> pd.Series | None:
+    """The search behind each of these runs, or else behind its baseline. None if neither is tuned.
+
+    The runs of one search share its luck, so they are averaged, and then count as one.
+    """
+    for name in (SEARCH, f"{SEARCH}_base"):
+        if name in runs and len(runs) and runs[name].notna().all():
+            return runs[name]
+    return None
+
+
+def independent(values: np.ndarray, searches: pd.Series | None) -> np.ndarray:
+    """The values that an interval rests on: each search's mean, or with no searches each seed's."""
+    if searches is None:
+        return values
+    return np.array([values[(searches == one).to_numpy()].mean() for one in searches.unique()])
+
+
 def with_values(runs: pd.DataFrame, y: str) -> pd.DataFrame:
     """Adds `value`, which for a censored run's T is its last step, and `is_bound`.
 
@@ -39,7 +61,7 @@ def with_values(runs: pd.DataFrame, y: str) -> pd.DataFrame:
     values = runs[y].astype(float)
     is_bound = others["censored"].isin([True]) & (y == "T")
     values = values.mask(is_bound & values.isna(), others["last_step"].astype(float))
-    has_stopped = others["status"].isin(["diverged", "unfinished", "missing", "unreadable"])
+    has_stopped = others["status"].isin(_STOPPED)
     why_none = np.select([has_stopped, ~np.isfinite(values)], [others["status"], "no value"], "")
     values = values.where(why_none == "")
     spacing = others["T_spacing"].astype(float).fillna(_divisor(values[~is_bound]))
@@ -77,10 +99,11 @@ def mean_of(runs: pd.DataFrame, y: str) -> dict[str, Any]:
     would be that of the survivors.
     """
     values, is_bound = runs["value"].to_numpy(), runs["is_bound"].to_numpy()
-    mean, low, high = mean_interval(values)
+    searches = searches_of(runs.filter([SEARCH]))
+    mean, low, high = mean_interval(independent(values, searches))
     if y == "T":
         with np.errstate(all="ignore"):
-            mean, low, high = np.exp(mean_interval(np.log(values)))
+            mean, low, high = np.exp(mean_interval(independent(np.log(values), searches)))
             low = np.minimum(low, np.exp(unrounded(runs)[0]))
     if is_bound.any() or math.isclose(low, high):  # seeds that agree give no measure of the error
         low = high = math.nan

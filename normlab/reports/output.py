@@ -45,7 +45,9 @@ class Output:
 
     def write_page(self, name: str, page: Page) -> None:
         paragraphs = [part if isinstance(part, str) else tables.render(part) for part in page]
-        text = "\n\n".join(paragraphs) + "\n"
+        self.write_text(name, "\n\n".join(paragraphs) + "\n")
+
+    def write_text(self, name: str, text: str) -> None:
         write_atomically(self._claim(name), text.encode(errors="replace"))
 
     def save(self, figure: Figure, stem: str, file_format: plot.Format) -> None:

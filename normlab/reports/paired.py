@@ -7,19 +7,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from normlab.reports.averages import Interval, mean_interval, mean_of, unrounded, with_values
-from normlab.reports.reader import doubtful_columns, set_up_columns
+from normlab.reports.averages import (
+    SEARCH,
+    Interval,
+    independent,
+    mean_interval,
+    mean_of,
+    searches_of,
+    unrounded,
+    with_values,
+)
+from normlab.reports.reader import SETTING, doubtful_columns, outcome_column, set_up_columns
 from normlab.support.cli import require, suggestion
 
 _EFFECT = ["n", "effect", "low", "high", "bound", "verdict"]
 # Columns that this folder adds to a table of runs. A user's flag may have any of these names.
 _ADDED = [*_EFFECT, "value", "value_low", "value_high", "is_bound", "why_none", "seeds", "reached"]
-_ADDED += ["line", "place", "note", "trials"]  # of a figure, and of tuning
+_ADDED += ["line", "place", "note", "trials", "searches", "failed"]  # of figures and of tuning
 NO_BASELINE = "undecided: no baseline has the same"
 
 
 def unshadowed(name: str) -> str:
-    return f"{name} (setting)" if name in _ADDED else name
+    return name + SETTING if name in _ADDED else name
 
 
 class Comparison(NamedTuple):
@@ -52,7 +61,7 @@ def compare(
     the mean difference. `bound` is `exact`, `lower` or `upper` if censored runs limit it, or
     `undecided`.
     """
-    found = comparison(runs, by, baseline, y, within)
+    found = comparison(runs, by, baseline, outcome_column(runs, y), within)
     require(len(found.effects), f"every run has {by} {baseline}; train some with another")
     return found.effects[[*found.keys, *_EFFECT]].reset_index(drop=True)
 
@@ -75,7 +84,7 @@ def comparison(
     require(is_baseline.any(), f"no run has {by} {baseline}, to compare the others with")
 
     shared, values = [*names, "seed"], ["value", "is_bound", "why_none", "T_spacing"]
-    baselines = runs[is_baseline][[*shared, *values]]
+    baselines = runs[is_baseline][[*shared, *values, *runs.filter([SEARCH])]]
     runs = runs.merge(baselines, "left", shared, suffixes=("", "_base"))
     with np.errstate(all="ignore"):
         runs["effect"] = (np.divide if y == "T" else np.subtract)(runs["value"], runs["value_base"])
@@ -135,6 +144,8 @@ def effect_of(pairs: pd.DataFrame, y: str) -> dict[str, Any]:
     may_be_larger, may_be_smaller = pairs["is_bound"].any(), pairs["is_bound_base"].any()
     with np.errstate(all="ignore"):
         gaps = np.log(values / baselines) if y == "T" else values - baselines
+    searches = searches_of(pairs)
+    gaps = independent(gaps, searches)
     # Dropping a pair that has no value would drop the extremes.
     has_values = len(gaps) > 0 and np.isfinite(gaps).all()
     found, bound = Interval(), "undecided"
@@ -153,12 +164,14 @@ def effect_of(pairs: pd.DataFrame, y: str) -> dict[str, Any]:
 
     if len(pairs) < 2:
         verdict = "undecided: it needs two seeds that have both runs"
+    elif len(gaps) < 2:
+        verdict = "undecided: one search cannot show its own luck, so give more --searches"
     elif not has_values:
         verdict = "undecided: a run has no usable value"
     else:
         verdict = _verdict(found, bound, y)
     effect, low, high = np.exp(found) if y == "T" else found
-    return dict(n=len(pairs), effect=effect, low=low, high=high, bound=bound, verdict=verdict)
+    return dict(n=len(gaps), effect=effect, low=low, high=high, bound=bound, verdict=verdict)
 
 
 def _verdict(gap: Interval, bound: str, y: str) -> str:

@@ -22,6 +22,9 @@ from normlab.runs.settings import NOT_RECORDED, Settings
 from normlab.runs.where import frozen
 from normlab.support.cli import UserError, require
 
+OUTCOME = " (outcome)"  # ends the name of an outcome that a setting has too
+SETTING = " (setting)"  # ends the name of a setting that another column has too
+
 _KINDS = {kind.experiment: kind for kind in (ClampSettings, NGPTSettings)}
 _NOT_RECORDED = {*NOT_RECORDED, *TEXT_FLAGS}
 _LEADING = ["tag", "folder", "experiment", "script", "code", "status", "log", "config"]
@@ -48,6 +51,14 @@ def run_table(folders: Iterable[Path]) -> pd.DataFrame:
     `attrs["left_out"]` is by path.
     """
     logs, left_out = scan(folders)
+    runs = table_of(logs)
+    runs.attrs["left_out"] = left_out | runs.attrs["left_out"]
+    return runs
+
+
+def table_of(logs: list[Log]) -> pd.DataFrame:
+    """As `run_table`, of logs that have been loaded."""
+    left_out = {}
     labels = _code_labels(logs)
     # A run from before its script gained a flag means the default, if that edit changed no number.
     defaults: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
@@ -56,19 +67,51 @@ def run_table(folders: Iterable[Path]) -> pd.DataFrame:
             defaults[labels[log]] |= frozen(log.record.get("defaults") or {})
     # A loop may set T only on success, so its other runs tell whether it has a goal.
     with_goal = {labels[log][0] for log in logs if log.record and "T" in log.record["outcome"]}
-    rows = []
+    described = []
     for log in logs:
         has_goal = labels[log][0] in with_goal
         try:
-            rows.append(_row(judged(log), *labels[log], defaults[labels[log]], has_goal))
+            described.append(_describe(judged(log), *labels[log], defaults[labels[log]], has_goal))
         except UserError as error:
             left_out[log.path] = f"{log.path.name} {error}"
+    # Over all the runs, so that no column holds a setting of some and an outcome of others.
+    taken = {name for about, _ in described for name in about}
+    rows = [
+        about | {name + OUTCOME if name in taken else name: value for name, value in found.items()}
+        for about, found in described
+    ]
     settings: dict[str, None] = {}
     for row in rows:
         settings |= dict.fromkeys(_telling(_KINDS.get(row["experiment"], Settings), row["config"]))
     runs = pd.DataFrame(rows, columns=None if rows else [*_LEADING, *_OUTCOMES])
     runs.attrs = {"left_out": left_out, "settings": list(settings)}
     return runs
+
+
+def outcome_column(runs: pd.DataFrame, name: str) -> str:
+    """The column that `--y name` means: the outcome of that name, or else its last logged value.
+
+    Only if the runs have neither can it be a setting.
+    """
+    settings = setting_names(runs)
+    for wanted in (name, f"final_{name}"):
+        if wanted + OUTCOME in runs:
+            return wanted + OUTCOME
+        if wanted in runs and wanted not in settings:
+            return wanted
+    return name
+
+
+def setting_names(runs: pd.DataFrame) -> set[str]:
+    """As far as a frame of runs still tells."""
+    configs = runs["config"].dropna() if "config" in runs else []
+    listed = {name for config in configs if isinstance(config, dict) for name in config}
+    return listed.union(runs.attrs.get("settings", []))
+
+
+def plain_name(column: str) -> str:
+    """The name that the script gave to what is in this column."""
+    return column.removesuffix(OUTCOME).removesuffix(SETTING).removeprefix("final_")
 
 
 def set_up_columns(runs: pd.DataFrame, y: str) -> list[str]:
@@ -136,9 +179,10 @@ def settings_of(log: Log) -> dict[str, Any]:
     return defaults | frozen(log.record["config"]) | {"recipe": log.record["recipe"]}
 
 
-def _row(
+def _describe(
     log: Log, script: str, code: str, script_defaults: dict[str, Any], has_goal: bool
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a run is, with its settings, and what it has found."""
     record = log.record or {"experiment": ClampSettings.experiment, "outcome": {}}
     kind, config = _KINDS.get(record["experiment"]), settings_of(log)
     config |= {name: value for name, value in script_defaults.items() if name not in config}
@@ -156,7 +200,7 @@ def _row(
         "experiment": record["experiment"],
         "script": script,
         "code": code,
-        "status": measured["status"],
+        "status": measured.pop("status"),
         "log": log,
         "config": config,
     }
@@ -168,8 +212,7 @@ def _row(
     finals = {f"final_{name}": value for name, value in _last_values(log.rows).items()}
     last_step = finals.get("final_step", record.get("last_step", np.nan))
     outcomes = _OUTCOMES | {"last_step": last_step} | measured | finals | recorded
-    # These come first among the columns, and win where two share a name.
-    return leading | config | outcomes | config | leading
+    return leading | config | leading, outcomes  # `leading` comes first, and wins
 
 
 def _last_values(rows: pd.DataFrame) -> dict[str, float]:
@@ -209,15 +252,16 @@ def read_logs(*folders: str | Path) -> pd.DataFrame:
     logs, unreadable = scan(Path(folder) for folder in folders or ["logs"])
     require(logs, "; ".join(["no readable logs", *unreadable.values()]))
     frames, labels = [], _code_labels(logs)
+    logged = {name for log in logs for name in log.rows}
     for log in logs:
         config = {}
         with contextlib.suppress(UserError):  # a renamed log with no record still has rows
             config = settings_of(log)
         about = {"tag": log.path.stem, "folder": str(log.path.parent), "status": judged(log).state}
         about |= dict(zip(("script", "code"), labels[log], strict=True)) | config
-        # A logged value wins over a setting of the same name, such as a scheduled lr.
         more = {
-            name: [value] * len(log.rows) for name, value in about.items() if name not in log.rows
+            name + SETTING if name in logged else name: [value] * len(log.rows)
+            for name, value in about.items()
         }
         frames.append(log.rows.assign(**more))
     table = pd.concat([frame for frame in frames if len(frame)] or frames, ignore_index=True)

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from normlab.reports import plot
 from normlab.reports.averages import means, with_values
+from normlab.reports.names import PLAIN, Names
 from normlab.runs.where import value_text
 from normlab.support.tables import Row
 
@@ -34,6 +35,7 @@ class Axes(NamedTuple):
     y: str
     by: str | None = None
     panels: Sequence[str] = ()
+    names: Names = PLAIN  # what to call them, and their values
 
     @property
     def settings(self) -> list[str]:
@@ -70,15 +72,15 @@ def _mean_text(point: Mapping[str, Any]) -> str:
 def table(runs: pd.DataFrame, axes: Axes) -> list[Row]:
     keys = list(dict.fromkeys(axes.settings))
     points = means(with_values(runs, axes.y), keys, axes.y).sort_values(keys, key=in_order)
-    return [mean_row(point, keys, axes.y) for point in points.to_dict("records")]
+    return [mean_row(point, keys, axes.y, axes.names) for point in points.to_dict("records")]
 
 
-def mean_row(point: Mapping[str, Any], keys: list[str], y: str) -> Row:
-    row: Row = {name: value_text(point[name]) for name in keys}
+def mean_row(point: Mapping[str, Any], keys: list[str], y: str, names: Names) -> Row:
+    row: Row = {names.column(name): names.value(point[name]) for name in keys}
     row["seeds"] = point["seeds"]
     if y == "T":
         row["reached"] = point["reached"]
-    row[f"{_mean_name(y)} {y}"] = _mean_text(point)
+    row[f"{_mean_name(y)} {names.column(y)}"] = _mean_text(point)
     low, high = point["value_low"], point["value_high"]
     return row | {"95% interval": "-" if pd.isna(low) else f"{_number(low)} to {_number(high)}"}
 
@@ -96,19 +98,21 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     figure, panels = plot.panels(len(groups), size=(max(4.6, 1.1 * len(words)), 3.2))
     first = panels[0]
     for line in lines if axes.by else []:
-        plot.key(first, "o-", plot.wrapped(f"{axes.by} {line}", 30), colours[line])
+        plot.key(
+            first, "o-", plot.wrapped(axes.names.setting(axes.by or "", line), 30), colours[line]
+        )
     if runs["seed"].nunique() > 1:
         plot.key(first, "o-", f"{_mean_name(axes.y)} over seeds")
         plot.key(first, ".", "one seed", alpha=0.5)
     for panel, (heading, own) in zip(panels, groups, strict=True):
         for line, some in own.groupby("line"):
             _draw_line(panel, some, axes, colours[line], lines.index(line) / len(lines))
-        panel.set(title=heading, xlabel=_label(axes.x), ylabel=_outcome_label(runs, axes.y))
+        panel.set(title=heading, xlabel=_label(axes.x, axes), ylabel=_outcome_label(runs, axes))
         if panel is not first:
             panel.sharex(first)
             panel.sharey(first)
     if words:
-        first.set_xticks(range(len(words)), [plot.wrapped(word, 12) for word in words])
+        first.set_xticks(range(len(words)), _tick_labels(words, axes, 12))
     else:
         plot.scale_axis(first.xaxis, runs["place"], is_outcome=False)
     plot.scale_axis(first.yaxis, runs["value"], is_outcome=True)
@@ -156,11 +160,11 @@ def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
             ink = "white" if pd.notna(point["value"]) and norm(point["value"]) < 0.55 else "black"
             panel.text(column, row, words, ha="center", va="center", color=ink, fontsize=8)
         image = panel.imshow(grid, norm=norm, origin="lower", aspect="auto", cmap="viridis")
-        panel.set_xticks(range(len(columns)), [plot.wrapped(word, 8) for word in columns])
-        panel.set_yticks(range(len(rows)), map(plot.literal, rows))
-        panel.set(title=heading, xlabel=_label(axes.x), ylabel=_label(by))
+        panel.set_xticks(range(len(columns)), _tick_labels(columns, axes, 8))
+        panel.set_yticks(range(len(rows)), _tick_labels(rows, axes, 40))
+        panel.set(title=heading, xlabel=_label(axes.x, axes), ylabel=_label(by, axes))
         panel.grid(False)
-    label = f"{_outcome_label(runs, axes.y)}\n{_mean_name(axes.y)} over seeds"
+    label = f"{_outcome_label(runs, axes)}\n{_mean_name(axes.y)} over seeds"
     if runs["is_bound"].any():
         label += "\n> is a bound, where only\nk of n reached the goal"
     bar = figure.colorbar(image, ax=panels, label=label)
@@ -175,11 +179,15 @@ def _by_panel(runs: pd.DataFrame, axes: Axes) -> list[tuple[str, pd.DataFrame]]:
     if not (names := list(axes.panels)):
         return [("", runs)]
     groups = runs.sort_values(names, key=in_order).groupby(names, dropna=False, sort=False)
-    return [(title(own.iloc[0], names), own) for _, own in groups]
+    return [(title(own.iloc[0], names, axes.names), own) for _, own in groups]
 
 
-def title(run: pd.Series, names: Sequence[str]) -> str:
-    return plot.wrapped(", ".join(f"{name} {value_text(run[name])}" for name in names), 40)
+def title(run: pd.Series, settings: Sequence[str], names: Names = PLAIN) -> str:
+    return plot.wrapped(", ".join(names.setting(name, run[name]) for name in settings), 40)
+
+
+def _tick_labels(values: list[str], axes: Axes, width: int) -> list[str]:
+    return [plot.wrapped(axes.names.value(value), width) for value in values]
 
 
 def _is_number(value: Any) -> bool:
@@ -191,10 +199,11 @@ def _distinct(values: pd.Series) -> list[str]:
     return list(dict.fromkeys(values.sort_values(key=in_order).map(value_text)))
 
 
-def _outcome_label(runs: pd.DataFrame, y: str) -> str:
-    is_own_goal = y == "T" and (runs["experiment"] != "clamp").all()
-    return "steps to the goal, T" if is_own_goal else _label(y)
+def _outcome_label(runs: pd.DataFrame, axes: Axes) -> str:
+    if axes.y == "T" and (runs["experiment"] != "clamp").all():
+        return plot.literal(axes.names.column("T", "steps to the goal, T"))
+    return _label(axes.y, axes)
 
 
-def _label(name: str) -> str:
-    return _LABELS.get(name) or plot.literal(name)
+def _label(name: str, axes: Axes) -> str:
+    return plot.literal(axes.names.column(name, _LABELS.get(name)))

@@ -23,8 +23,8 @@ from normlab.runs.settings import Settings, as_words
 from normlab.runs.standing import Wanted
 from normlab.support import tables
 from normlab.support.cli import UserError, require
-from normlab.sweeps import worker
-from normlab.sweeps.warm import warm_processes
+from normlab.sweeps.progress import Progress
+from normlab.sweeps.rounds import train_in_rounds
 
 Changes = Mapping[str, Any]  # a run's settings by name, where they are not the command line's
 
@@ -110,10 +110,11 @@ class Runner:
             for line in self._plan(names, self._read(names)):
                 print(line)
             return 0
-        so_far, status = (self._read(names), 0) if self.flags.report_only else self._train(names)
+        status = 0 if self.flags.report_only else self._train(names)
         if status > 1:  # a failed run is shown as such; an interrupt just stops
             return status
 
+        so_far = self._read(names)
         reports = {name: self.studies[name].report(so_far) for name in dict.fromkeys(names)}
         require(
             any(report.runs["folder"].notna().any() for report in reports.values()),
@@ -128,17 +129,12 @@ class Runner:
             print(note, file=sys.stderr)
         return status
 
-    def _train(self, names: Sequence[str]) -> tuple["Runs", int]:
-        so_far, status, tried, rounds = self._read(names), 0, None, 0
-        with warm_processes():
-            # The same runs twice over are runs that fail.
-            while status <= 1 and (due := self._plan(names, so_far)) not in ([], tried):
-                rounds += 1
-                print(f"round {rounds} of training; a search takes several", file=sys.stderr)
-                # Studies list their largest runs last, and those should start first.
-                status = max(status, worker.train(due[::-1], self.flags.jobs, self.flags.gpus))
-                so_far, tried = self._read(names), due
-        return so_far, status
+    def _train(self, names: Sequence[str]) -> int:
+        def plan(_: Progress) -> list[str]:
+            # Studies list their largest runs last, and those should start first.
+            return self._plan(names, self._read(names))[::-1]
+
+        return train_in_rounds(plan, self.flags.jobs, self.flags.gpus)
 
     @property
     def _folders(self) -> list[Path]:

@@ -4,6 +4,7 @@ A user's line may train other runs than the one that its flags name. So `execute
 a receipt, which is closed when the line exits 0, and kept unless it lists just that one.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -93,6 +94,23 @@ class Job:
             env[files.RECEIPT] = str(self._receipt)
         is_on_cpu = self.config.get("device") == "cpu" and not gpu  # CUDA does not survive a fork
         return warm.start(self.command(gpu=gpu), self.console, env, may_fork and is_on_cpu)
+
+    def output(self, start: int = 0) -> str:
+        """What it has printed, from this byte of its console file on."""
+        if not self.console.exists():
+            return ""
+        return self.console.read_bytes()[start:].decode(errors="replace")
+
+    def output_size(self) -> int:
+        return self.console.stat().st_size if self.console.exists() else 0
+
+    def seconds_since_a_row(self, started: float = 0) -> float:
+        """Or since it was `started`, in Unix time, if that is later."""
+        times = [started]
+        for log in self.logs:
+            with contextlib.suppress(FileNotFoundError):
+                times.append(log.stat().st_mtime)
+        return max(0, time.time() - max(times)) if any(times) else 0
 
     def conclude(self, status: int) -> int:
         """Its process has ended with this status. Returns the one that its runs deserve."""

@@ -48,7 +48,9 @@ def jobs_by_line(
     commands: dict[int, list[tuple[Path, list[str]]]] = {}
     for number, lines in expanded.items():
         try:
-            commands[number] = [_command(shlex.split(line), path.parent, log_dir) for line in lines]
+            commands[number] = [
+                command_of(shlex.split(line), path.parent, log_dir) for line in lines
+            ]
         except (UserError, OSError, ValueError) as error:
             problems[number] = str(error)
     by_script = defaultdict(list)
@@ -173,7 +175,8 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\{},]", r"\\\g<0>", text)
 
 
-def _command(words: list[str], queue_dir: Path, log_dir: Path | None) -> tuple[Path, list[str]]:
+def command_of(words: list[str], queue_dir: Path, log_dir: Path | None) -> tuple[Path, list[str]]:
+    """A line's script, and the words that it is given."""
     while words and _LAUNCHER.fullmatch(words[0]):
         words = words[1:]
     require(words, "the line names no script and no flags")

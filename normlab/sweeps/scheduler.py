@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,7 +14,9 @@ from normlab.runs.provenance import versions
 from normlab.support.cli import UserError
 from normlab.support.disk import read_text
 from normlab.support.terminal import on_stop_signal, stop_signals
+from normlab.sweeps import failures
 from normlab.sweeps.job import Job, wait_or_kill
+from normlab.sweeps.progress import Progress
 from normlab.sweeps.warm import Process
 
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.03, 0.5
@@ -28,20 +29,28 @@ Parser = Callable[[str], tuple[list[Job], list[str]]]  # from a queue's text to 
 class _Child(NamedTuple):
     job: Job
     console_start: int  # in bytes; what comes before is from earlier tries
+    started: float  # in Unix time
     process: Process
 
 
 class Scheduler:
-    def __init__(self, queue: Path, parse: Parser, gpus: Sequence[str | None]) -> None:
+    def __init__(
+        self,
+        queue: Path,
+        parse: Parser,
+        gpus: Sequence[str | None],
+        progress: Progress,
+        after_each_run: Callable[[Job], None] | None = None,
+    ) -> None:
         """`gpus` has an entry for each run at a time: its GPU, or None."""
         self._queue, self._parse, self._gpus = queue, parse, gpus
+        self._progress, self._after_each_run = progress, after_each_run
         self._sources: dict[Path, bytes | None] = {}  # the queue and its code, as last parsed
         self._problems: list[str] = []  # with the queue as it stands
         self._pending: dict[Path, Job] = {}  # by console file; includes those that are running
         self._settled: dict[Path, int] = {}  # the budget up to which a run needs nothing more
         self._children: dict[int, _Child] = {}  # by slot
-        self._done, self._failed, self._trained = 0, 0, 0
-        self._began = time.monotonic()
+        self._done, self._failed = 0, 0
         self._said: set[str] = set()
         self._started: set[tuple[Path, str]] = set()  # by folder and script
 
@@ -58,23 +67,33 @@ class Scheduler:
                     process.send_signal(signal.SIGTERM)
                 wait_or_kill(processes, _GRACE_SECONDS)
         for folder, script in sorted(self._started):
-            _warn_of_edits(folder, script)
+            if warning := _warning_of_edits(folder, script):
+                self._say(warning, failed=True)
         if stop_signals:
+            self._progress.close()
             print("stopped; the same command, without any --force, goes on from here")
             return 128 + stop_signals[0]
-        print(f"{self._done} done, {self._failed} failed, {len(self._problems)} queue errors")
         return 1 if self._failed else 2 if self._problems else 0
+
+    @property
+    def summary(self) -> str:
+        return f"{self._done} done, {self._failed} failed, {len(self._problems)} queue errors"
 
     def _work(self) -> None:
         for job in list(self._pending.values()):
             self._look_at(job)
         if self._done:
             self._say(f"skipped {self._done} runs that have ended")
+        elif self._pending:
+            self._say(f"starting {len(self._pending)} runs", is_routine=True)
         else:
-            self._say("starting" if self._pending else f"nothing to run in {self._queue}")
+            self._say(f"nothing to run in {self._queue}")
+        next_look = 0.0  # at the queue and its code, which may be on a slow network disk
         while not stop_signals:
-            self._collect()
-            if len(self._children) < len(self._gpus):
+            has_freed_a_slot = self._collect()
+            is_time = has_freed_a_slot or time.monotonic() > next_look
+            if is_time and len(self._children) < len(self._gpus):
+                next_look = time.monotonic() + _IDLE_POLL_SECONDS
                 try:
                     self._read_queue()
                 except (UserError, OSError) as error:
@@ -82,6 +101,7 @@ class Scheduler:
                 self._start_runs()
             if not self._pending and not self._children:
                 break
+            self._show_progress()
             time.sleep(_POLL_SECONDS if self._children else _IDLE_POLL_SECONDS)
 
     def _read_queue(self) -> None:
@@ -125,26 +145,29 @@ class Scheduler:
             if job.console in ours or self._look_at(job) not in ("new", "unfinished"):
                 continue
             try:
-                console_start, card = len(_output(job)), self._gpus[free[0]]
+                console_start, card = job.output_size(), self._gpus[free[0]]
                 process = job.start(gpu=bool(card), card=card, may_fork=True)
-                self._children[free.pop(0)] = _Child(job, console_start, process)
+                self._children[free.pop(0)] = _Child(job, console_start, time.time(), process)
                 self._started.add((job.log_dir, job.script.name))
             except (UserError, OSError) as error:
                 self._settle(job, f"failed: {job.name}: {error}", failed=True)
         if self._pending and not self._children and not stop_signals:
             self._say(f"waiting for {len(self._pending)} runs that other processes are training")
 
-    def _collect(self) -> None:
-        for slot, (job, console_start, process) in list(self._children.items()):
+    def _collect(self) -> bool:
+        """Settle the runs whose processes have ended, and say whether there were any."""
+        before = len(self._children)
+        for slot, (job, console_start, _, process) in list(self._children.items()):
             if (status := process.poll()) is None or stop_signals:
                 continue
             del self._children[slot]
-            self._trained += 1
-            output = _output(job)[console_start:].decode(errors="replace")
+            self._progress.trained += 1
+            output = job.output(console_start)
             for note in _NOTE.findall(output):  # nobody would see them in the console file
                 self._say(f"note from {job.name}: {note}", topic=note)
             last_line = re.split("[\r\n]", output.strip())[-1].removeprefix(f"{job.name}: ")
             status = job.conclude(status)
+            failures.note(job, status, output)
             if status == 0:
                 self._settle(job, f"{job.name}: {last_line or 'finished'}")
             elif status != files.TRY_AGAIN:
@@ -152,6 +175,9 @@ class Scheduler:
                 self._settle(job, f"failed: {job.name}: {cause} (see {job.console})", failed=True)
             elif not job.wanted:  # its lock cannot be watched, unlike a trainer's
                 self._settle(job, f"{job.name}: left to the process that is training it")
+            if self._after_each_run:
+                self._after_each_run(job)
+        return len(self._children) < before
 
     def _settle(self, job: Job, message: str = "", *, failed: bool = False) -> None:
         self._settled[job.console] = job.steps
@@ -160,19 +186,26 @@ class Scheduler:
         self._failed += failed
         self._done += not failed
         if message:
-            self._say(message, failed=failed)
+            self._say(message, failed=failed, is_routine=not failed)
 
-    def _say(self, message: str, *, failed: bool = False, topic: str = "") -> None:
+    def _say(
+        self, message: str, *, failed: bool = False, is_routine: bool = False, topic: str = ""
+    ) -> None:
         """Once, since many runs may share a problem or a note."""
         if (topic or message) in self._said:
             return
         self._said.add(topic or message)
-        left = max(0, len(self._pending) - len(self._children))
-        so_far = f"{self._done} done, {len(self._children)} running, {left} left"
-        if self._trained and self._pending:  # if those to come take as long
-            minutes = (time.monotonic() - self._began) / 60 / self._trained * len(self._pending)
-            so_far += f", about {minutes:.0f} min"
-        print(f"[{so_far}] {message}", file=sys.stderr if failed else sys.stdout, flush=True)
+        self._show_progress()
+        self._progress.say(message, is_error=failed, is_routine=is_routine)
+
+    def _show_progress(self) -> None:
+        children = self._children.values()
+        waiting = max(0, len(self._pending) - len(children))
+        self._progress.count(self._done + self._failed, len(children), waiting)
+        if children and self._progress.is_due_for_drawing:
+            self._progress.draw(
+                {one.job.name: one.job.seconds_since_a_row(one.started) for one in children}
+            )
 
 
 def _cause_of_failure(status: int, last_line: str) -> str:
@@ -182,22 +215,19 @@ def _cause_of_failure(status: int, last_line: str) -> str:
     return last_line or f"exit status {status}; is the disk full?"
 
 
-def _warn_of_edits(folder: Path, script: str) -> None:
+def _warning_of_edits(folder: Path, script: str) -> str:
     """An edit in mid-sweep refuses no run, since those before it had ended."""
     joined = versions.joins(folder)
     runs = [(script, record, joined) for record in versions.records_of(folder, script)]
-    if (count := len(set(versions.labels(runs)))) > 1:
-        print(
-            f"note: {count} versions of the code made the runs of {script} in "
-            f"{os.path.relpath(folder)}, and reports keep them apart. Train the queue in "
-            "another --log_dir or, if the edit changes no number, give --same_code",
-            file=sys.stderr,
-        )
+    count = len(set(versions.labels(runs)))
+    if count < 2:
+        return ""
+    return (
+        f"note: {count} versions of the code made the runs of {script} in "
+        f"{os.path.relpath(folder)}, and reports keep them apart. Train the queue in "
+        "another --log_dir or, if the edit changes no number, give --same_code"
+    )
 
 
 def _contents(paths: Iterable[Path]) -> dict[Path, bytes | None]:
     return {path: path.read_bytes() if os.access(path, os.R_OK) else None for path in paths}
-
-
-def _output(job: Job) -> bytes:
-    return job.console.read_bytes() if job.console.exists() else b""

@@ -8,22 +8,55 @@ import hashlib
 import os
 import pickle
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from normlab.support.cli import parse_each_flag, require
+from normlab.support.cli import UserError, parse_each_flag, require
 from normlab.support.disk import lock, make_folder, write_atomically
 from normlab.support.terminal import on_stop_signal
+from normlab.sweeps import failures
 from normlab.sweeps.job import Job, job_environment
 from normlab.sweeps.trainers import OURS
 
 # With exec, the SIGTERM that Slurm sends at a cancel or a time limit reaches the task itself.
 _JOB_SCRIPT = b'#!/bin/sh\nexec "$@"\n'
 _GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task", "ntasks_per_gpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmFlags:
+    """The flags of every script that can submit its runs."""
+
+    slurm: bool = False
+    """Submit the runs that are due as a job array."""
+    partition: str | None = None
+    """With --slurm: the partition."""
+    time: str | None = None
+    """With --slurm: each run's time limit, such as 2:00:00."""
+    gres: str | None = None
+    """With --slurm: each run's resources. With a GPU, such as gpu:1, the runs train on it."""
+    sbatch: str | None = None
+    """With --slurm: more options for sbatch, such as --sbatch='--account=lab --mem=4G'."""
+
+    def check_slurm_flags(self, gpus: str | None) -> None:
+        require(not (self.slurm and gpus), "--gpus is for this machine; on Slurm use --gres")
+        for name in ("partition", "time", "gres", "sbatch"):
+            require(self.slurm or getattr(self, name) is None, f"--{name} needs --slurm")
+
+    @property
+    def sbatch_options(self) -> list[str]:
+        named = {"partition": self.partition, "time": self.time, "gres": self.gres}
+        try:
+            more = shlex.split(self.sbatch or "")
+        except ValueError as error:
+            raise UserError(f"--sbatch: {error}") from None
+        return [f"--{name}={value}" for name, value in named.items() if value] + more
 
 
 def _requests(options: Sequence[str]) -> dict[str, str]:
@@ -112,9 +145,11 @@ def _run_task(task_file: Path) -> int:
     folder, jobs, gpu = pickle.loads(task_file.read_bytes())
     job = jobs[int(os.environ["SLURM_ARRAY_TASK_ID"])]
     os.chdir(folder)
+    console_start = job.output_size()
     process = job.start(gpu=gpu)
     with on_stop_signal(lambda _: process.send_signal(signal.SIGTERM)):
         status = job.conclude(process.wait())
+    failures.note(job, status, job.output(console_start))
     return status if status >= 0 else 128 - status
 
 

@@ -3,16 +3,18 @@
 import normlab.support.startup
 
 import contextlib
+import functools
 import os
 import re
 import shlex
+import statistics
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import joblib
 import pandas as pd
@@ -24,8 +26,10 @@ from normlab.runs.settings import check_ranges
 from normlab.runs.where import frozen, matching
 from normlab.support.cli import Argv, UserError, command, parse_flags, require
 from normlab.support.disk import read_text
-from normlab.sweeps import slurm
+from normlab.support.terminal import stop_signals
+from normlab.sweeps import failures, slurm
 from normlab.sweeps.job import Job
+from normlab.sweeps.progress import Progress, duration, longest_silence
 from normlab.sweeps.queue import parse_queue
 from normlab.sweeps.scheduler import Scheduler
 from normlab.sweeps.trainers import OURS
@@ -35,7 +39,7 @@ _DEFAULT_QUEUE = Path("width_queue.txt")
 
 
 @dataclass(frozen=True)
-class Flags:
+class Flags(slurm.SlurmFlags):
     """Train every run of a queue that has not finished, here or on a Slurm cluster."""
 
     queue: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="QUEUE")] = _DEFAULT_QUEUE
@@ -56,26 +60,14 @@ class Flags:
     """Your word that the code's latest edit changes no number, so that earlier runs still count."""
     gpus: str | None = None
     """A GPU for each run at a time: 0,0,1,1 keeps two runs on each of two GPUs."""
-    slurm: bool = False
-    """Submit the runs as a job array."""
-    partition: str | None = None
-    """With --slurm: the partition."""
-    time: str | None = None
-    """With --slurm: each run's time limit, such as 2:00:00."""
-    gres: str | None = None
-    """With --slurm: each run's resources. With a GPU, such as gpu:1, the runs train on it."""
-    sbatch: str | None = None
-    """With --slurm: more options for sbatch, such as --sbatch='--account=lab --mem=4G'."""
 
     def __post_init__(self) -> None:
         check_ranges(self, {"jobs": (1, 4_096)})
         is_list = self.gpus is None or re.fullmatch(r"\d+(, ?\d+)*", self.gpus)
         require(is_list, "--gpus takes numbers, such as 0,0,1,1")
-        require(not (self.slurm and self.gpus), "--gpus is for this machine; on Slurm use --gres")
+        self.check_slurm_flags(self.gpus)
         message = "--status and --dry_run change nothing, so they take no --same_code or --force"
         require(not (self.same_code or self.force) or not (self.status or self.dry_run), message)
-        for name in ("partition", "time", "gres", "sbatch"):
-            require(self.slurm or getattr(self, name) is None, f"--{name} needs --slurm")
 
 
 def _slots(flags: Flags) -> list[str | None]:
@@ -91,31 +83,25 @@ def _slots(flags: Flags) -> list[str | None]:
     return [gpus[slot % len(gpus)] for slot in range(flags.jobs or len(gpus))]
 
 
-def _sbatch_options(flags: Flags) -> list[str]:
-    named = {"partition": flags.partition, "time": flags.time, "gres": flags.gres}
-    try:
-        more = shlex.split(flags.sbatch or "")
-    except ValueError as error:
-        raise UserError(f"--sbatch: {error}") from None
-    return [f"--{name}={value}" for name, value in named.items() if value] + more
-
-
 def as_queue_line(job: Job, gpu: bool) -> str:
     _, script, *args = job.command(gpu=gpu)
     line = shlex.join([job.script.name if job.script in OURS else script, *args])
     return f"{line}  # {job.name}" if job.wanted else line
 
 
-def _chosen(jobs: list[Job], conditions: Sequence[str]) -> list[Job]:
-    """For --where."""
-    runs = pd.DataFrame([frozen(job.config) | {"script": job.script.name} for job in jobs])
+def chosen(settings: Sequence[Mapping[str, Any]], conditions: Sequence[str]) -> list[int]:
+    """For --where: the places of the settings that meet every condition."""
+    table = pd.DataFrame(settings)
     for condition in conditions:
-        runs = runs[matching(runs, "where", condition)[1]]
-    return [jobs[number] for number in runs.index]
+        table = table[matching(table, "where", condition)[1]]
+    return list(table.index)
 
 
-def _set_aside(jobs: Sequence[Job]) -> None:
-    """For --force: all before any run starts, so that an interruption leaves nothing stale."""
+def set_aside(jobs: Sequence[Job]) -> int:
+    """For --force: all before any run starts, so that an interruption leaves nothing stale.
+
+    Returns how many runs it has moved to old/.
+    """
     for job in jobs:
         require(job.wanted, f"--force cannot tell the runs of {job.name}; use --where to skip it")
     for folder in {job.log_dir for job in jobs}:
@@ -126,7 +112,9 @@ def _set_aside(jobs: Sequence[Job]) -> None:
     for log in logs:
         with files.run_lock(log):
             files.set_aside(log)
-    print(f"--force: moved {len(logs)} runs to old/")
+    for job in jobs:
+        failures.path_of(job).unlink(missing_ok=True)
+    return len(logs)
 
 
 def join_latest(jobs: Sequence[Job]) -> None:
@@ -136,6 +124,22 @@ def join_latest(jobs: Sequence[Job]) -> None:
             versions.join_latest(job.log_dir, job.code)
         else:
             print(f"--same_code: left out {job.script.name}; give it to that script by hand")
+
+
+def _estimate(states: list[tuple[Job, str]], slots: int) -> str:
+    """The time left, if the other runs take as long as the finished ones did."""
+    seconds = [
+        files.read_record(job.wanted.log.with_suffix(".json"))["wall_seconds"]
+        for job, state in states
+        if job.wanted and state == "finished" and job.wanted.log.exists()
+    ]
+    count = Counter(state for _, state in states)
+    to_come = count["new"] + count["unfinished"] + count["running"]
+    if not seconds or not to_come:
+        return ""
+    at_a_time = min(max(slots, count["running"]), to_come)
+    left = statistics.mean(seconds) * to_come / at_a_time
+    return f"; about {duration(left)} more, with {at_a_time} at a time"
 
 
 def _survey(jobs: list[Job], problems: list[str], flags: Flags) -> int:
@@ -157,13 +161,15 @@ def _survey(jobs: list[Job], problems: list[str], flags: Flags) -> int:
     summary = f"{done} done, {count['running']} running, {left} left"
     if count["cannot tell"]:
         summary += f"; cannot tell of {count['cannot tell']}"
-    options = _sbatch_options(flags)
+    options = flags.sbatch_options
     gpu = slurm.asks_for_gpu(options) if flags.slurm else bool(flags.gpus)
     if flags.status:
         for job, state in states:
             if state not in ("new", "finished"):
                 print(f"{state}: {job.name}")
-        print(f"{len(jobs)} runs: {summary}")
+        if running := [job for job, state in states if state == "running"]:
+            print(longest_silence({job.name: job.seconds_since_a_row() for job in running}))
+        print(f"{len(jobs)} runs: {summary}{_estimate(states, len(_slots(flags)))}")
     elif flags.dry_run:
         for job in pending:
             print(as_queue_line(job, gpu))
@@ -187,27 +193,42 @@ def main(argv: Argv = None) -> int:
 
     def read(text: str) -> tuple[list[Job], list[str]]:
         jobs, problems = parse_queue(text, queue, flags.log_dir)
-        return _chosen(jobs, sum(flags.where, [])) if flags.where else jobs, problems
+        if flags.where:
+            settings = [frozen(job.config) | {"script": job.script.name} for job in jobs]
+            jobs = [jobs[place] for place in chosen(settings, sum(flags.where, []))]
+        return jobs, problems
 
     is_survey = flags.status or flags.dry_run or flags.slurm
     if flags.force or flags.same_code or is_survey:
         jobs, problems = read(read_text(queue))
         if flags.force:
-            _set_aside(jobs)
+            print(f"--force: moved {set_aside(jobs)} runs to old/")
         if flags.same_code:
             join_latest(jobs)
         if is_survey:
             return _survey(jobs, problems, flags)
-    return Scheduler(queue, read, _slots(flags)).drain()
+    with contextlib.closing(Progress()) as progress:
+        scheduler = Scheduler(queue, read, _slots(flags), progress)
+        status = scheduler.drain()
+    if not stop_signals:
+        print(scheduler.summary)
+    return status
 
 
-def train(lines: Sequence[str], jobs: int | None, gpus: str | None) -> int:
-    """For scripts that plan their own runs. All output goes to stderr."""
+def train(
+    lines: Sequence[str],
+    jobs: int | None,
+    gpus: str | None,
+    progress: Progress,
+    after_each_run: Callable[[Job], None] | None,
+) -> int:
+    """One round of a script that plans its own runs. All output goes to stderr."""
     slots = _slots(Flags(jobs=jobs, gpus=gpus))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         queue = Path(folder, "queue.txt")
         queue.write_text("\n".join(lines), encoding="utf-8")
-        return Scheduler(queue, lambda text: parse_queue(text, queue, None), slots).drain()
+        read = functools.partial(parse_queue, path=queue, log_dir=None)
+        return Scheduler(queue, read, slots, progress, after_each_run).drain()
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def report(so_far: Runs) -> Report:
     page: Page = [
         "The last four columns are medians on the plateau, from a half to three quarters of T. A "
         "weight is under eps if its sqrt(v) is.",
-        effect_report.table(found, _measure),
+        effect_report.table(found, more=_measure),
         f"The plateau's loss goes as eps to the power {power:.2f}.",
         "## Predictions",
         scored(_PREDICTIONS, holds),

@@ -42,7 +42,7 @@ def report(so_far: Runs) -> Report:
     page: Page = [
         f"The MLP at p = 31 has {_FULL} training pairs. {SIGNS} A setback is a row with a training "
         "accuracy under 1, after one where it was 1.",
-        effect_report.table(found, _measure),
+        effect_report.table(found, more=_measure),
         "At N = 56 with batches of 128, a third of the learning rate multiplies the baseline's T "
         f"by {paired.effect_text(gentler)}.",
         "## Predictions",

@@ -48,7 +48,7 @@ def _report(runs: pd.DataFrame) -> Report:
     page: Page = [
         f"Each baseline is AdamW at eps {BASELINE_EPS:g}. {SIGNS} The last column counts only "
         f"spikes that cost training accuracy. {SPIKE_RULE}",
-        effect_report.table(_comparison(runs), _measure),
+        effect_report.table(_comparison(runs), more=_measure),
         f"## With T read at a test accuracy of {_EARLY_ACC}",
         effect_report.table(_comparison(early_runs)),
     ]

@@ -1,0 +1,1 @@
+"""Tuning: ranges and choices, the search, the verdict over searches, and their report."""

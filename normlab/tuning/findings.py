@@ -1,0 +1,109 @@
+"""All that a finished study has found, for its tables and figures to show."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from normlab.reports.paired import Comparison
+from normlab.support.cli import require
+from normlab.tuning import verdicts
+from normlab.tuning.contenders import Contender
+from normlab.tuning.naming import Labels
+from normlab.tuning.proposals import WINNER, Objective, Search
+from normlab.tuning.ranges import Choice, Point, Range, Value
+from normlab.tuning.results import column_for, costs
+from normlab.tuning.search import best_trial
+from normlab.tuning.study import CONTENDER, POINT, Budget, Study
+
+_EDGE = 0.1  # the share of a range that counts as its end
+
+
+class Tuned(NamedTuple):
+    """How one contender's tuning went."""
+
+    contender: Contender
+    winners: list[Point]  # each search's
+    recommended: Point  # from the trials of all its searches, and never from its fresh runs
+    failed: int  # runs that diverged, were refused or kept raising, among trials and fresh runs
+    notes: list[str]
+
+
+class Findings(NamedTuple):
+    labels: Labels
+    budget: Budget
+    objective: Objective
+    trials: pd.DataFrame  # a row per run, as `Study.table` gives it
+    fresh: pd.DataFrame
+    comparisons: list[Comparison]  # of --y, and then of each --report
+    tuned: list[Tuned]  # in the queue's order
+
+
+def gather(study: Study, labels: Labels, reported: Sequence[str]) -> Findings:
+    runs = study.runs()
+    to_come = len(study.due()) + study.size - len(runs)
+    advice = "leave out --report_only"
+    if not study.proposals.path.exists() and any(study.folder.glob("*.csv")):
+        advice += ". Its logs are not from these searches, and fig_sweep.py can report on them"
+    require(not to_come, f"{to_come} runs have yet to end in {study.folder}; {advice}")
+
+    table = study.table(runs)
+    study.check_results(table)
+    is_fresh = pd.Series([run.role == WINNER for run in runs])
+    trials, fresh = table[~is_fresh], table[is_fresh]
+    columns = [column_for(table, "y", study.objective.y)]
+    columns += [column_for(table, "report", name) for name in reported]
+    comparisons = [verdicts.compare(fresh, labels, column) for column in dict.fromkeys(columns)]
+
+    tuned = []
+    for place, contender in enumerate(study.contenders):
+        own = trials[trials[CONTENDER] == place]
+        searches = [search for search in study.searches if search.contender is contender]
+        winners = [study.winner(search) or {} for search in searches]
+        recommended = {}
+        if contender.ranges:
+            points = list(own[POINT])
+            recommended = points[best_trial(contender.ranges, points, costs(own, study.objective))]
+        failed = (table["status"][table[CONTENDER] == place] != "finished").sum()
+        notes = _notes(study, searches, winners, own, comparisons[0], place)
+        tuned.append(Tuned(contender, winners, recommended, failed, notes))
+    return Findings(labels, study.budget, study.objective, trials, fresh, comparisons, tuned)
+
+
+def _notes(
+    study: Study,
+    searches: list[Search],
+    winners: list[Point],
+    trials: pd.DataFrame,
+    found: Comparison,
+    place: int,
+) -> list[str]:
+    """What a reader should know before trusting this contender's row."""
+    missed = "never reached the goal" if found.y == "T" else f"never had a value of {found.y}"
+    if trials.empty:
+        return [] if found.arms["reached"][place] else [missed]
+    if trials[found.y][trials["status"] == "finished"].isna().all():  # its winners mean nothing
+        return [f"{missed} in its trials"]
+    if any(study.trials(search)[-1].is_of_narrower_ranges for search in searches):
+        return ["its ranges were widened after its last trial, so give more --trials"]
+    return edges(searches[0].contender, winners)
+
+
+def edges(contender: Contender, winners: list[Point]) -> list[str]:
+    """Name each end that most of the winners lie at, if it could be moved."""
+    notes = []
+    for flag, own in contender.ranges.items():
+        for side, end, place in (("low", own.ends[0], 0), ("high", own.ends[-1], 1)):
+            near = [one for one in winners if abs(own.position(one[flag]) - place) <= _EDGE]
+            if 2 * len(near) > len(winners) and _can_move(contender, near[0], flag, end):
+                count = f" in {len(near)} of {len(winners)} searches" if len(winners) > 1 else ""
+                notes.append(f"{flag} at its {side} edge{count}")
+    return notes
+
+
+def _can_move(contender: Contender, winner: Point, flag: str, end: Value) -> bool:
+    own: Range | Choice = contender.ranges[flag]
+    if isinstance(own, Choice):  # of two numbers, one must win
+        return own.is_ordered and len(own.options) > 2 and float(end) != 0
+    beyond = own.beyond(end)
+    return beyond is not None and contender.accepts(winner | {flag: beyond})

@@ -1,0 +1,162 @@
+"""A study's findings as a LaTeX table that can be pasted into a paper, with a suggested caption."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from pylatexenc.latexencode import UnicodeToLatexEncoder
+
+from normlab.reports.names import Names
+from normlab.reports.paired import Comparison
+from normlab.reports.reader import plain_name
+from normlab.tuning.findings import Findings
+from normlab.tuning.tables import counted, effort
+
+_CLEAR = ("faster", "slower", "higher", "lower")
+_ENCODER = UnicodeToLatexEncoder(unknown_char_policy="keep", unknown_char_warning=False)
+
+
+def table(findings: Findings, names: Names, *, booktabs: bool = True) -> str:
+    """With one outcome its effect stands beside it. Several have theirs below, to fit a page."""
+    top, middle, bottom = (
+        (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
+    )
+    first, order = findings.comparisons[0], _baselines_first(findings.comparisons[0])
+    header = [text(names.column(key)) for key in first.keys]
+    rows = {n: [text(names.value(first.arms[key][n])) for key in first.keys] for n in order}
+    effects = {n: list(rows[n]) for n in order if n in first.effects.index}
+    for found in findings.comparisons:
+        header += [_outcome(found, names), *(["reached"] if found.y == "T" else [])]
+        for n, arm in zip(order, found.arms.loc[order].to_dict("records"), strict=True):
+            rows[n].append(_mean(arm))
+            if n in effects:
+                effects[n].append(_effect(arm))
+            if found.y == "T":
+                rows[n].append(f"{arm['reached']}/{arm['seeds']}")
+                effects.get(n, []).append("")
+
+    baseline, below = text(names.value(first.baseline)), []
+    if effects and len(findings.comparisons) == 1:
+        header.append(f"{'ratio to' if first.y == 'T' else 'difference from'} {baseline}")
+        for n in order:
+            rows[n].append(effects[n][len(first.keys)] if n in effects else "")
+    elif effects:
+        heading = rf"\multicolumn{{{len(header)}}}{{l}}{{\emph{{Effect against {baseline}}}}}"
+        below = [middle, _row([heading]), *map(_row, effects.values())]
+    columns = "l" * len(first.keys) + "c" * (len(header) - len(first.keys))
+    lines = [r"\begin{table}", r"\centering", rf"\caption{{{_caption(findings, names)}}}"]
+    lines += [r"\smallskip", r"\small" if len(header) < 4 else r"\footnotesize"]
+    lines += [r"\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{columns}}}"]
+    lines += [top, _row(header), middle, *map(_row, rows.values()), *below, bottom]
+    return "\n".join([*lines, r"\end{tabular}", r"\end{table}"]) + "\n"
+
+
+def text(words: str) -> str:
+    """A user's words, which LaTeX must not take for commands, nor join into dashes."""
+    return _ENCODER.unicode_to_latex(" ".join(words.split())).replace("--", "-{}-")
+
+
+def with_interval(value: float, low: float, high: float, sign: str = "") -> str:
+    """In maths, with the digits that give the interval's half-width two significant ones."""
+    if pd.isna(value):
+        return "--"
+    ends = [end for end in (low, high) if math.isfinite(end) and not (sign and end == 0)]
+    margin = max((abs(end - value) for end in ends), default=0)
+    last_digit = _power_of_ten(margin) - 1 if margin else _power_of_ten(abs(value) or 1) - 2
+    power = _power_of_ten(max(abs(value), margin) or 1)
+    power = 0 if -4 < power < 6 else power
+
+    def digits(number: float) -> str:
+        if math.isinf(number):
+            return r"\infty" if number > 0 else r"-\infty"
+        rounded = round(number, -last_digit) / 10**power + 0.0  # which turns -0 into 0
+        return f"{rounded:.{max(0, power - last_digit)}f}"
+
+    words = digits(value)
+    if pd.notna(low):
+        words += rf"\ [{digits(low)}, {digits(high)}]"
+    if power:
+        words = rf"({words}) \times 10^{{{power}}}"
+    return f"${sign}{words}$"
+
+
+def _power_of_ten(number: float) -> int:
+    return math.floor(math.log10(number))
+
+
+def _row(cells: list[str]) -> str:
+    """After `\\\\` or a rule, a bracket or a star would be read as an option."""
+    guard = "{}" if cells[0].startswith(("[", "*", "(")) else ""
+    return guard + " & ".join(cells) + r" \\"
+
+
+def _baselines_first(found: Comparison) -> list[int]:
+    """The contenders' places, set-up by set-up."""
+    set_ups = [tuple(found.arms.loc[n, found.keys[:-1]]) for n in found.arms.index]
+    is_other = found.arms["verdict"] != "baseline"
+    return sorted(found.arms.index, key=lambda n: (set_ups.index(set_ups[n]), is_other[n]))
+
+
+def _outcome(found: Comparison, names: Names) -> str:
+    return text(names.column(found.y, plain_name(found.y)))
+
+
+def _mean(arm: Mapping[str, Any]) -> str:
+    if arm["why_none"]:
+        return arm["why_none"]
+    sign = "> " if arm["is_bound"] else ""
+    return with_interval(arm["value"], arm["value_low"], arm["value_high"], sign)
+
+
+def _effect(arm: Mapping[str, Any]) -> str:
+    sign = {"lower": r"\geq ", "upper": r"\leq "}.get(arm["bound"], "")
+    low, high = (arm["low"], arm["high"]) if arm["n"] > 1 else (math.nan, math.nan)
+    cell = with_interval(arm["effect"], low, high, sign)
+    return cell + r"\rlap{$^{*}$}" if arm["verdict"] in _CLEAR else cell
+
+
+def _caption(findings: Findings, names: Names) -> str:
+    first, budget = findings.comparisons[0], findings.budget
+    titles = [text(names.value(one)) for one in first.arms[first.keys[-1]]]
+    if len(first.keys) > 1:
+        titles = [text(findings.labels.title(n, names)) for n in first.arms.index]
+    untuned = [titles[n] for n, one in enumerate(findings.tuned) if not one.contender.ranges]
+
+    if len(untuned) == len(titles):
+        sentences = [
+            f"Means over {budget.searches * budget.seeds} seeds, with 95\\% $t$-intervals."
+        ]
+    else:
+        direction = "maximise" if findings.objective.maximize else "minimise"
+        sentences = [
+            f"Each {'tuned ' if untuned else ''}contender had {effort(budget, is_tuned=True)}.",
+            f"The searches were independent and Bayesian, and were to {direction} "
+            f"{_outcome(first, names)}.",
+            "Entries are means over the fresh seeds, with 95\\% $t$-intervals over the searches, "
+            "and hold for this budget of tuning.",
+        ]
+        if budget.searches == 1:
+            sentences[-1] = "Entries are means over the fresh seeds. One search gives no interval."
+        if untuned:
+            sentences.append(f"Not tuned, with intervals over seeds: {'; '.join(untuned)}.")
+    if len(titles) > 1:
+        kinds = {"ratios" if one.y == "T" else "differences" for one in findings.comparisons}
+        kind = kinds.pop() if len(kinds) == 1 else "differences, or ratios for steps"
+        sentences.append(
+            f"Effects are paired {kind}, and a star marks those that the interval shows."
+        )
+    for found in findings.comparisons:
+        if found.y == "T":
+            sentences.append(f"Means of {_outcome(found, names)} are geometric.")
+            if budgets := [f"{one:,.0f}" for one in found.arms["within"].dropna().unique()]:
+                within = " or ".join(budgets)
+                sentences.append(
+                    f"A run that missed the goal within {within} steps counts as that."
+                )
+    for title, tuned in zip(titles, findings.tuned, strict=True):
+        notes = [text(note.partition(", so give")[0]) for note in tuned.notes]
+        notes += [f"{counted(tuned.failed, 'run')} diverged or failed"] if tuned.failed else []
+        if notes:
+            sentences.append(f"{title}: {'; '.join(notes)}.")
+    return "\n".join(sentences)

@@ -1,0 +1,125 @@
+"""One search, as pure functions of its trials so far: where to try next, and which point won.
+
+A trial's cost is what the search minimises. It is infinite for a trial that ended without the
+outcome, as by missing its goal, and NaN, which is worse still, for one that diverged or failed.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optuna
+from numpy.typing import ArrayLike, NDArray
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from scipy import stats
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from threadpoolctl import threadpool_limits
+
+from normlab.tuning.ranges import Choice, Point, Range, Ranges, Value
+
+FIRST_ROUND, LATER_ROUNDS = 8, 4  # trials in each
+_MOST_TO_FIT = 200  # trials from which a kernel is fitted, since the time grows as their cube
+
+
+def next_points(
+    ranges: Ranges, tried: Sequence[Point], costs: ArrayLike, trials: int, seed: int
+) -> list[Point]:
+    """The next round of a search that is to have `trials` trials in all."""
+    if len(tried) < FIRST_ROUND:
+        return _spread_evenly(ranges, seed)[len(tried) : trials]
+    count = min(LATER_ROUNDS - len(tried) % LATER_ROUNDS, trials - len(tried))
+    with threadpool_limits(1):  # so that the number of cores changes no proposal
+        return _ask_optuna(ranges, tried, costs, count, seed + len(tried))
+
+
+def best_trial(ranges: Ranges, tried: Sequence[Point], costs: ArrayLike) -> int:
+    """The trial with the best mean under a Gaussian process, which discounts a lucky one."""
+    has_cost = np.isfinite(costs)
+    if not has_cost.any():
+        return int(tamed(costs).argmin())
+    places = np.array([_coordinates(ranges, point) for point in tried])
+    with threadpool_limits(1):
+        means = _smoothed(places, tamed(costs))
+    return int(np.where(has_cost, means, np.inf).argmin())
+
+
+def tamed(costs: ArrayLike) -> NDArray[np.float64]:
+    """Costs on a scale where a few blown-up trials cannot flatten the rest. NaN is the worst."""
+    numbers = np.asarray(costs, float)
+    ranks = stats.rankdata(np.where(np.isfinite(numbers), numbers, np.inf))
+    return stats.norm.ppf((ranks - 0.5) / len(ranks))
+
+
+def _spread_evenly(ranges: Ranges, seed: int) -> list[Point]:
+    sobol = stats.qmc.Sobol(len(ranges), scramble=True, seed=seed)
+    return [
+        {flag: ranges[flag].at(position) for flag, position in zip(ranges, row, strict=True)}
+        for row in sobol.random(FIRST_ROUND).tolist()
+    ]
+
+
+def _ask_optuna(
+    ranges: Ranges, tried: Sequence[Point], costs: ArrayLike, count: int, seed: int
+) -> list[Point]:
+    """A new study is told the whole history, since each new cost changes the others' `tamed`."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    space = {flag: _distribution(own) for flag, own in ranges.items()}
+    sampler = optuna.samplers.GPSampler(seed=seed, n_startup_trials=FIRST_ROUND)
+    study = optuna.create_study(sampler=sampler)
+    for point, cost in zip(tried, tamed(costs), strict=True):
+        study.enqueue_trial({flag: _for_optuna(ranges[flag], point[flag]) for flag in ranges})
+        study.tell(study.ask(space), cost)
+    asked = [study.ask(space).params for _ in range(count)]
+    return [{flag: _from_optuna(ranges[flag], one[flag]) for flag in ranges} for one in asked]
+
+
+def _distribution(own: Range | Choice) -> BaseDistribution:
+    if isinstance(own, Choice):
+        numbers = range(len(own.options))
+        return (
+            IntDistribution(0, numbers[-1]) if own.is_ordered else CategoricalDistribution(numbers)
+        )
+    if own.is_integer:
+        return IntDistribution(int(own.low), int(own.high), log=own.scale == "logs")
+    return FloatDistribution(0, 1)
+
+
+def _for_optuna(own: Range | Choice, value: Value) -> Any:
+    if isinstance(own, Choice):
+        return own.options.index(str(value))
+    return value if own.is_integer else own.position(value)
+
+
+def _from_optuna(own: Range | Choice, asked: Any) -> Value:
+    if isinstance(own, Choice):
+        return own.options[asked]
+    return asked if own.is_integer else own.at(asked)
+
+
+def _coordinates(ranges: Ranges, point: Point) -> list[float]:
+    """Each value's position, or for a choice of words, a 0 or 1 for each word."""
+    coordinates: list[float] = []
+    for flag, own in ranges.items():
+        if isinstance(own, Choice) and not own.is_ordered:
+            coordinates += [float(option == point[flag]) for option in own.options]
+        else:
+            coordinates.append(own.position(point[flag]))
+    return coordinates
+
+
+def _smoothed(places: NDArray[np.float64], values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The posterior mean at each place, with the noise between seeds fitted as well."""
+    shape = kernels.Matern([0.5] * places.shape[1], (0.1, 10), nu=2.5)
+    kernel = kernels.ConstantKernel(1, (0.1, 10)) * shape + kernels.WhiteKernel(0.1, (1e-3, 1))
+    some = np.random.default_rng(0).permutation(len(places))[:_MOST_TO_FIT]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # a flag that hardly matters
+        kernel = GaussianProcessRegressor(kernel).fit(places[some], values[some]).kernel_
+    return GaussianProcessRegressor(kernel, optimizer=None).fit(places, values).predict(places)

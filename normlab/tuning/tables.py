@@ -1,0 +1,142 @@
+"""A study's findings as printed tables and as CSV files, and its plan in words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from normlab.reports.averages import SEARCH, mean_of
+from normlab.reports.effect_report import effect_heading
+from normlab.reports.names import PLAIN, Names
+from normlab.reports.paired import Comparison, effect_of, effect_text
+from normlab.reports.sweep_report import mean_row
+from normlab.support.tables import Row
+from normlab.tuning.findings import Findings, Tuned
+from normlab.tuning.naming import Labels
+from normlab.tuning.ranges import Choice, Point, meaning, word_of
+from normlab.tuning.study import CONTENDER, Budget, Study
+from normlab.tuning.verdicts import what_would_narrow
+
+_OF_EACH_OUTCOME = ["value", "value_low", "value_high", "effect", "low", "high", "verdict"]
+
+
+def plan(study: Study, titles: list[str]) -> str:
+    lines = [f"The plan is to {study.objective}, with {study.size} runs in {study.folder}."]
+    for title, contender in zip(titles, study.contenders, strict=True):
+        lines.append(f"  {title}: {effort(study.budget, is_tuned=bool(contender.ranges))}")
+        lines += [f"    --{flag} {own.description}" for flag, own in contender.ranges.items()]
+    return "\n".join(lines)
+
+
+def effort(budget: Budget, *, is_tuned: bool) -> str:
+    if not is_tuned:
+        return f"no tuning, and {counted(budget.searches * budget.seeds, 'seed')}"
+    searches, trials = counted(budget.searches, "search"), counted(budget.trials, "trial")
+    whose = "each winner" if budget.searches > 1 else "the winner"
+    return f"{searches} of {trials}, and {counted(budget.seeds, 'fresh seed')} for {whose}"
+
+
+def counted(count: int, noun: str) -> str:
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{count} {noun}{ending if count != 1 else ''}"
+
+
+def printed(findings: Findings, names: Names) -> list[list[Row]]:
+    """A table for each outcome, and one of the settings."""
+    tables = [_outcome_rows(found, names) for found in findings.comparisons]
+    rows = []
+    for (_, label), tuned in zip(findings.labels.table.iterrows(), findings.tuned, strict=True):
+        row: Row = {names.column(key): names.value(value) for key, value in label.items()}
+        values = [_setting_text(tuned, flag, names) for flag in tuned.recommended]
+        row["recommended (the searches' winners)"] = ", ".join(values) or "-"
+        rows.append(row | {"failed": tuned.failed, "note": "; ".join(tuned.notes) or "-"})
+    return [*tables, rows]
+
+
+def _outcome_rows(found: Comparison, names: Names) -> list[Row]:
+    rows = []
+    for arm, runs in zip(found.arms.to_dict("records"), found.runs, strict=True):
+        row = mean_row(arm, found.keys, found.y, names)
+        if found.arms["within"].notna().any() and "reached" in row:
+            within = f" within {arm['within']:,.0f} steps" if pd.notna(arm["within"]) else ""
+            row["reached"] = f"{arm['reached']}{within}"
+        if len(found.arms) > 1:
+            row[effect_heading(found, names)] = effect_text(arm)
+            row["verdict"] = arm["verdict"] + _advice(arm, runs, found.y, "; {}")
+        rows.append(row)
+    return rows
+
+
+def _advice(arm: Mapping[str, Any], runs: pd.DataFrame, y: str, form: str = "{}") -> str:
+    if arm["verdict"] != "no clear effect":
+        return ""
+    return form.format(f"more {what_would_narrow(runs, y)} would narrow it")
+
+
+def _setting_text(tuned: Tuned, flag: str, names: Names) -> str:
+    """As in `lr 0.02 (0.011 to 0.03)`."""
+    own, won = tuned.contender.ranges[flag], [winner[flag] for winner in tuned.winners]
+    text = f"{names.column(flag)} {names.value(word_of(tuned.recommended[flag]))}"
+    if len(won) == 1:
+        return text
+    if isinstance(own, Choice):
+        counts = [f"{won.count(one)} {names.value(one)}" for one in own.options if one in won]
+        return f"{text} ({', '.join(counts)})"
+    return f"{text} ({word_of(min(won))} to {word_of(max(won))})"
+
+
+def by_contender(findings: Findings) -> pd.DataFrame:
+    """For tune.csv."""
+    first, *others = findings.comparisons
+    rows = []
+    for arm, runs, tuned in zip(
+        first.arms.to_dict("records"), first.runs, findings.tuned, strict=True
+    ):
+        is_tuned = bool(tuned.contender.ranges)
+        notes = filter(None, [*tuned.notes, _advice(arm, runs, first.y)])
+        row = arm | {"trials": findings.budget.trials * is_tuned, "note": "; ".join(notes)}
+        row |= {"searches": findings.budget.searches * is_tuned, "failed": tuned.failed}
+        row |= _as_columns("best", tuned.recommended)
+        for flag, own in tuned.contender.ranges.items():
+            if not isinstance(own, Choice) or own.is_ordered:
+                won = [float(winner[flag]) for winner in tuned.winners]
+                row |= {f"least_{flag}": min(won), f"most_{flag}": max(won)}
+        rows.append(row)
+    table = pd.DataFrame(rows)
+    for found in others:
+        own = found.arms.reindex(columns=_OF_EACH_OUTCOME)
+        table = table.join(own.add_prefix(f"{found.y}_"))
+    return table
+
+
+def by_search(findings: Findings) -> pd.DataFrame:
+    """For tune_searches.csv: each search's winner, and its means over its fresh seeds."""
+    rows = []
+    for (place, number), trials in findings.trials.groupby([CONTENDER, SEARCH]):
+        row = findings.labels.table.iloc[place].to_dict()
+        row |= {"search": number, "trials": len(trials), "seeds": findings.budget.seeds}
+        row["failed"] = (trials["status"] != "finished").sum()
+        for found in findings.comparisons:
+            prefix = "" if found is findings.comparisons[0] else f"{found.y}_"
+            fresh = found.runs[place][found.runs[place][SEARCH] == number]
+            row[f"{prefix}reached"] = fresh["has_reached"].sum()
+            row[f"{prefix}value"] = mean_of(fresh, found.y)["value"]
+            if found.arms["verdict"][place] != "baseline":
+                row[f"{prefix}effect"] = effect_of(fresh, found.y)["effect"]
+        rows.append(row | _as_columns("best", findings.tuned[place].winners[int(number) - 1]))
+    return pd.DataFrame(rows)
+
+
+def _as_columns(prefix: str, point: Point) -> dict[str, Any]:
+    return {f"{prefix}_{flag}": meaning(str(value)) for flag, value in point.items()}
+
+
+def winners_queue(study: Study, labels: Labels) -> str:
+    """For winners.txt."""
+    lines = ["# The fresh runs of each search's winner. Edit a copy to try them on another task."]
+    for place, contender in enumerate(study.contenders):
+        lines += ["", f"# {' '.join(labels.title(place, PLAIN).split())}"]
+        searches = [search for search in study.searches if search.contender is contender]
+        runs = [run for search in searches for run in study.fresh_runs(search)]
+        lines += [run.line(study.folder) for run in runs if not run.refusal]
+    return "\n".join(lines) + "\n"
