@@ -21,8 +21,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 GOAL, FLOOR, HOLD, LOG_EVERY = 0.99, 0.9, 100, 10
+WARM_UP = 10  # steps
 KNOBS = {"norm": "clamp", "scale": "sphere", "gain": "grokfast", "ratio": "muon"}
-Method = Literal["adamw", "adamw_usual_eps", "clamp", "sphere", "grokfast", "ortho", "muon"]
+Method = Literal["adamw", "adamw_constant", "clamp", "sphere", "grokfast", "ortho", "muon"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,8 @@ class Settings(normlab.RunSettings):
     lr: float = 1e-3
     wd: float = 1.0
     eps: float = 1e-8
+    decay: float | None = None
+    """The step by which the rate has halved, after a warm-up. Unless given: a constant rate."""
     norm: float = 38.0
     """clamp: the L2 norm of all the weights. They start near 33.7."""
     scale: float = 10.0
@@ -56,8 +59,9 @@ class Settings(normlab.RunSettings):
             normlab.require(is_unset or self.method == method, f"--{knob} is for --method {method}")
         normlab.require(self.method != "clamp" or self.wd == 0, "--method clamp needs --wd 0")
         normlab.require(self.batch is None or self.batch > 0, "--batch must be at least 1")
-        is_fixed = self.method == "adamw_usual_eps"
-        normlab.require(not is_fixed or self.eps == 1e-8, f"--method {self.method} takes no --eps")
+        if self.decay is not None:
+            normlab.require(self.decay > 0, "--decay must be above 0")
+            normlab.require(self.method != "adamw_constant", "adamw_constant takes no --decay")
 
 
 class Sphere(normlab.Transformer):
@@ -132,6 +136,13 @@ def make_optimizers(settings: Settings, model: nn.Module) -> dict[str, torch.opt
     return optimizers
 
 
+def share_of_rate(step: int, decay: float | None) -> float:
+    """The schedule, which is the same for every method."""
+    if decay is None:
+        return 1.0
+    return min(1, (step + 1) / WARM_UP) / (1 + (step / decay) ** 2)
+
+
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """As with the canonical run's --exact_grad, the true class's gradient cannot round to 0."""
     margins = logits - logits.gather(1, labels[:, None])
@@ -167,6 +178,7 @@ def train(settings: Settings, run: normlab.Run) -> None:
     weights: list[Any] = list(model.parameters())
     means = [torch.zeros_like(weight) for weight in weights]  # for grokfast
     optimizers = make_optimizers(settings, model)
+    peak_rates = {name: one.defaults["lr"] for name, one in optimizers.items()}
     model(train_set.pairs).sum().backward()  # loads the kernels before the clock starts
 
     run.outcome.update(T=None, first_touch=None, held_since=None, seconds_to_T=None, cpu_seconds=0)
@@ -198,9 +210,16 @@ def train(settings: Settings, run: normlab.Run) -> None:
             if settings.method == "ortho":
                 orthogonalize(weight.grad, weight.detach())
         with SumsInFloat32():
-            for optimizer in optimizers.values():
+            for name, optimizer in optimizers.items():
+                rate = peak_rates[name] * share_of_rate(step, settings.decay)
+                optimizer.param_groups[0]["lr"] = rate
                 optimizer.step()
         run.outcome["cpu_seconds"] += seconds + time.process_time() - started
+
+    # Every run needs these for a mean, so one that never got there counts with all that it had.
+    touch, seconds_to_T = run.outcome["first_touch"], run.outcome["seconds_to_T"]
+    run.outcome["steps_to_touch"] = settings.steps if touch is None else touch
+    run.outcome["seconds"] = run.outcome["cpu_seconds"] if seconds_to_T is None else seconds_to_T
 
 
 @normlab.command

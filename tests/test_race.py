@@ -45,6 +45,12 @@ def test_an_orthogonal_gradient_keeps_its_length(gradient, by_hand):
     assert gradient[0].tolist() == pytest.approx(by_hand)
 
 
+def test_the_schedule_warms_up_and_then_halves_the_rate_by_its_decay():
+    shares = [race.share_of_rate(step, decay=100) for step in (0, 100, 300)]
+    assert shares == pytest.approx([0.1, 0.5, 0.1])
+    assert race.share_of_rate(0, decay=None) == 1
+
+
 needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch is older than it")
 
 
@@ -129,10 +135,13 @@ def test_T_is_a_touch_that_holds_for_100_steps(accuracies, first_touch, T, last_
 
 def test_the_baselines_are_clamp_gens_and_every_method_changes_the_run(tmp_path):
     ours = ["adamw", "clamp --wd 0", "sphere", "grokfast", "ortho", "muon"]
+    ours += ["adamw --decay 50", "muon --decay 50"]
     for method in ours:
         assert race.main(f"--p 7 --steps 110 --log_dir {tmp_path} --method {method}".split()) == 0
-    losses = normlab.read_runs(tmp_path).set_index("method")["final_train_loss"]
-    assert losses.nunique() == len(ours)
+    runs = normlab.read_runs(tmp_path)
+    assert runs["final_train_loss"].nunique() == len(ours)
+    assert (runs["steps_to_touch"] == 110).all()
+    losses = runs[runs["decay"].isna()].set_index("method")["final_train_loss"]
 
     canonical = "--model transformer --p 7 --train_frac 0.3 --d_emb 128 --d_hid 512 --init width"
     for method, flags in {"adamw": "", "clamp": "--clamp total --norm 38"}.items():
@@ -143,7 +152,7 @@ def test_the_baselines_are_clamp_gens_and_every_method_changes_the_run(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "flags", ["--gain 3", "--method clamp", "--method adamw_usual_eps --eps 1"]
+    "flags", ["--gain 3", "--method clamp", "--method adamw_constant --decay 9"]
 )
 def test_a_flag_that_the_method_would_ignore_is_refused(flags, tmp_path):
     assert race.main(f"{flags} --log_dir {tmp_path}".split()) == 2
