@@ -125,7 +125,8 @@ def _make_optimizer(settings: NGPTSettings, engine: str | None, model: NGPT) -> 
     ]
     fused = True if engine == "fast" else None  # False would also bar a GPU's foreach
     shared: dict[str, Any] = {"lr": settings.lr, "betas": (0.9, 0.95), "eps": settings.eps}
-    return torch.optim.AdamW(groups, **shared, weight_decay=model.weight_decay, fused=fused)
+    decay = model.weight_decay if settings.wd is None else settings.wd
+    return torch.optim.AdamW(groups, **shared, weight_decay=decay, fused=fused)
 
 
 @command

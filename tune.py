@@ -205,8 +205,8 @@ def main(argv: Argv = None) -> int:
             raise
         print(f"note: those are tuned, but there is no table yet: {error}", file=sys.stderr)
         return 0
-    choices = {"budget": study.budget, "versus": flags.versus, "objective": study.objective}
-    choices["lines"] = [str(one) for one in contenders]
+    choices = {"lines": list(map(str, contenders)), "versus": flags.versus}
+    choices |= study.budget._asdict() | study.objective._asdict()
     output = output_for(flags.out_dir, [flags.folder], None, choices)
     report.show(found, names, flags.table_format)
     report.write(study, found, names, output, flags.columns, flags.format)

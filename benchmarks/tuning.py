@@ -160,7 +160,7 @@ def time_a_long_search(trials: int) -> str:
     copy = Copy.of(problem("cliff_4"), 0)
     seconds = our_search(copy, 0, trials).planning_seconds
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return f"A search of {trials} trials plans in {seconds / trials:.2f} s a trial, in {megabytes:.0f} MB."
+    return f"{trials} trials take {seconds / trials:.2f} s each to plan, and {megabytes:.0f} MB."
 
 
 @command

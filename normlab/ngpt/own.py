@@ -26,6 +26,9 @@ def _check_optimizer(settings: NGPTSettings, optimizer: Optimizer) -> None:
     require(len(rates) == 1, "the schedule gives all of the optimiser's groups one learning rate")
     if settings.eps != NGPTSettings.eps:
         require(all_eps == {settings.eps}, "your optimiser ignores --eps; give it settings.eps")
+    if settings.wd is not None:
+        decays = {group.get("weight_decay") for group in optimizer.param_groups}
+        require(settings.wd in decays, "your optimiser ignores --wd; give it settings.wd")
     for group in optimizer.param_groups:
         group["lr"] = settings.lr  # the schedule's peak, for the record
 

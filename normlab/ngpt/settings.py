@@ -21,6 +21,7 @@ _LIMITS = {
     "batch_size": (1, 65_536),
     "alpha_init": (1e-6, 1),
     "lr": (1e-12, 1e6),
+    "wd": (0, 1e6),
     "eps": (1e-36, 1e9),
     "epochs": (1, 10**7),
     "steps_per_epoch": (1, 10**7),
@@ -63,6 +64,8 @@ class NGPTSettings(Settings):
     """Windows in a step."""
     lr: float = 1e-2
     """The peak learning rate. The schedule starts and ends at a hundredth of it."""
+    wd: float | None = None
+    """AdamW's weight decay of the matrices. Unless given: 0.1 for gpt, and 0 on the sphere."""
     eps: float = 1e-8
     """AdamW's eps."""
     epochs: int = 100

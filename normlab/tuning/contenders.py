@@ -33,8 +33,8 @@ class Contender:
         return " ".join([self.script.name, *self.fixed, self.ranges_text]).strip()
 
     def words_at(self, point: Point, seed: int, folder: Path) -> list[str]:
-        words = list(self.fixed)
-        for flag, value in (point | {"seed": seed, "log_dir": str(folder)}).items():
+        words, values = list(self.fixed), dict(point, seed=seed, log_dir=str(folder))
+        for flag, value in values.items():
             word = word_of(value)
             words += [f"--{flag}={word}"] if word.startswith("-") else [f"--{flag}", word]
         return words

@@ -1,6 +1,7 @@
 """A study's figures of its trials: how the outcome depends on each flag, and on the budget."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from normlab.reports.names import Names
 from normlab.reports.reader import plain_name
 from normlab.support.cli import require, suggestion
 from normlab.tuning.findings import Findings, Tuned
-from normlab.tuning.ranges import Choice, Range, word_of
+from normlab.tuning.ranges import Choice, Range, Value, word_of
 from normlab.tuning.study import CONTENDER, POINT
 
 _MOST_CURVES = 6  # panels, unless --columns names more
@@ -55,10 +56,13 @@ def best_so_far(findings: Findings, names: Names) -> Figure:
         ax.fill_between(*band, step="post", color=colour, alpha=0.12, linewidth=0)
         drawn.append(best[best.index > len(by_search) / 8].stack())  # the first may have blown up
     if findings.budget.searches > 1:
-        plot.key(ax, "s", "the median search, in a band from the best to the worst", alpha=0.3)
+        plot.key(ax, "s", "best to worst search", alpha=0.3)
     _fit_outcome_axis(ax, pd.concat(drawn))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="trials", ylabel=plot.wrapped(f"best trial's {_outcome(findings, names)}", 40))
+    ax.set(
+        xlabel="trials",
+        ylabel=plot.wrapped(f"best {_outcome(findings, names)} so far, median search", 32),
+    )
     plot.legend(figure)
     return figure
 
@@ -76,7 +80,8 @@ def sensitivity(findings: Findings, names: Names) -> Figure:
     figure, axes = plot.panels(len(rows) * across, across, size)
 
     colours = plot.colours(len(findings.tuned))
-    shown = trials["value"][~_is_blown_up(trials["value"], findings.objective.maximize)]
+    measured = trials["value"][~trials["is_bound"]].dropna()
+    shown = measured[~_is_blown_up(measured, findings.objective.maximize)]
     for row, (place, flags) in enumerate(rows):
         panels = axes[row * across : (row + 1) * across]
         for ax, flag in zip(panels, flags, strict=False):
@@ -130,10 +135,15 @@ def _draw_trials(ax: Axes, trials: pd.DataFrame, tuned: Tuned, flag: str, colour
         (trials["is_bound"], 0.95, "^", "missed the goal"),
         ((values > high) & ~trials["is_bound"], 0.95, "2", "off the scale"),
         (values < low, 0.04, "1", "off the scale"),
-        (values.isna(), 1.0, "x", "diverged, failed or had no value"),
+        (values.isna(), 1.0, "x", "failed, or no value"),
     ):
         if some.any():
-            style = {"color": colour, "markersize": 4, "fillstyle": "none", "clip_on": False}
+            style: dict[str, Any] = {
+                "color": colour,
+                "markersize": 4,
+                "fillstyle": "none",
+                "clip_on": False,
+            }
             ax.plot(x[some], [height] * some.sum(), marker, transform=at_the_edge, **style)
             plot.key(ax, marker, meaning, fillstyle="none")
 
@@ -147,7 +157,7 @@ def _draw_trials(ax: Axes, trials: pd.DataFrame, tuned: Tuned, flag: str, colour
 
 def _flag_axis(ax: Axes, own: Range | Choice, names: Names) -> None:
     if isinstance(own, Choice):
-        ticks = list(own.options)
+        ticks: list[Value] = list(own.options)
         ax.set_xlim(-0.25, 1.25)
     else:
         ticks = [own.low, *(own.at(place, slack=0.06) for place in (1 / 3, 2 / 3)), own.high]

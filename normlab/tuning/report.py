@@ -8,6 +8,8 @@ from normlab.tuning import figures, latex, tables
 from normlab.tuning.findings import Findings
 from normlab.tuning.study import Study
 
+_OPTIONAL = ["tune.*", "tune_curves.*", "tune_searches.*", "tune_ranges.*", "tune_budget.*"]
+
 
 def show(findings: Findings, names: Names, table_format: str) -> None:
     if table_format.startswith("latex"):
@@ -36,7 +38,4 @@ def write(
         output.write_csv("tune_searches.csv", tables.by_search(findings))
         output.save(figures.sensitivity(findings, names), "tune_ranges", figure_format)
         output.save(figures.best_so_far(findings, names), "tune_budget", figure_format)
-    output.set_aside(
-        [f"tune{name}.*" for name in ("", "_curves", "_searches", "_ranges", "_budget")],
-        even_if_ours=False,
-    )
+    output.set_aside(_OPTIONAL, even_if_ours=False)  # those left by another study

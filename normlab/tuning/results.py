@@ -132,5 +132,5 @@ def costs(runs: pd.DataFrame, objective: Objective) -> np.ndarray:
         return np.full(len(runs), math.nan)
     runs = with_values(runs, column_for(runs, "y", objective.y))
     values = runs["value"].mask(runs["is_bound"]).to_numpy()
-    values = np.nan_to_num(-values if objective.maximize else values, nan=math.inf)
+    values = np.where(np.isnan(values), math.inf, -values if objective.maximize else values)
     return np.where(has_finished, values, math.nan)

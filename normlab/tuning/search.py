@@ -51,9 +51,9 @@ def best_trial(ranges: Ranges, tried: Sequence[Point], costs: ArrayLike) -> int:
 
 
 def tamed(costs: ArrayLike) -> NDArray[np.float64]:
-    """Costs on a scale where a few blown-up trials cannot flatten the rest. NaN is the worst."""
-    numbers = np.asarray(costs, float)
-    ranks = stats.rankdata(np.where(np.isfinite(numbers), numbers, np.inf))
+    """The costs' ranks as normal scores, so that a few blown-up trials cannot flatten the rest."""
+    numbers = np.minimum(np.asarray(costs, float), np.finfo(float).max)
+    ranks = stats.rankdata(np.where(np.isnan(numbers), np.inf, numbers))
     return stats.norm.ppf((ranks - 0.5) / len(ranks))
 
 

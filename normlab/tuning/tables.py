@@ -68,7 +68,7 @@ def _outcome_rows(found: Comparison, names: Names) -> list[Row]:
 
 
 def _advice(arm: Mapping[str, Any], runs: pd.DataFrame, y: str, form: str = "{}") -> str:
-    if arm["verdict"] != "no clear effect":
+    if arm["verdict"] != "no clear effect" or arm["low"] == arm["high"]:
         return ""
     return form.format(f"more {what_would_narrow(runs, y)} would narrow it")
 

@@ -8,10 +8,13 @@ import subprocess
 import time
 from pathlib import Path
 
+import made_up_tuning
+import pandas as pd
 import pytest
 from conftest import OWN_SCRIPT, TINY, wait_for
 
 import clamp_gen
+import tune
 from normlab.ngpt.text import datasets
 from normlab.sweeps import worker
 
@@ -184,3 +187,14 @@ def test_the_novel_is_fetched_before_submitting(sbatch_calls, monkeypatch):
     Path("queue").write_text("ngpt_train.py --seed {0..3}")
     assert worker.main(["queue", "--slurm"]) == 0
     assert set(submitted_by_then) == {False} and sbatch_calls.exists()
+
+
+def test_the_same_command_takes_a_tuning_through_its_rounds(cluster, capsys):
+    Path("mine.py").write_text(made_up_tuning.SCRIPT)
+    Path("queue").write_text("mine.py --layers 2|5")  # of which one crashes
+    command = ["queue", "--trials", "2", "--seeds", "2", "--log_dir", "logs", "--slurm"]
+    for runs in (2, 1, 2):
+        assert tune.main(command) == 0 and f"submitted {runs} runs" in capsys.readouterr().out
+        wait_for(queue_is_empty)
+    assert tune.main(command) == 0
+    assert pd.read_csv("logs/reports/tune.csv").loc[0, ["best_layers", "failed"]].tolist() == [2, 1]
