@@ -44,6 +44,15 @@ def train(flags="", folder="logs", status=0):
     return log
 
 
+def test_wd_decays_the_matrices_and_its_default_is_the_archs_own():
+    flags = {"usual": "", "same": "--wd 0.1", "none": "--wd 0"}
+    logs = {name: train(f"--arch gpt {own}", name) for name, own in flags.items()}
+    assert logs["usual"].read_bytes() == logs["same"].read_bytes() != logs["none"].read_bytes()
+    assert "wd" not in logs["usual"].name and "_wd0_" in logs["none"].name
+    groups = json.loads(logs["same"].with_suffix(".json").read_text())["optimizers"]["optimizer"]
+    assert [group["weight_decay"] for group in groups["groups"]] == [0.1, 0]
+
+
 def test_a_run_logs_its_schedule_and_records_its_outcome():
     log = train()
     rows, record = pd.read_csv(log), json.loads(log.with_suffix(".json").read_text())
