@@ -10,6 +10,8 @@ These bounds were fixed before the first run:
 - at most 7% of studies call one copy better;
 - a search's mean shortfall is at most half that of a fixed Sobol search, and under that of TPE;
 - planning takes at most 0.3 s a trial.
+
+Both rivals have 40 runs, and ours has 32 by default. Its figure at 40 was added after that run.
 """
 
 import math
@@ -53,11 +55,12 @@ class Flags:
 
 
 class Searched(NamedTuple):
-    winner: Point
-    planning_seconds: float
+    winner: Point  # after the usual number of trials
+    later_winner: Point  # after them all
+    planning_seconds: float  # for each trial
 
 
-def our_search(copy: Copy, seed: int, trials: int = TRIALS) -> Searched:
+def our_search(copy: Copy, seed: int, trials: int = RIVAL_RUNS) -> Searched:
     """As in `tune.propose`, where each trial has a seed of its own."""
     tried: list[Point] = []
     costs: list[float] = []
@@ -66,8 +69,9 @@ def our_search(copy: Copy, seed: int, trials: int = TRIALS) -> Searched:
         for point in next_points(copy.ranges, tried, costs, trials, seed):
             costs.append(copy.run(point, seed + len(tried)))
             tried.append(point)
-    winner = tried[best_trial(copy.ranges, tried, costs)]
-    return Searched(winner, time.process_time() - began)
+    winner = tried[best_trial(copy.ranges, tried[:TRIALS], costs[:TRIALS])]
+    later_winner = tried[best_trial(copy.ranges, tried, costs)]
+    return Searched(winner, later_winner, (time.process_time() - began) / trials)
 
 
 def sobol_search(copy: Copy, seed: int) -> Point:
@@ -127,13 +131,13 @@ def measure(name: str, flags: Flags) -> dict[str, float]:
     copies = [Copy.of(whole, 2 * number + side) for side in (0, 1)]
     seeds = [[10_000 * side + 100 * n for n in range(flags.pool)] for side in (0, 1)]
     searched = [
-        [our_search(copy, seed) for seed in own] for copy, own in zip(copies, seeds, strict=True)
+        (copies[side], our_search(copies[side], seed)) for side in (0, 1) for seed in seeds[side]
     ]
-    one, other = (
-        [copy.seeds_at(found.winner) for found in own]
-        for copy, own in zip(copies, searched, strict=True)
-    )
-    row = {"ours": np.mean([costs.mean() for costs in one + other]) - whole.least}
+    winners = [copy.seeds_at(found.winner) for copy, found in searched]
+    later = [copy.seeds_at(found.later_winner) for copy, found in searched]
+    one, other = winners[: flags.pool], winners[flags.pool :]
+    row = {"ours, 32": np.mean([costs.mean() for costs in winners]) - whole.least}
+    row["ours, 40"] = np.mean([costs.mean() for costs in later]) - whole.least
 
     # The fixed search has no luck but that of the flags' order, so each repeat has another copy.
     for rival, search in (("Sobol", sobol_search), ("TPE", tpe_search)):
@@ -151,7 +155,7 @@ def measure(name: str, flags: Flags) -> dict[str, float]:
     for gain in GAINS:
         row[f"finds {gain:.0%}"] = share(["faster"], one, other, gain)
     row["worse than its best point"] = share(["slower"], one + other, [whole.seeds_at(whole.best)])
-    row["planning"] = np.mean([x.planning_seconds for own in searched for x in own]) / TRIALS
+    row["planning"] = np.mean([found.planning_seconds for _, found in searched])
     print(name, {key: round(float(value), 3) for key, value in row.items()}, file=sys.stderr)
     return row
 
@@ -160,7 +164,7 @@ def time_a_long_search(trials: int) -> str:
     copy = Copy.of(problem("cliff_4"), 0)
     seconds = our_search(copy, 0, trials).planning_seconds
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return f"{trials} trials take {seconds / trials:.2f} s each to plan, and {megabytes:.0f} MB."
+    return f"{trials} trials take {seconds:.2f} s each to plan, and {megabytes:.0f} MB."
 
 
 @command
@@ -172,19 +176,22 @@ def main(argv: Argv = None) -> None:
     table = pd.DataFrame(joblib.Parallel(flags.jobs)(work), flags.problems)
     table.loc["mean"] = mean = table.mean()
 
-    forms = dict.fromkeys(table, ".1%") | dict.fromkeys(["ours", "Sobol", "TPE", "planning"], ".3f")
+    in_numbers = ["ours, 32", "ours, 40", "Sobol", "TPE", "planning"]
+    forms = dict.fromkeys(table, ".1%") | dict.fromkeys(in_numbers, ".3f")
     print("Shortfalls are in logs, and planning in CPU seconds a trial.")
     rows = [
         {"problem": name} | {column: format(row[column], forms[column]) for column in table}
         for name, row in table.iterrows()
     ]
     print(tables.render(rows))
-    for bound, holds in {
-        "at most 7% false verdicts": mean["false verdicts"] <= 0.07,
-        "at most half of the Sobol search's shortfall": mean["ours"] <= mean["Sobol"] / 2,
-        "under TPE's shortfall": mean["ours"] < mean["TPE"],
-        "at most 0.3 s of planning a trial": mean["planning"] <= 0.3,
-    }.items():
+    bounds = {"at most 7% false verdicts": mean["false verdicts"] <= 0.07}
+    for ours in ("ours, 32", "ours, 40"):
+        bounds[f"{ours} trials: at most half of Sobol's shortfall"] = (
+            mean[ours] <= mean["Sobol"] / 2
+        )
+        bounds[f"{ours} trials: under TPE's shortfall"] = mean[ours] < mean["TPE"]
+    bounds["at most 0.3 s of planning a trial"] = mean["planning"] <= 0.3
+    for bound, holds in bounds.items():
         print(f"{bound}: {'holds' if holds else 'FAILS'}")
 
 
