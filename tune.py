@@ -61,6 +61,8 @@ class Flags(slurm.SlurmFlags, StudyFlags):
     """The outcome to minimise, such as val_loss. Unless given: the folder's own, or else T."""
     maximize: bool = False
     """A larger --y is better. The folder remembers this too."""
+    minimize: bool = False
+    """A smaller --y is better, as is usual. This takes back a mistaken --maximize."""
     report: tuple[str, ...] = ()
     """More outcomes to report, such as test_acc. They choose nothing, and train nothing."""
     columns: tuple[str, ...] = ()
@@ -81,6 +83,7 @@ class Flags(slurm.SlurmFlags, StudyFlags):
         check_ranges(self, {"searches": (1, 100), "trials": (1, 1_000), "seeds": (2, MOST_SEEDS)})
         is_too_many = (self.searches or USUAL_SEARCHES) * self.trials > MOST_TRIALS
         require(not is_too_many, f"--searches times --trials must be at most {MOST_TRIALS:,}")
+        require(not (self.maximize and self.minimize), "give --maximize or --minimize, not both")
         is_looking = self.dry_run or self.report_only
         require(not (self.force and is_looking), "--dry_run and --report_only take no --force")
 
@@ -162,7 +165,8 @@ def open_study(contenders: list[Contender], chosen: list[Contender], flags: Flag
     budget = Budget(searches, flags.trials, math.ceil(flags.seeds / searches))
     proposals = Proposals(flags.folder, contenders)
     may_change = flags.force and not flags.where
-    objective = objective_for(proposals, flags.y, flags.maximize, may_change=may_change)
+    maximize = flags.maximize if flags.maximize or flags.minimize else None
+    objective = objective_for(proposals, flags.y, maximize, may_change=may_change)
     results = Results(flags.folder, checks_code=not flags.report_only)
     return Study(chosen, budget, proposals, results, objective)
 

@@ -52,6 +52,8 @@ def train(settings, run):
         if step == 1:
             break
     run.outcome.update(T=T if T < settings.steps else None, acc=100 / T, lr=5 - 100 * settings.lr)
+    if settings.method == "new":
+        run.outcome["bonus"] = 1
 
 @normlab.command
 def main(argv=None):
@@ -76,7 +78,8 @@ class Tuner:
 
     @property
     def table(self):
-        return pd.read_csv("logs/reports/tune.csv", converters={"note": str})
+        table = pd.read_csv("logs/reports/tune.csv")
+        return table.assign(note=table["note"].astype(object).fillna(""))
 
     def train(self, lines, _jobs, _gpus, _progress, after_each_run):
         worst = 0

@@ -102,6 +102,8 @@ def _keep_near_the_lines(ax: Axes) -> None:
             np.array([heights.min() - room, heights.max() + room])
         )
         ax.set_ylim(max(low, ax.get_ylim()[0]), min(high, ax.get_ylim()[1]))
+        if ax.get_yscale() == "log" and high < 1000 * low:
+            plot.plain_log_ticks(ax.yaxis)
 
 
 def _finish_panel(ax: Axes, panel: Panel) -> None:

@@ -38,6 +38,9 @@ class Names:
 
     def setting(self, name: str, value: Any) -> str:
         """As in `method adamw`. A value that has been given a name stands alone."""
+        flags, values = name.split(", "), value_text(value).split(", ")
+        if len(flags) == len(values) > 1 and not self._find(value_text(value)):
+            return ", ".join(map(self.setting, flags, values))
         shown = self.value(value)
         return shown if shown != value_text(value) else f"{self.column(name)} {shown}"
 

@@ -1,5 +1,6 @@
 """A study's figures of its trials: how the outcome depends on each flag, and on the budget."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -76,7 +77,7 @@ def sensitivity(findings: Findings, names: Names) -> Figure:
         flags = [flag for flag, _ in popularity.most_common() if flag in tuned.contender.ranges]
         rows += [(place, flags[n : n + _MOST_ACROSS]) for n in range(0, len(flags), _MOST_ACROSS)]
     across = max(len(flags) for _, flags in rows)
-    size = (2.5, 2.0) if across > 1 else (4.5, 2.2)
+    size = (max(2.5, 7 / across), 2.1)
     figure, axes = plot.panels(len(rows) * across, across, size)
 
     colours = plot.colours(len(findings.tuned))
@@ -161,6 +162,9 @@ def _flag_axis(ax: Axes, own: Range | Choice, names: Names) -> None:
         ax.set_xlim(-0.25, 1.25)
     else:
         ticks = [own.low, *(own.at(place, slack=0.06) for place in (1 / 3, 2 / 3)), own.high]
+        if own.scale == "logs" and own.high >= 100 * own.low:
+            powers = range(math.ceil(math.log10(own.low)), math.floor(math.log10(own.high)) + 1)
+            ticks = [float(f"1e{power}") for power in powers[:: math.ceil(len(powers) / 4)]]
         ax.set_xlim(-0.06, 1.06)
     labels = [plot.wrapped(names.value(word_of(tick)), 10) for tick in ticks]
     ax.set_xticks([own.position(tick) for tick in ticks], labels)

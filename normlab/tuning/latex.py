@@ -10,7 +10,7 @@ from pylatexenc.latexencode import UnicodeToLatexEncoder
 from normlab.reports.names import Names
 from normlab.reports.paired import Comparison
 from normlab.reports.reader import plain_name
-from normlab.tuning.findings import Findings
+from normlab.tuning.findings import Findings, Tuned
 from normlab.tuning.tables import counted, effort
 
 _CLEAR = ("faster", "slower", "higher", "lower")
@@ -31,7 +31,7 @@ def table(findings: Findings, names: Names, *, booktabs: bool = True) -> str:
         for n, arm in zip(order, found.arms.loc[order].to_dict("records"), strict=True):
             rows[n].append(_mean(arm))
             if n in effects:
-                effects[n].append(_effect(arm))
+                effects[n].append(_effect(arm, found.y))
             if found.y == "T":
                 rows[n].append(f"{arm['reached']}/{arm['seeds']}")
                 effects.get(n, []).append("")
@@ -54,16 +54,25 @@ def table(findings: Findings, names: Names, *, booktabs: bool = True) -> str:
 
 def text(words: str) -> str:
     """A user's words, which LaTeX must not take for commands, nor join into dashes."""
-    return _ENCODER.unicode_to_latex(" ".join(words.split())).replace("--", "-{}-")
+    escaped = _ENCODER.unicode_to_latex(" ".join(words.split()))
+    return escaped.replace("--", "-{}-").replace("|", r"{\textbar}")
 
 
-def with_interval(value: float, low: float, high: float, sign: str = "") -> str:
-    """In maths, with the digits that give the interval's half-width two significant ones."""
+def with_interval(
+    value: float, low: float, high: float, sign: str = "", none: float = math.nan
+) -> str:
+    """In maths, with the digits that give the interval's half-width two significant ones.
+
+    `none` is the value of no effect. An end near it gets the digits that show on which side it is.
+    """
     if pd.isna(value):
         return "--"
     ends = [end for end in (low, high) if math.isfinite(end) and not (sign and end == 0)]
     margin = max((abs(end - value) for end in ends), default=0)
     last_digit = _power_of_ten(margin) - 1 if margin else _power_of_ten(abs(value) or 1) - 2
+    for gap in (abs(end - none) for end in ends):
+        if gap > 0:
+            last_digit = min(last_digit, max(_power_of_ten(gap), last_digit - 2))
     power = _power_of_ten(max(abs(value), margin) or 1)
     power = 0 if -4 < power < 6 else power
 
@@ -109,11 +118,17 @@ def _mean(arm: Mapping[str, Any]) -> str:
     return with_interval(arm["value"], arm["value_low"], arm["value_high"], sign)
 
 
-def _effect(arm: Mapping[str, Any]) -> str:
+def _effect(arm: Mapping[str, Any], y: str) -> str:
     sign = {"lower": r"\geq ", "upper": r"\leq "}.get(arm["bound"], "")
     low, high = (arm["low"], arm["high"]) if arm["n"] > 1 else (math.nan, math.nan)
-    cell = with_interval(arm["effect"], low, high, sign)
+    cell = with_interval(arm["effect"], low, high, sign, none=1 if y == "T" else 0)
     return cell + r"\rlap{$^{*}$}" if arm["verdict"] in _CLEAR else cell
+
+
+def _note(note: str, tuned: Tuned, names: Names) -> str:
+    """Without its advice, and with the new name of a flag that it starts with."""
+    first, _, rest = note.partition(", so give")[0].partition(" ")
+    return text(f"{names.column(first) if first in tuned.contender.ranges else first} {rest}")
 
 
 def _caption(findings: Findings, names: Names) -> str:
@@ -143,9 +158,9 @@ def _caption(findings: Findings, names: Names) -> str:
     if len(titles) > 1:
         kinds = {"ratios" if one.y == "T" else "differences" for one in findings.comparisons}
         kind = kinds.pop() if len(kinds) == 1 else "differences, or ratios for steps"
-        sentences.append(
-            f"Effects are paired {kind}, and a star marks those that the interval shows."
-        )
+        sentences.append(f"Effects are paired {kind}.")
+    if any(found.arms["verdict"].isin(_CLEAR).any() for found in findings.comparisons):
+        sentences.append("A star marks an effect that is significant at the 5\\% level.")
     for found in findings.comparisons:
         if found.y == "T":
             sentences.append(f"Means of {_outcome(found, names)} are geometric.")
@@ -155,7 +170,7 @@ def _caption(findings: Findings, names: Names) -> str:
                     f"A run that missed the goal within {within} steps counts as that."
                 )
     for title, tuned in zip(titles, findings.tuned, strict=True):
-        notes = [text(note.partition(", so give")[0]) for note in tuned.notes]
+        notes = [_note(note, tuned, names) for note in tuned.notes]
         notes += [f"{counted(tuned.failed, 'run')} diverged or failed"] if tuned.failed else []
         if notes:
             sentences.append(f"{title}: {'; '.join(notes)}.")

@@ -12,7 +12,7 @@ import json
 import re
 import shlex
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,7 +62,11 @@ class Proposal:
     point: Point
     seed: int
     refusal: str = ""  # why the script would not take these values
-    is_of_narrower_ranges: bool = False
+    ranges: Ranges = field(default_factory=dict)  # its contender's, when it was written down
+
+    @property
+    def is_of_narrower_ranges(self) -> bool:
+        return not _covers(self.ranges, self.search.contender.ranges)
 
     def line(self, folder: Path) -> str:
         return self.search.contender.line_at(self.point, self.seed, folder)
@@ -102,17 +106,25 @@ class Proposals:
         return [proposal for search in searches for proposal in self.of(search)]
 
     def trials(self, search: Search) -> list[Proposal]:
-        """In order. If a range was narrowed and widened again, the earlier of two counts."""
+        """The search's trials in order, through any widenings of its ranges.
+
+        The file may also hold an abandoned search of narrower ranges, which is passed over.
+        """
+        own = [one for one in self.of(search) if one.role == TRIAL]
         trials: list[Proposal] = []
-        for proposal in self.of(search):
-            if proposal.role == TRIAL and proposal.number == len(trials) + 1:
-                trials.append(proposal)
+        for first in (one for one in own if one.number == 1):
+            if not trials or _covers(first.ranges, trials[0].ranges):
+                trials = [first]
+        for one in own:
+            if trials and one.number == len(trials) + 1 and _covers(one.ranges, trials[-1].ranges):
+                trials.append(one)
         return trials
 
-    def winner(self, search: Search, trials: int) -> Point | None:
-        """The point that was chosen after this many trials, if one has been."""
-        winners = (one for one in self.of(search) if (one.role, one.number) == (WINNER, trials))
-        return next((one.point for one in winners), None)
+    def winners_runs(self, search: Search, trials: int) -> list[Proposal]:
+        """The fresh runs of the point that was chosen after this many trials, if one has been."""
+        last = self.trials(search)[trials - 1 : trials]
+        own = [one for one in self.of(search) if (one.role, one.number) == (WINNER, trials)]
+        return [one for one in own if last and _covers(one.ranges, last[0].ranges)]
 
     def add(self, proposals: Sequence[Proposal]) -> None:
         for one in proposals:
@@ -163,8 +175,7 @@ class Proposals:
             point = {flag: own.value_of(values[flag][0]) for flag, own in owner.ranges.items()}
             search, seed = Search(owner, int(match["search"])), int(values["seed"][0])
             refusal = json.loads(match["refusal"] or '""')
-            is_narrower = not _covers(searched, owner.ranges)
-            proposal = Proposal(search, role, number, point, seed, refusal, is_narrower)
+            proposal = Proposal(search, role, number, point, seed, refusal, searched)
             self._by_search.setdefault(search, []).append(proposal)
 
     def _owner(self, script: str, words: list[str], searched: Ranges) -> Contender | None:

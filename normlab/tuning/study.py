@@ -1,6 +1,7 @@
 """A tuning study in its log folder: its runs, which are due, and what each search knows."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from normlab.reports.averages import SEARCH, with_values
-from normlab.reports.reader import table_of
+from normlab.reports.reader import setting_names, table_of
 from normlab.runs.logs import load
 from normlab.support.cli import UserError, require
 from normlab.sweeps import worker
@@ -75,19 +76,16 @@ class Study:
         return self.proposals.trials(search)[: self.budget.trials]
 
     def winner(self, search: Search) -> Point | None:
-        return self.proposals.winner(search, self.budget.trials) if search.contender.ranges else {}
+        written = self.proposals.winners_runs(search, self.budget.trials)
+        return written[0].point if written else None
 
     def fresh_runs(self, search: Search) -> list[Proposal]:
-        """Those that have been written down, or that need no search."""
-        seeds, number = self.budget.fresh_seeds(search), self.budget.trials
+        """The winner's runs that have been written down. With no ranges, none needs to be."""
+        seeds, trials = self.budget.fresh_seeds(search), self.budget.trials
         if not search.contender.ranges:
-            return [Proposal(search, WINNER, number, {}, seed) for seed in seeds]
-        winner = WINNER, number, self.winner(search)
-        own = [
-            one for one in self.proposals.of(search) if (one.role, one.number, one.point) == winner
-        ]
-        by_seed = {one.seed: one for one in own}
-        return [by_seed[seed] for seed in seeds if seed in by_seed]
+            return [Proposal(search, WINNER, trials, {}, seed) for seed in seeds]
+        written = {one.seed: one for one in self.proposals.winners_runs(search, trials)}
+        return [written[seed] for seed in seeds if seed in written]
 
     def runs(self) -> list[Proposal]:
         """Every run so far, whether or not it has ended."""
@@ -145,13 +143,23 @@ class Study:
         return moved
 
     def check_y(self, job: Job) -> None:
-        """Refuse a mistyped --y as soon as one run has ended well."""
-        if self._has_checked_y or not job.wanted or job.state() != "finished":
+        """Refuse a mistyped or forgotten --y as soon as one run has ended well."""
+        if self._has_checked_y or not (job.wanted and job.code) or job.state() != "finished":
             return
         run = table_of([load(job.wanted.log)])
-        if (run["status"] == "finished").any():
-            column_for(run, "y", self.objective.y)
-            self._has_checked_y = True
+        if not (run["status"] == "finished").any():
+            return
+        self._has_checked_y = True
+        y = self.objective.y
+        # A script may record an outcome only on success. Then the whole round has to show it.
+        is_in_the_code = any(
+            re.search(rf"\b{re.escape(y)}\b".encode(), source)
+            for source in job.code.own_files.values()
+        )
+        if y in setting_names(run) or not is_in_the_code:
+            column_for(run, "y", y)
+        if y == "T" and not is_in_the_code:  # which every table of runs has a column for
+            self._check_has_a_value(run)
 
     def check_results(self, table: pd.DataFrame) -> None:
         """Stop if a contender's runs have all failed, or if no run has the outcome."""
@@ -166,6 +174,9 @@ class Study:
             raise UserError(
                 f"every run of `{contender}` failed; mend it, and run this again: {cause}"
             )
+        self._check_has_a_value(table)
+
+    def _check_has_a_value(self, table: pd.DataFrame) -> None:
         why_none = with_values(table, column_for(table, "y", self.objective.y))["why_none"]
         advice = "name an outcome with --y, such as final_loss, or give the runs more --steps"
         require((why_none == "").any(), f"no run has a value of {self.objective.y}; {advice}")
@@ -179,21 +190,21 @@ class Study:
 
 
 def objective_for(
-    proposals: Proposals, y: str | None, maximize: bool, *, may_change: bool
+    proposals: Proposals, y: str | None, maximize: bool | None, *, may_change: bool
 ) -> Objective:
-    """A folder remembers its objective, since another would choose new winners in silence."""
-    earlier = proposals.objective
-    if not earlier:
-        asked = Objective(y or "T", maximize)
-    elif may_change and y:
-        asked = Objective(y, maximize)
-    elif y is None or y.removeprefix("final_") == earlier.y.removeprefix("final_"):
-        asked = Objective(earlier.y, maximize or earlier.maximize)
-    else:
-        asked = Objective(y, maximize)
-    require(asked != Objective("T", True), "--maximize needs a --y other than T")
-    if earlier and asked != earlier and proposals.has_used_the_objective and not may_change:
-        advice = f"use another --log_dir to {asked}"
+    """A folder remembers its objective, since another would choose new winners in silence.
+
+    None stands for a flag that was left out.
+    """
+    earlier = proposals.objective or Objective("T", maximize=False)
+    asked = earlier
+    if y and y.removeprefix("final_") != earlier.y.removeprefix("final_"):
+        asked = Objective(y, maximize=False)
+    if maximize is not None:
+        asked = asked._replace(maximize=maximize)
+    require(asked != Objective("T", maximize=True), "--maximize needs a --y other than T")
+    if asked != earlier and proposals.has_used_the_objective and not may_change:
+        advice = "use another --log_dir to tune afresh"
         if asked.y != earlier.y:
             advice = f"give --report {asked.y} to see it for their winners, or {advice}"
         raise UserError(f"the searches in {proposals.path.parent} were to {earlier}; {advice}")

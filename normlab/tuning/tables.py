@@ -47,8 +47,12 @@ def printed(findings: Findings, names: Names) -> list[list[Row]]:
     rows = []
     for (_, label), tuned in zip(findings.labels.table.iterrows(), findings.tuned, strict=True):
         row: Row = {names.column(key): names.value(value) for key, value in label.items()}
-        values = [_setting_text(tuned, flag, names) for flag in tuned.recommended]
-        row["recommended (the searches' winners)"] = ", ".join(values) or "-"
+        best = tuned.recommended.items()
+        values = [f"{names.column(flag)} {names.value(word_of(value))}" for flag, value in best]
+        row["recommended"] = ", ".join(values) or "-"
+        if findings.budget.searches > 1:
+            spreads = [_spread(tuned, flag, names) for flag in tuned.recommended]
+            row["the searches' winners"] = ", ".join(spreads) or "-"
         rows.append(row | {"failed": tuned.failed, "note": "; ".join(tuned.notes) or "-"})
     return [*tables, rows]
 
@@ -73,16 +77,13 @@ def _advice(arm: Mapping[str, Any], runs: pd.DataFrame, y: str, form: str = "{}"
     return form.format(f"more {what_would_narrow(runs, y)} would narrow it")
 
 
-def _setting_text(tuned: Tuned, flag: str, names: Names) -> str:
-    """As in `lr 0.02 (0.011 to 0.03)`."""
+def _spread(tuned: Tuned, flag: str, names: Names) -> str:
+    """As in `lr 0.011 to 0.03`, or `act relu (4) or silu (1)`."""
     own, won = tuned.contender.ranges[flag], [winner[flag] for winner in tuned.winners]
-    text = f"{names.column(flag)} {names.value(word_of(tuned.recommended[flag]))}"
-    if len(won) == 1:
-        return text
     if isinstance(own, Choice):
-        counts = [f"{won.count(one)} {names.value(one)}" for one in own.options if one in won]
-        return f"{text} ({', '.join(counts)})"
-    return f"{text} ({word_of(min(won))} to {word_of(max(won))})"
+        counts = [f"{names.value(one)} ({won.count(one)})" for one in own.options if one in won]
+        return f"{names.column(flag)} {' or '.join(counts)}"
+    return f"{names.column(flag)} {word_of(min(won))} to {word_of(max(won))}"
 
 
 def by_contender(findings: Findings) -> pd.DataFrame:

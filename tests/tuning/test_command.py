@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -63,6 +64,9 @@ def test_it_prints_its_plan_first_and_a_lone_contender_has_one_search(tuner, cap
     assert "--beta from 0.9 to 0.9999, in logs of the distance from 1" in plan
     assert tuner(BOTH, "--y acc --maximize --dry_run") == 0  # no result has been used yet
     assert "to maximise acc, with 330 runs" in capsys.readouterr().err
+    for flags, direction in [("--y acc", "maximise"), ("--minimize", "minimise")]:
+        assert tuner(BOTH, f"{flags} --dry_run") == 0
+        assert f"to {direction} acc" in capsys.readouterr().err
 
 
 def test_it_finds_a_beta_near_1_a_choice_and_a_best_value_at_an_end(tuner):
@@ -117,6 +121,14 @@ def test_more_of_anything_and_a_wider_range_keep_what_there_is(tuner, capsys):
     assert tuner(LINE, "--trials 2 --report_only") == 0  # which is of the code that ran
 
 
+def test_a_narrower_line_that_leaves_the_queue_hands_nothing_to_a_wider_one(tuner):
+    flags = "--trials 2 --searches 1"
+    assert tuner(f"mine.py --lr 6e-3:7e-3\n{LINE}", flags) == 0
+    wide = tuner.table["value"][1]
+    for line in (LINE, "mine.py --lr 1e-3:2e-2"):
+        assert tuner(line, flags) == 0 and not tuner.trained and tuner.table["value"][0] == wide
+
+
 def test_the_order_of_lines_changes_no_search_and_resuming_asks_for_no_new_point(
     tuner, monkeypatch
 ):
@@ -165,6 +177,14 @@ def test_a_wrong_y_is_refused_after_the_first_run(tuner, y, said, capsys):
     assert tuner(LINE, f"--y {y}") == 2 and len(tuner.trained) == 1
     assert said in capsys.readouterr().err
     assert tuner(LINE, "--y acc --trials 2") == 0
+
+
+def test_a_forgotten_y_is_refused_at_once_but_not_one_that_only_some_runs_have(tuner, capsys):
+    assert tuner(BOTH, "--y bonus --trials 1 --searches 2") == 0
+    assert tuner.table["note"].tolist()[0] == "never had a value of bonus in its trials"
+    Path("other.py").write_text(re.sub(r"\bT\b", "time", SCRIPT))
+    assert tuner("other.py --lr 1e-3:1e-2", "--log_dir other") == 2 and len(tuner.trained) == 1
+    assert "name an outcome with --y" in capsys.readouterr().err
 
 
 def test_y_means_the_outcome_where_a_flag_has_its_name(tuner):
