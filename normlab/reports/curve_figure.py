@@ -36,7 +36,9 @@ def draw(
     colours = dict(zip(names.unique(), plot.colours(names.nunique()), strict=True))
     groups = runs.assign(colour=names.map(colours), title=titles).groupby("title", sort=False)
     across = len(groups) if len(groups) > 1 else 3 if len(panels) == 3 else 2
-    figure, axes = plot.panels(len(panels) * len(groups), across, (min(4.6, 10.5 / across), 3))
+    width, height = (7.5, 2.4) if as_means else (10.5, 3)  # means are for a page's width
+    size = min(4.6, width / across), height
+    figure, axes = plot.panels(len(panels) * len(groups), across, size)
     for name, colour in colours.items():
         plot.key(axes[0], "-", plot.literal(name) + _endings(runs["status"][names == name]), colour)
     first: dict[Panel, Axes] = {}
