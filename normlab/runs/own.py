@@ -47,21 +47,23 @@ def execute_with_parts(
             refuse_ignored(settings, flag, name)
 
     def train(settings: Settings, run: Run) -> str:
-        every = {"extra_loss": _check_loss, **checks}
-        ready = {name: _ready(part, every.get(name), settings, run) for name, part in parts.items()}
+        all_checks = {"extra_loss": _check_loss, **checks}
+        ready = {}
+        for name, part in parts.items():
+            ready[name] = _ready(part, all_checks.get(name), settings, run)
         return loop(settings, run, Parts(**ready))
 
     return execute_with(settings, train, [loop, *parts.values()], parts.keys())
 
 
 def _ready(part: Any, check: Part, settings: Settings, run: Run) -> Callable[..., Any]:
-    """It is given the step if it has a parameter of that name, and its result is checked."""
+    """Wrap a part so that it gets the step, if it has a parameter `step`, and is checked."""
     try:
         parameters = dict(inspect.signature(part).parameters)
     except ValueError:  # one of torch's own, such as torch.sub
         parameters = {}
 
-    place = [*parameters, "step"].index("step")
+    place = [*parameters, "step"].index("step")  # among the positional arguments
 
     @functools.wraps(part)
     def call(*arguments: Any) -> Any:
@@ -91,7 +93,7 @@ def refuse_ignored(settings: Settings, flag: str, part: str) -> None:
 
 
 def adam_eps(optimizer: Any) -> set[float]:
-    """Of those of its groups that have one. Muon's is another thing."""
+    """The eps of each of the optimiser's groups that has one. Muon's eps is another thing."""
     require(
         isinstance(optimizer, torch.optim.Optimizer),
         "`optimizer` must return one torch optimiser; for several, write a loop of your own "
@@ -102,12 +104,13 @@ def adam_eps(optimizer: Any) -> set[float]:
 
 
 def logged_step_share(optimizer: torch.optim.Optimizer) -> float | None:
-    """An empty cell before the first step, and for an optimiser that has none."""
+    """The step share, or None before the first step and for an optimiser that has none."""
     share = step_share(optimizer) if has_step_share(optimizer) else math.nan
     return None if math.isnan(share) else share
 
 
 def joined(row: Mapping[str, Any], own_values: Mapping[str, Any]) -> dict[str, Any]:
+    """The trainer's row, with what the user's `measure` has returned."""
     require(isinstance(own_values, Mapping), "`measure` must return a dict of numbers")
     for name in own_values:
         is_new = name not in row and name != "step"
@@ -117,7 +120,7 @@ def joined(row: Mapping[str, Any], own_values: Mapping[str, Any]) -> dict[str, A
 
 @contextlib.contextmanager
 def scoring(model: nn.Module, device: str) -> Iterator[None]:
-    """Without gradients or dropout, and leaving no trace in a batch norm or the random numbers."""
+    """Score without gradients or dropout, and leave batch norms and random numbers alone."""
     modes = {part: part.training for part in model.modules()}
     before = random_state(device)
     model.eval()

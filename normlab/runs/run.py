@@ -16,7 +16,7 @@ from normlab.support.terminal import raise_if_stopping
 
 
 class Run:
-    """What `train(settings, run)` is given. It loops over `steps`, and may `log` at any time.
+    """The `run` of `train(settings, run)`, which loops over `steps` and may `log` at any time.
 
     `outcome` is a dict that survives a resume and ends in the record, and `step` counts the updates
     made so far.
@@ -24,8 +24,10 @@ class Run:
 
     def __init__(self, settings: Settings, recorder: Recorder, is_fixed: bool) -> None:
         self.outcome: dict[str, Any] = {}
-        self.step, self.has_diverged = 0, False
-        self.budget, self.engine = recorder.budget, recorder.engine
+        self.step = 0
+        self.has_diverged = False
+        self.budget = recorder.budget
+        self.engine = recorder.engine
         self._settings = settings
         self._log = LogWriter(run_file(settings, ".csv"))
         self.checkpoints = Checkpoints(self, settings, recorder, self._log, is_fixed)
@@ -35,13 +37,21 @@ class Run:
     def steps(self, **parts: Any) -> Iterator[int]:
         """Restore the parts if the run is resumed, and yield each step that is left.
 
-        A part is anything with a `state_dict`, a random generator, a tensor, a list or a dict.
+        A part is anything with a `state_dict`, a random generator, a tensor, a list, a dict, or an
+        object of your own class.
         """
         require(not self._has_begun, "call run.steps once; to train in phases, look at `step`")
         self._has_begun = True
         self.checkpoints.restore_or_start(parts)
-        about = {"desc": self._settings.tag, "initial": self.step, "total": self.budget}
-        with tqdm(**about, unit="step", disable=None, leave=False) as self._bar:
+        self._bar = tqdm(
+            desc=self._settings.tag,
+            initial=self.step,
+            total=self.budget,
+            unit="step",
+            disable=None,  # unless there is a terminal
+            leave=False,
+        )
+        with self._bar:
             while self.step < self.budget:
                 yield self.step
                 raise_if_stopping()
@@ -58,12 +68,12 @@ class Run:
         numbers = self._log.append(row)
         losses = [numbers.get(name) or 0 for name in self._settings.watched_losses]
         self.has_diverged |= not all(map(math.isfinite, losses))
-        shown = [name for name in numbers if name.endswith(("acc", "loss"))][:4]
         if self._bar is not None:
+            shown = [name for name in numbers if name.endswith(("acc", "loss"))][:4]
             self._bar.set_postfix({name: numbers[name] for name in shown}, refresh=False)
 
     def finish(self) -> None:
-        """`train` has returned."""
+        """Save the run's end, once `train` has returned."""
         raise_if_stopping()
         if not self._has_begun:
             self.checkpoints.restore_or_start({})

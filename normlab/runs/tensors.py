@@ -20,12 +20,13 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 
 
 def save(path: Path, content: dict[str, Any]) -> None:
-    torch.save({"format": FORMAT, **content}, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save({"format": FORMAT, **content}, buffer)
     write_atomically(path, buffer.getvalue())
 
 
 def load(path: Path) -> dict[str, Any] | None:
-    """On the CPU; None if the file is missing, damaged or not one of ours."""
+    """The file's content, on the CPU. None if the file is missing, damaged or not one of ours."""
     try:
         # torch.load skips the archive's checksums, and would read flipped bits as weights.
         with zipfile.ZipFile(path) as archive:
@@ -35,6 +36,13 @@ def load(path: Path) -> dict[str, Any] | None:
         return content if isinstance(content["format"], int) else None
     except Exception:  # a damaged archive can raise nearly anything
         return None
+
+
+def bytes_of(tensor: Tensor) -> np.ndarray:
+    """The bytes of a dense tensor's numbers, in order. They are copied only if they must be."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().flatten()
+    flat = flat.as_strided([flat.numel()], [1])  # one number counts as contiguous at any stride
+    return np.from_dlpack(flat.view(torch.uint8))  # `numpy()` would forbid resizing the tensor
 
 
 def packed(value: Any, each_tensor: Callable[[Tensor], Tensor]) -> Any:
@@ -71,6 +79,7 @@ def _as_key(key: Any) -> Any:
 
 
 def unpacked(value: Any, each_tensor: Callable[[Tensor], Tensor]) -> Any:
+    """The value that `packed` was given."""
     if isinstance(value, Tensor):
         return each_tensor(value)
     if type(value) in (list, tuple):

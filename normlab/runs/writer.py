@@ -14,7 +14,7 @@ from normlab.support.disk import make_folder, trying_to, write_atomically
 
 
 class LogWriter:
-    """Its lines are the truth, and the file follows them from the first `sync` on."""
+    """A log, kept as lines in memory. From the first `sync` on, its file follows those lines."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -26,11 +26,12 @@ class LogWriter:
         return max(len(self.lines) - 1, 0)
 
     def append(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the row as Python's own numbers."""
+        """Add a row, and return it as Python's own numbers."""
         numbers = {name: _number(name, value) for name, value in row.items()}
         require(isinstance(numbers["step"], int), "the logged `step` must be a whole number")
         columns = self.lines[0].split(",") if self.lines else []
-        if new := [name for name in row if name not in columns]:
+        new = [name for name in row if name not in columns]
+        if new:
             _check_names(columns + new)
             earlier = [old + "," * len(new) for old in self.lines[1:]]
             self.lines = [",".join(columns + new), *earlier]
@@ -45,6 +46,7 @@ class LogWriter:
         return numbers
 
     def sync(self) -> None:
+        """Make the file on disk hold exactly the lines."""
         content = _as_bytes(self.lines)
         make_folder(self.path.parent, "--log_dir")
         with trying_to("write", self.path), self.path.open("a+b") as file:
@@ -56,22 +58,27 @@ class LogWriter:
         self._bytes_written = len(content)
 
     def columns_after(self, rows: int) -> dict[str, list[str]]:
-        """Each column's cells that are filled, with their steps."""
+        """For each column, the filled cells of the later rows, each as `step:cell`."""
         reader = csv.DictReader(self.lines[:1] + self.lines[1 + rows :])
-        names, table = reader.fieldnames or [], list(reader)
-        return {name: [f"{r['step']}:{r[name]}" for r in table if r[name]] for name in names}
+        columns: dict[str, list[str]] = {name: [] for name in reader.fieldnames or []}
+        for row in reader:
+            for name, cells in columns.items():
+                if row[name]:
+                    cells.append(f"{row['step']}:{row[name]}")
+        return columns
 
     def mark(self) -> dict[str, Any]:
-        """What a checkpoint knows the lines so far by."""
+        """The size and hash of the lines so far, by which a checkpoint finds them again."""
         content = _as_bytes(self.lines)
         return {"log_bytes": len(content), "log_sha256": hashlib.sha256(content).hexdigest()}
 
     def marked_lines(self, mark: Mapping[str, Any]) -> list[str] | None:
-        """If the file still holds them. It may have gained columns."""
+        """The lines up to a mark, if the file still holds them. It may have gained columns."""
         lines = self.path.read_text(encoding="utf-8", errors="replace").split("\n")
         rows = [line.split(",") for line in lines]
         for width in range(len(rows[0]), 0, -1):
-            content = _as_bytes([",".join(cells[:width]) for cells in rows])[: mark["log_bytes"]]
+            narrowed = [",".join(cells[:width]) for cells in rows]
+            content = _as_bytes(narrowed)[: mark["log_bytes"]]
             if hashlib.sha256(content).hexdigest() == mark["log_sha256"]:
                 return content.decode().split("\n")[:-1]
         return None

@@ -214,13 +214,13 @@ def assert_ends_unbroken(names, stops, capsys):
         folder = f"{stop.__name__}_{step}"
         flags = f"--steps 32 --log_dir {folder}"
         stop(step, main, flags)
-        capsys.readouterr()
+        said_before = capsys.readouterr().out
         if (status := main(flags.split())) == files.TRY_AGAIN:
             status = main(flags.split())
         assert status == 0 and ending(folder) == ending("unbroken")
         said = capsys.readouterr().out
         if all(HABITS[name].is_named for name in names):
-            assert f"going on from step {step - 1}" in said and "starting again" not in said
+            assert f"going on from step {step - 1}" in said and "note" not in said_before + said
         else:
             assert "starting again" in said and len(list(Path(folder, "old").glob("*.csv"))) == 1
 

@@ -18,7 +18,7 @@ from torch import nn
 import clamp_gen
 import normlab
 from normlab.runs import files, tensors
-from normlab.runs.resume import proof
+from normlab.runs.resume import clocks, proof
 from normlab.sweeps.job import job_environment
 
 CHECKPOINT = Path("logs/seed0_test_proof.ckpt")
@@ -77,17 +77,19 @@ def test_a_stretch_has_ten_seconds_and_a_row(log_every, seconds_to_save, saved, 
 def test_a_column_that_names_a_clock_need_not_be_reproduced(capsys):
     def train(settings, run):
         for step in run.steps():
-            run.log(loss=step, **dict.fromkeys(clocks, time.perf_counter()))
+            run.log(loss=step, **dict.fromkeys(timings, time.perf_counter()))
 
-    clocks = ["seconds", "time", "tokens_per_sec", "stepTime", "iter_ms", "samples/s"]
+    timings = ["seconds", "time", "tokens_per_sec", "stepTime", "iter_ms", "samples/s"]
     stop_at(5, main_of(train), "")
     assert main_of(train)([]) == 0 and "starting again" not in capsys.readouterr().out
-    assert not any(map(proof.is_clock, ["loss", "rms", "sentiment", "steps", "width"]))
+    others = ["loss", "rms", "sentiment", "steps", "width", "second_moment", "warm_start"]
+    assert not any(map(clocks.names_a_clock, others))
 
 
-def test_carried_locals_are_named_before_the_first_step(capsys):
-    stop_at(0, main_of(carrying), "")
-    assert "carries `total`" in (said := capsys.readouterr().out) and "run.outcome" in said
+def test_a_carried_local_is_named_at_the_first_checkpoint_after_it_changes(capsys):
+    stop_at(2, main_of(carrying), "")
+    said = capsys.readouterr().out
+    assert "has changed `total`" in said and "run.outcome" in said
 
 
 @pytest.mark.parametrize(("train", "cause"), [(unnamed, "`count`"), (carrying, "`total`")])

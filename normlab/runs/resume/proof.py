@@ -1,48 +1,38 @@
-"""A checkpoint is proved by the stretch of training that followed it, which a resume repeats."""
+"""A checkpoint is proved by its stretch: the training that followed it, which a resume repeats.
+
+The proof is what the stretch logged, and the state in which it left the parts.
+"""
 
 import hashlib
-import itertools
-import re
-import sys
 import time
-import zlib
-from collections import deque
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
+from normlab.runs.resume.clocks import names_a_clock
 from normlab.runs.resume.parts import OUTCOME, State
-from normlab.runs.tensors import packed
+from normlab.runs.tensors import bytes_of, packed
 from normlab.runs.writer import LogWriter
-from normlab.support.sources import is_installed
 
 STRETCH_SECONDS = 10.0  # tests shorten it
 _QUICK_SAVE_SECONDS = 0.2  # 2% of that; a slower save makes the stretch longer in proportion
-_ROW_SECONDS = 60.0
-_SAMPLE = 32  # of a tensor's numbers or a container's members, since a dataset may be huge
-_DEPTH = 4
+_ROW_SECONDS = 60.0  # how long a stretch waits for a row of the log
 
-_CLOCK_WORDS = {
-    *("time", "timer", "runtime", "walltime", "timestamp", "clock", "elapsed", "duration", "dt"),
-    *("hour", "minute", "second", "sec", "s", "ms", "speed", "throughput", "mfu"),
-}
-
-Proof = dict[str, Any]  # by the words for what was observed. Checkpoints hold them, so keep them
+# Each key of a proof says what was observed, in the words that a note shows to the user.
+# Checkpoints hold the keys, so a key's wording must not change.
+Proof = dict[str, Any]
 TENSORS = "the parts' tensors"
-Visible = list[tuple[FrameType, str]]
+_NUMBERS = "the numbers in the parts and in run.outcome"
 
 
 class Stretch:
     """The training since a state was captured."""
 
-    def __init__(self, state: State, log: LogWriter, visible: Visible, saving_began: float) -> None:
-        self.state, self._log, self._visible = state, log, visible
-        self._rows_before, self._sketches_before = log.rows, self._sketches()
+    def __init__(self, state: State, log: LogWriter, saving_began: float) -> None:
+        self.state = state
+        self._log = log
+        self._rows_before = log.rows
         self._began = time.monotonic()
         self._slowness = max(1, (self._began - saving_began) / _QUICK_SAVE_SECONDS)
 
@@ -52,101 +42,48 @@ class Stretch:
         return has_waited and seconds >= STRETCH_SECONDS * self._slowness
 
     def proof(self, states: State) -> Proof:
-        """It has left the parts in these states. An object that it left alone proves nothing."""
-        observed = self._observed(states).items()
-        return {what: seen for what, seen in observed if seen != self._sketches_before.get(what)}
-
-    def difference(self, then: Proof, states: State) -> str | None:
-        """What it has not reproduced, of all that both it and that proof have observed."""
-        now = self._observed(states)
-        return next((what for what in now if then.get(what, now[what]) != now[what]), None)
-
-    def _observed(self, states: State) -> Proof:
-        observed: Proof = {}
+        """`states` are those of the parts, now that the stretch ends."""
+        proof: Proof = {}
         for name, cells in self._log.columns_after(self._rows_before).items():
-            if name != "step" and not is_clock(name):
-                observed[f"the logged `{name}`"] = cells
-        observed[TENSORS] = _hash_of_tensors(states)
-        numbers = hashlib.sha256(repr(sorted(_numbers(states, ""))).encode()).hexdigest()
-        return observed | self._sketches() | {"the numbers in the parts and the outcome": numbers}
-
-    def _sketches(self) -> Proof:
-        return {
-            f"`{name}`": zlib.crc32(repr(_sketch(_value(frame, name), _DEPTH)).encode())
-            for frame, name in self._visible
-        }
+            if name != "step" and not names_a_clock(name):
+                proof[f"the logged `{name}`"] = cells
+        proof[TENSORS] = _hash_of_tensors(states)
+        proof[_NUMBERS] = hash_of_numbers(states, names_a_clock)
+        return proof
 
 
-def visible_from(frames: list[FrameType]) -> Visible:
-    """The objects that a loop can see, so that a proof covers those that are not its parts."""
-    return [
-        (frame, name)
-        for frame in frames
-        for name in sorted({*frame.f_locals, *frame.f_code.co_names})
-        if not is_clock(name) and not isinstance(_value(frame, name), int | float | None)
-    ]
-
-
-def is_clock(name: str) -> bool:
-    """Such values differ between any two runs."""
-    words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-    return any({word, word.removesuffix("s")} & _CLOCK_WORDS for word in words)
+def first_difference(then: Proof, now: Proof) -> str | None:
+    """The first thing that both proofs have observed, and that has come out differently."""
+    for what, observed in now.items():
+        if what in then and then[what] != observed:
+            return what
+    return None
 
 
 def _hash_of_tensors(states: State) -> str:
     digest = hashlib.sha256()
 
     def add(tensor: Tensor) -> Tensor:
-        flat = tensor.detach().cpu().to_dense().contiguous().flatten()
-        digest.update(flat.view(torch.uint8).numpy().tobytes())
+        digest.update(bytes_of(tensor.detach().cpu().to_dense()).data)
         return tensor
 
     packed([state for name, state in states.items() if name != OUTCOME], add)
     return digest.hexdigest()
 
 
-def _numbers(value: Any, place: str) -> Iterator[str]:
-    """Without those that are private to a library, as are the seeds of a loader's workers."""
+def hash_of_numbers(states: State, is_clock: Callable[[str], bool]) -> str:
+    numbers = sorted(_numbers(states, "", is_clock))
+    return hashlib.sha256(repr(numbers).encode()).hexdigest()
+
+
+def _numbers(value: Any, place: str, is_clock: Callable[[str], bool]) -> Iterator[str]:
     if isinstance(value, int | float):
         yield f"{place}={value!r}"
     elif isinstance(value, dict):
         for key, member in value.items():
-            if not is_clock(str(key)) and not str(key).startswith("_"):
-                yield from _numbers(member, f"{place}/{key}")
+            is_private = str(key).startswith("_")  # as are the seeds of a loader's workers
+            if not is_private and not is_clock(str(key)):
+                yield from _numbers(member, f"{place}/{key}", is_clock)
     elif isinstance(value, list | tuple):
         for number, member in enumerate(value):
-            yield from _numbers(member, f"{place}/{number}")
-
-
-def _value(frame: FrameType, name: str) -> Any:
-    return frame.f_locals.get(name, frame.f_globals.get(name))
-
-
-def _sketch(value: Any, depth: int) -> Any:
-    """Plain numbers that would be the same in another process."""
-    if isinstance(value, int | float | np.number):
-        return value
-    if isinstance(value, Tensor):
-        is_plain = type(value) in (Tensor, nn.Parameter) and not value.is_meta
-        value = value.detach() if is_plain and str(value.layout) == "torch.strided" else None
-    if isinstance(value, Tensor | np.ndarray):
-        corner = value[(slice(4),) * min(value.ndim, 3)].flatten()[:_SAMPLE]
-        return _sketch(corner.tolist(), 1)
-    if depth and isinstance(value, list | tuple | deque):
-        latest = itertools.islice(reversed(value), _SAMPLE)
-        return len(value), [_sketch(member, depth - 1) for member in latest]
-    if depth and isinstance(value, dict):
-        latest = itertools.islice(reversed(value.items()), _SAMPLE)
-        return [_sketch(member, depth - 1) for key, member in latest if not is_clock(str(key))]
-    if not depth or not hasattr(value, "__dict__"):
-        return None
-    state = value.state_dict() if isinstance(value, nn.Module | Optimizer) else {}
-    if _is_users(type(value)):
-        state = state | {key: one for key, one in vars(value).items() if not key.startswith("_")}
-    return _sketch(state, depth)
-
-
-def _is_users(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    is_foreign = kind.__module__.partition(".")[0] in ("builtins", "normlab")
-    return not is_foreign and not is_installed(getattr(module, "__file__", None) or "")
+            yield from _numbers(member, f"{place}/{number}", is_clock)

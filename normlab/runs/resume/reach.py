@@ -1,0 +1,239 @@
+"""Find the variables that a loop can reach, and take a look at each.
+
+They are the locals of the loop's functions, the globals of the user's modules, the attributes of
+the user's classes, and what the parts hold besides their saved state. A closure's variables count
+toward the fingerprint of its function.
+"""
+
+import contextlib
+import gc
+import inspect
+import itertools
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from normlab.runs.resume import clocks, temporaries
+from normlab.runs.resume.fingerprint import LEFT_OUT, Fingerprinter, is_timer
+from normlab.runs.resume.objects import is_record, is_users_module, package_of
+from normlab.runs.resume.parts import RANDOM_GENERATORS, Saved
+
+_COUNTING_WRAPPERS = (zip, enumerate, itertools.islice)
+_EMPTY = object()  # stands for a variable that has no value
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One variable at one moment."""
+
+    # By the names that the user would write: its own, and `name.attribute` for an object of theirs.
+    fingerprints: dict[str, bytes]
+    lengths: dict[str, int]  # of the lists, sets and dicts among those
+    identity: int
+    is_meant_as_state: bool  # it has a `state_dict`, or draws random numbers or a loader's batches
+    may_be_saved: bool  # by the `state_dict` of a part that holds it
+
+
+@dataclass
+class Scope:
+    """The variables of one function call, module, class or part."""
+
+    variables: dict[str, Variable]
+    frame: FrameType | None = None  # of a function call
+
+
+Look = dict[str, Scope]  # by titles that are the same in every process
+
+
+def loop_frames() -> list[FrameType]:
+    """The calls that lead from `execute` to here, without our own, the innermost first."""
+    frames = []
+    frame = inspect.currentframe()
+    while frame and _module_of(frame) != "normlab.runs.execute":
+        if package_of(_module_of(frame)) != "normlab":
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def iterators_around_steps() -> list[Any]:
+    """Each `zip`, `enumerate` and `islice` that is now drawing a step. No variable holds them."""
+
+    def is_running(iterator: Any) -> bool:
+        return type(iterator) is GeneratorType and iterator.gi_running
+
+    wrappers = [one for one in gc.get_objects() if type(one) in _COUNTING_WRAPPERS]
+    return [wrapper for wrapper in wrappers if any(map(is_running, _sources_of(wrapper)))]
+
+
+def _sources_of(iterator: Any, depth: int = 5) -> Iterator[Any]:
+    """The iterator, and what it draws from."""
+    yield iterator
+    if depth and type(iterator) in (*_COUNTING_WRAPPERS, itertools.chain, GeneratorType):
+        for held in gc.get_referents(iterator):
+            for inner in held if type(held) is tuple else [held]:
+                yield from _sources_of(inner, depth - 1)
+
+
+def _module_of(frame: Any) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+class Looker:
+    """Takes one look at all that the loop can reach."""
+
+    def __init__(self, frames: list[FrameType], saved: Saved, readings: clocks.Readings) -> None:
+        # The package that holds the loop counts as the user's, even if it is installed.
+        calls = [frame for frame in frames if not frame.f_code.co_flags & inspect.CO_GENERATOR]
+        self._loops_package = package_of(_module_of(calls[0])) if calls else None
+        self._verdicts: dict[str, bool] = {}
+        self._frames = [frame for frame in frames if self._is_users(_module_of(frame))]
+        self._saved = saved
+        self._fingerprinter = Fingerprinter(saved, readings, self._is_users, self._meet_code)
+        self._met: set[int] = set()
+        self._to_look_at: deque[tuple[str, Mapping[str, Any]]] = deque()
+        self._look: Look = {}
+        readings.begin_a_look()
+
+    def look(self, iterators: list[Any]) -> Look:
+        """`iterators` are those that the steps are drawn through."""
+        for frame in reversed(self._frames):
+            ignored = temporaries.temporaries(frame)
+            needed = {name: one for name, one in frame.f_locals.items() if name not in ignored}
+            self._add(f"call of {frame.f_code.co_qualname}", needed).frame = frame
+            self._meet_globals(frame.f_globals, frame.f_code)
+        for iterator in iterators:
+            self._add("iterator", {f"{type(iterator).__name__}(...)": iterator})
+        for name, part in self._saved.parts.items():
+            self._add_part(name, part)
+        while self._to_look_at:
+            self._add(*self._to_look_at.popleft())
+        return self._look
+
+    def _is_users(self, module: str) -> bool:
+        if module not in self._verdicts:
+            is_the_loops = package_of(module) == self._loops_package
+            self._verdicts[module] = is_the_loops or is_users_module(module)
+        return self._verdicts[module]
+
+    def _add_part(self, name: str, part: Any) -> None:
+        if name not in self._saved.attributes and not self._is_users(type(part).__module__):
+            return  # a library knows what its own object must save
+        attributes = self._fingerprinter.attributes_to_see(part)
+        saved = self._saved.attributes.get(name, set())
+        values = {f"{name}.{key}": attributes[key] for key in attributes if key not in saved}
+        self._add(f"part {name}", values, is_timer(part, name))
+
+    def _add(self, title: str, values: Mapping[str, Any], is_in_timer: bool = False) -> Scope:
+        while title in self._look:  # two functions or classes may share a name
+            title += " again"
+        scope = self._look[title] = Scope({})
+        for name, value in values.items():
+            variable = self._variable(name, value, is_in_timer)
+            if variable.fingerprints:
+                scope.variables[name] = variable
+        return scope
+
+    def _variable(self, name: str, value: Any, is_in_timer: bool) -> Variable:
+        kind = type(value)
+        members = {name: value}
+        has_attributes = self._is_object_of_the_users(value)
+        if has_attributes:
+            is_in_timer = is_in_timer or is_timer(value, name)
+            attributes = self._fingerprinter.attributes_to_see(value)
+            members = {f"{name}.{key}": attribute for key, attribute in attributes.items()}
+
+        fingerprints, lengths = {}, {}
+        for place, member in members.items():
+            fingerprint = self._fingerprinter.of(member, place.rpartition(".")[2], is_in_timer)
+            if fingerprint == LEFT_OUT:
+                continue
+            fingerprints[place] = fingerprint
+            if type(member) in (list, set, dict, deque):
+                lengths[place] = len(member)
+        if has_attributes:  # which shows an attribute that is deleted
+            fingerprints[name] = self._fingerprinter.of([kind.__name__, *sorted(fingerprints)])
+        return Variable(
+            fingerprints,
+            lengths,
+            identity=id(value),
+            is_meant_as_state=self._is_meant_as_state(value),
+            may_be_saved=self._saved.may_hold(value),
+        )
+
+    def _is_meant_as_state(self, value: Any) -> bool:
+        if issubclass(type(value), RANDOM_GENERATORS) or hasattr(type(value), "state_dict"):
+            return True
+        return any(
+            issubclass(type(source), _BaseDataLoaderIter)
+            and not self._saved.is_iterator_of_a_part(source)
+            for source in _sources_of(value)
+        )
+
+    def _is_object_of_the_users(self, value: Any) -> bool:
+        """Whether its attributes are all that it holds, so that each can be compared and named."""
+        kind = type(value)
+        if self._fingerprinter.is_left_out(value) or self._saved.place_of(value):
+            return False
+        bases = kind.__mro__[:-1]  # all but `object`
+        return is_record(kind) or all(self._is_users(base.__module__) for base in bases)
+
+    def _meet_code(self, code: FunctionType | type | ModuleType) -> dict[str, Any]:
+        """Note the variables that this leads to, and return those that are a function's own."""
+        if isinstance(code, FunctionType):
+            self._meet_globals(code.__globals__, code.__code__)
+            own = {"defaults": [code.__defaults__, code.__kwdefaults__], "attributes": vars(code)}
+            return own | dict(self._closure_of(code))
+        if isinstance(code, ModuleType):
+            self._meet_module(vars(code))
+            return {}
+        for base in code.__mro__:
+            if self._is_users(base.__module__) and id(base) not in self._met:
+                self._met.add(id(base))
+                values = {f"{base.__name__}.{name}": one for name, one in _own(vars(base)).items()}
+                self._to_look_at.append((f"class {base.__qualname__}", values))
+        return {}
+
+    def _meet_globals(self, namespace: dict[str, Any], code: CodeType) -> None:
+        self._meet_module(namespace)
+        for name in code.co_names:  # among which are the modules that the function itself imports
+            if name in sys.modules and self._is_users(name):
+                self._fingerprinter.of(sys.modules[name])
+
+    def _meet_module(self, namespace: dict[str, Any]) -> None:
+        if id(namespace) not in self._met:
+            self._met.add(id(namespace))
+            # A script is called `__main__` only in some processes, and its file the same in all.
+            title = Path(namespace.get("__file__") or namespace.get("__name__", "")).stem
+            package = namespace.get("__package__") or ""
+            title = f"{package}.{title}" if title == "__init__" else title
+            self._to_look_at.append((f"module {title}", _own(namespace)))
+
+    def _closure_of(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
+        """Without the locals of the loop's own functions, which are variables in their right."""
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            with contextlib.suppress(ValueError):  # the cell is empty
+                value = cell.cell_contents
+                if not any(_shares(frame, name, value) for frame in self._frames):
+                    yield name, value
+
+
+def _shares(frame: FrameType, name: str, value: Any) -> bool:
+    is_cell = name in frame.f_code.co_cellvars or name in frame.f_code.co_freevars
+    return is_cell and frame.f_locals.get(name, _EMPTY) is value
+
+
+def _own(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the entries that Python keeps for itself, such as `__warningregistry__`."""
+    return {
+        name: value
+        for name, value in list(namespace.items())
+        if not name.startswith("__") or type(value) is FunctionType
+    }
