@@ -207,6 +207,35 @@ def test_a_run_that_version_0_2_left_keeps_its_proof(script, flags, said, capsys
     pd.testing.assert_frame_equal(pd.read_csv(Path("logs", log.name)), pd.read_csv(log), rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("script", "flags", "said"),
+    [
+        (ROOT / "clamp_gen.py", f"{TINY} --steps 60", "going on from step 21"),
+        (ROOT / "ngpt_train.py", f"{TINY_NGPT} --epochs 4 --steps_per_epoch 3", "from step 7"),
+        ("fit.py", "", "going on from step 12"),
+        ("fit.py", "--forgets object", "`counter` came out differently"),
+    ],
+    ids=["clamp", "ngpt", "a sound loop", "a loop that forgets"],
+)
+def test_a_run_that_version_0_3_stopped_keeps_its_proof(script, flags, said, capsys):
+    shutil.copytree(FILES / "0.3/stopped", ".", dirs_exist_ok=True)
+    main, argv = runpy.run_path(str(script))["main"], flags.split()
+    stop_at(11, main, f"{flags} --log_dir here")
+    (here,) = Path("here").glob("*.ckpt")
+    path, log = Path("logs", here.name), here.stem + ".csv"
+    saved, by = torch.load(path), torch.load(here)["proof"]["by"]
+    rounds_alike = saved["proof"]["by"][:4] == by[:4]  # the processor, threads and libraries
+    if "--forgets" in argv:  # only where the rounding is the same does a failed proof count
+        saved["proof"]["by"] = by
+        torch.save(saved, path)
+        assert main([*argv, "--log_dir", "logs"]) == 75
+    assert main([*argv, "--log_dir", "logs"]) == 0
+    output = capsys.readouterr().out
+    assert said in output and ("--forgets" in argv or not rounds_alike or "note" not in output)
+    now, released = (pd.read_csv(Path(folder, log)) for folder in ("logs", "unbroken"))
+    pd.testing.assert_frame_equal(now, released, rtol=1e-4)
+
+
 def test_a_finished_run_of_version_0_2_is_found_under_its_tag_and_opens(capsys, monkeypatch):
     shutil.copytree(FILES / "0.2", ".", dirs_exist_ok=True)
     monkeypatch.syspath_prepend(".")

@@ -163,10 +163,12 @@ def test_the_scheduler_of_an_optimiser_that_accelerate_wraps_is_restored(capsys)
         model = nn.Linear(2, 1)
         inner = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
         schedule = torch.optim.lr_scheduler.StepLR(inner, 8)
-        model, optimizer, schedule = Accelerator(cpu=True).prepare(model, inner, schedule)
+        accelerator = Accelerator(cpu=True)
+        model, optimizer, schedule = accelerator.prepare(model, inner, schedule)
         for _ in run.steps(model=model, optimizer=optimizer):
             optimizer.zero_grad()
-            model(torch.ones(2)).square().backward()
+            with accelerator.accumulate(model):
+                model(torch.ones(2)).square().backward()
             optimizer.step()
             schedule.step()
             run.log(lr=inner.param_groups[0]["lr"])
@@ -174,7 +176,7 @@ def test_the_scheduler_of_an_optimiser_that_accelerate_wraps_is_restored(capsys)
                 break
 
     stop_at(4, main_of(train), "")
-    assert main_of(train)([]) == 0 and "starting again" not in capsys.readouterr().out
+    assert main_of(train)([]) == 0 and "note" not in capsys.readouterr().out
     assert normlab.read_logs()["lr"].tolist() == [0.1] * 7 + [0.01] * 3
 
 

@@ -192,6 +192,10 @@ SOUND = {
     "temporaries of a rare evaluation": Loop(
         "value = 0.0", "if step % 6 == 0:\n    value = score(step)\n    run.log(value=value)"
     ),
+    "a temporary of an evaluation in eval mode": Loop(
+        "parts['net'] = net = torch.nn.Identity()",
+        "if step % 6 == 0:\n    net.eval()\n    value = net(step)\n    net.train()",
+    ),
     "a temporary under the same test twice": Loop(
         body="if step % 6 == 0: value = score(step)\nif step % 6 == 0: run.log(value=value)"
     ),
@@ -396,6 +400,13 @@ def test_what_a_resume_loses_is_named(name, capsys):
     before, after = stop_and_resume(loop, 10, capsys)
     assert "starting again" in after and f"`{variable}`" in after
     assert not is_told_early or before.count(f"`{variable}`") == 1
+
+
+def test_a_note_also_names_what_only_a_resume_could_judge(capsys):
+    Loop("seen, mean = 0, torch.zeros(())", "seen += 1\nmean.lerp_(torch.ones(()), 0.1)").write()
+    stop_at(9, main, "")
+    (note,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("note")]
+    assert note.index("changed `seen`") < note.index("`mean`, unless set anew")
 
 
 def test_an_outer_loop_that_starts_from_a_part_resumes(capsys):

@@ -114,13 +114,19 @@ class Checkpoints:
         self._stretch = proof.Stretch(self._capture(), self._log, began)
 
     def _tell_of_unsaved_variables(self) -> None:
-        names = [name for name in self._watch.surely_unsaved() if name not in self._already_named]
-        if names:
-            self._already_named.update(names)
-            tqdm.write(  # which keeps clear of the progress bar
-                f"note: the loop has changed {_listed(_quoted(names))}, which no checkpoint holds, "
-                f"so this run may have to start again if it is stopped. {_MEND}"
-            )
+        surely, perhaps = self._watch.unsaved()
+        surely = [name for name in surely if name not in self._already_named]
+        perhaps = [name for name in perhaps if name not in self._already_named]
+        if not surely:
+            return
+        self._already_named.update(surely, perhaps)
+        note = (
+            f"note: the loop has changed {_listed(_quoted(surely))}, which no checkpoint holds, "
+            "so this run may have to start again if it is stopped."
+        )
+        if perhaps:
+            note += f" The same goes for {_listed(_quoted(perhaps))}, unless set anew at each step."
+        tqdm.write(f"{note} {_MEND}")  # which keeps clear of the progress bar
 
     def _differences(self) -> list[str]:
         """What the repeated stretch has not reproduced, in words."""
@@ -131,7 +137,7 @@ class Checkpoints:
         if "changes" in then:
             names = self._watch.differences(then["changes"])
         else:
-            names = self._watch.surely_unsaved()
+            names, _ = self._watch.unsaved()
             now |= older.observed_as_by_version_0_3(then, states)
         self._already_named.update(names)
         differences = _quoted(names)

@@ -45,7 +45,16 @@ LEFT_OUT = b""  # the fingerprint of a timing, a progress bar and all else that 
 # The objects of these packages show, record or schedule the work, and no result depends on them.
 _BYSTANDERS = {
     *("tqdm", "rich", "logging", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX"),
-    *("matplotlib", "IPython", "ipykernel", "ipywidgets", "psutil", "numba", "triton"),
+    *(
+        "matplotlib",
+        "IPython",
+        "ipykernel",
+        "ipywidgets",
+        "psutil",
+        "numba",
+        "triton",
+        "accelerate",
+    ),
     *("threading", "_thread", "multiprocessing", "concurrent", "subprocess", "socket"),
 }
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}

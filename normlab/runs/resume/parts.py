@@ -50,7 +50,8 @@ class Saved:
 
     def may_hold(self, value: Any) -> bool:
         """Whether a part's `state_dict` may save the value. Only a resume can show if it does."""
-        return id(value) in self._inside_parts
+        is_shared_by_python = type(value) in (bool, int, str, type(None))
+        return id(value) in self._inside_parts and not is_shared_by_python
 
     def is_iterator_of_a_part(self, value: Any) -> bool:
         """A stateful loader saves the place of its iterator, and makes a new one from that."""

@@ -46,6 +46,7 @@ class Scope:
 
     variables: dict[str, Variable]
     frame: FrameType | None = None  # of a function call
+    may_be_saved: bool = False  # by the `state_dict` of the part whose attributes these are
 
 
 Look = dict[str, Scope]  # by titles that are the same in every process
@@ -128,7 +129,8 @@ class Looker:
         attributes = self._fingerprinter.attributes_to_see(part)
         saved = self._saved.attributes.get(name, set())
         values = {f"{name}.{key}": attributes[key] for key in attributes if key not in saved}
-        self._add(f"part {name}", values, is_timer(part, name))
+        scope = self._add(f"part {name}", values, is_timer(part, name))
+        scope.may_be_saved = hasattr(type(part), "state_dict")
 
     def _add(self, title: str, values: Mapping[str, Any], is_in_timer: bool = False) -> Scope:
         while title in self._look:  # two functions or classes may share a name

@@ -16,15 +16,17 @@ _NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN
 _WAYS_TO_ASK_FOR_A_LOCAL = {"locals", "vars", "dir", "eval", "NameError", "UnboundLocalError"}
 
 
-def asks_which_locals_exist(frame: FrameType) -> bool:
+@functools.lru_cache(maxsize=64)
+def asks_which_locals_exist(code: CodeType) -> bool:
     """Whether the function may read a local by its name as text, or get by without it."""
-    return not _WAYS_TO_ASK_FOR_A_LOCAL.isdisjoint(frame.f_code.co_names)
+    names = {one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"}
+    return not names.isdisjoint(_WAYS_TO_ASK_FOR_A_LOCAL)
 
 
 def temporaries(frame: FrameType) -> set[str]:
-    if asks_which_locals_exist(frame):
-        return set()
     code = frame.f_code
+    if asks_which_locals_exist(code):
+        return set()
     uses = _next_uses(code, frame.f_lasti, loops_may_be_empty=True)
     only_set = {name for name in uses if uses[name] == {"STORE"}}
     shared_with_closures = set(code.co_cellvars)

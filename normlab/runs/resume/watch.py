@@ -5,6 +5,7 @@ the end of its stretch. One that every step sets anew passes by itself, and a lo
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from normlab.runs.resume import clocks, reach, temporaries
@@ -45,60 +46,41 @@ class Watch:
     def changes(self) -> Changes:
         """What a resume must reproduce."""
         fingerprints, may_be_unset = {}, []
-        for title, scope, name, variable in self._variables():
-            for place in self._changed_places(title, name, variable):
-                fingerprints[title, place] = variable.fingerprints[place].hex()
-                # A resume may lack a local that the loop itself has set, since to read it would
-                # raise an error. `Checkpoints.blame` then starts the run again.
-                is_new = name not in self._first[title].variables
-                if is_new and scope.frame and not temporaries.asks_which_locals_exist(scope.frame):
-                    may_be_unset.append((title, place))
+        for change in self._changes():
+            for name in change.names:
+                fingerprints[change.title, name] = change.now.fingerprints[name].hex()
+                if change.may_be_unset():
+                    may_be_unset.append((change.title, name))
         return {"fingerprints": fingerprints, "may be unset": may_be_unset}
 
     def differences(self, then: Changes) -> list[str]:
         """The names of what this resume holds differently from the run that made those changes."""
         now: dict[Place, str] = {}
-        for title, _, _, variable in self._variables():
-            for place, fingerprint in variable.fingerprints.items():
-                now[title, place] = fingerprint.hex()
+        for title, scope in self._latest.items():
+            for variable in scope.variables.values():
+                now |= {(title, name): one.hex() for name, one in variable.fingerprints.items()}
 
         differing = []
         for place, expected in then["fingerprints"].items():
             is_excused = place not in now and place in then["may be unset"]
             if now.get(place) != expected and not is_excused:
                 differing.append(place)
-        changed_here = self.changes()
-        for place in changed_here["fingerprints"]:
-            if place not in then["fingerprints"] and place not in changed_here["may be unset"]:
+        here = self.changes()
+        for place in here["fingerprints"]:  # the earlier run may have left it as it was
+            if place not in then["fingerprints"] and place not in here["may be unset"]:
                 differing.append(place)
         return _most_exact([name for _, name in differing])
 
-    def surely_unsaved(self) -> list[str]:
-        """The names of what a resume would lose, as far as this run alone can show it."""
-        names = []
-        for title, scope, name, variable in self._variables():
-            changed = self._changed_places(title, name, variable)
-            if changed and not variable.may_be_saved and self._is_carried(title, scope, name):
-                names += changed
-        return _most_exact(names)
-
-    def _is_carried(self, title: str, scope: Scope, name: str) -> bool:
-        """Whether a variable that has changed holds more than the latest step has put in it."""
-        now = scope.variables[name]
-        first = self._first[title].variables.get(name)
-        before = self._before.get(title, self._first[title]).variables.get(name)
-        if first is None or before is None:
-            return False
-        is_plain_local = scope.frame and name in scope.frame.f_code.co_varnames
-        if scope.frame and is_plain_local and now.identity != first.identity:
-            return name in temporaries.needed_by_later_steps(scope.frame)
-        has_stood_still = now.fingerprints == before.fingerprints
-        keeps_growing = any(
-            first.lengths.get(place, 0) < before.lengths.get(place, 0) < length
-            for place, length in now.lengths.items()
-            if now.fingerprints[place] != before.fingerprints.get(place)
-        )
-        return has_stood_still or keeps_growing or now.is_meant_as_state
+    def unsaved(self) -> tuple[list[str], list[str]]:
+        """The names of what a resume would lose, and of what it might: only a resume can tell."""
+        surely, perhaps = [], []
+        for change in self._changes():
+            if change.first and not change.now.may_be_saved and not change.scope.may_be_saved:
+                if change.is_carried():
+                    surely += change.names
+                else:
+                    perhaps += change.names
+        return _most_exact(surely), _most_exact(perhaps)
 
     def _take_a_look(self) -> Look:
         looker = reach.Looker(reach.loop_frames(), self._parts.saved(), self._readings)
@@ -106,15 +88,57 @@ class Watch:
         self._first = look | self._first
         return look
 
-    def _variables(self) -> Iterator[tuple[str, Scope, str, Variable]]:
+    def _changes(self) -> Iterator["_Change"]:
         for title, scope in self._latest.items():
-            for name, variable in scope.variables.items():
-                yield title, scope, name, variable
+            first_scope = self._first[title]
+            scope_before = self._before.get(title, first_scope)
+            for name, now in scope.variables.items():
+                first = first_scope.variables.get(name)
+                if first is None or first.fingerprints != now.fingerprints:
+                    yield _Change(title, scope, name, first, scope_before.variables.get(name), now)
 
-    def _changed_places(self, title: str, name: str, now: Variable) -> list[str]:
-        first = self._first[title].variables.get(name)
-        at_first = first.fingerprints if first else {}
-        return [place for place, one in now.fingerprints.items() if one != at_first.get(place)]
+
+@dataclass(frozen=True)
+class _Change:
+    """A variable that is not as it was when the loop began."""
+
+    title: str
+    scope: Scope
+    name: str
+    first: Variable | None  # None if the loop has made it
+    before: Variable | None  # as the latest stretch began
+    now: Variable
+
+    @property
+    def names(self) -> list[str]:
+        """The variable's own name, or those of its attributes that have changed."""
+        at_first = self.first.fingerprints if self.first else {}
+        return [name for name, one in self.now.fingerprints.items() if one != at_first.get(name)]
+
+    def may_be_unset(self) -> bool:
+        """A resume may lack a local that the loop has made, since to read it raises an error.
+
+        `Checkpoints.blame` then starts the run again.
+        """
+        frame = self.scope.frame
+        if self.first or not frame:
+            return False
+        return not temporaries.asks_which_locals_exist(frame.f_code)
+
+    def is_carried(self) -> bool:
+        """Whether it plainly holds more than the latest step has put in it."""
+        first, before, now, frame = self.first, self.before, self.now, self.scope.frame
+        if first is None or before is None:
+            return False
+        if frame and self.name in frame.f_code.co_varnames and now.identity != first.identity:
+            return self.name in temporaries.needed_by_later_steps(frame)
+        has_stood_still = now.fingerprints == before.fingerprints
+        keeps_growing = any(
+            first.lengths.get(name, 0) < before.lengths.get(name, 0) < length
+            for name, length in now.lengths.items()
+            if now.fingerprints[name] != before.fingerprints.get(name)
+        )
+        return has_stood_still or keeps_growing or now.is_meant_as_state
 
 
 def _most_exact(names: list[str]) -> list[str]:
