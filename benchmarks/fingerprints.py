@@ -38,11 +38,11 @@ _DATA: dict[str, Callable[[], Any]] = {
 class Flags:
     """Measure the share of a run that goes to fingerprints."""
 
-    seconds: float = 60.0
-    """How long each loop trains, by the processor's clock."""
+    checkpoints: int = 2
+    """How many each loop trains for."""
 
 
-def measure(make_data: Callable[[], Any], seconds: float) -> dict[str, float]:
+def measure(make_data: Callable[[], Any], checkpoints: int) -> dict[str, float]:
     spent: dict[str, list[float]] = {"look": [], "follow_the_loop": []}
     total = []
 
@@ -69,26 +69,32 @@ def measure(make_data: Callable[[], Any], seconds: float) -> dict[str, float]:
             optimizer.step()
             if step % 100 == 0:
                 run.log(loss=loss, examples=len(data))
-            if time.process_time() - began > seconds:
+            if len(spent["look"]) == checkpoints:
                 break
         total.append(time.process_time() - began)
 
-    with tempfile.TemporaryDirectory() as folder, timed("look"), timed("follow_the_loop"):
-        with contextlib.redirect_stdout(io.StringIO()):
-            normlab.execute(normlab.RunSettings(steps=10**9, log_dir=Path(folder)), train)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+        mock.patch("time.monotonic", time.process_time),  # as if the machine were idle
+        timed("look"),
+        timed("follow_the_loop"),
+    ):
+        normlab.execute(normlab.RunSettings(steps=10**9, log_dir=Path(folder)), train)
     at_the_start, *between_steps = spent["follow_the_loop"]
+    later = sum(spent["look"]) + sum(between_steps)
     return {
         "at the start (s)": at_the_start,
         "at a checkpoint (s)": float(np.mean(spent["look"])),
-        "checkpoints": len(spent["look"]),
-        "share after the start (%)": 100 * (sum(spent["look"]) + sum(between_steps)) / total[0],
+        "between checkpoints (s)": (total[0] - at_the_start) / checkpoints,
+        "share after the start (%)": 100 * later / (total[0] - at_the_start),
     }
 
 
 @command
 def main(argv: Argv = None) -> int:
-    seconds = parse_flags(Flags, argv).seconds
-    rows = {name: measure(make_data, seconds) for name, make_data in _DATA.items()}
+    checkpoints = parse_flags(Flags, argv).checkpoints
+    rows = {name: measure(make_data, checkpoints) for name, make_data in _DATA.items()}
     print(pd.DataFrame(rows).T.to_markdown(floatfmt=".3g"))
     return 0
 

@@ -75,6 +75,8 @@ MAKERS = {
     "queue": queued,
     "ring": holding_itself,
     "nesting": lambda n: [[1, 2][:n], [1, 2][n:]],
+    "pairs": lambda n: [("a", 0), ("b", n)],
+    "a large dict": lambda n: dict.fromkeys(range(2_000), 0) | {777: n},
     "scaler": lambda n: torch.amp.GradScaler("cpu", init_scale=n),
 }
 

@@ -11,6 +11,7 @@ from conftest import TINY, stop_at
 
 import clamp_gen
 import normlab
+from examples import race
 from normlab.runs import files
 
 SCRIPT = """
@@ -416,6 +417,28 @@ def test_an_outer_loop_that_starts_from_a_part_resumes(capsys):
     stop_at(5, main, "")
     assert main([]) == 0 and "note" not in capsys.readouterr().out
     assert normlab.read_logs()["epoch"].dropna().tolist() == list(range(9))
+
+
+def test_the_locals_of_a_later_phase_in_another_function_are_watched(capsys):
+    top = """
+def second_phase(run, steps):
+    best = 0.0
+    for step in steps:
+        best = max(best, score(step))
+        run.log(loss=2)
+    run.log(best=best)
+"""
+    phases = Loop("steps = run.steps()", "if step >= 1: break", "second_phase(run, steps)", top)
+    before, after = stop_and_resume(phases._replace(head="step in steps"), 10, capsys)
+    assert "`best`" in before and "`best`" in after
+
+
+def test_the_race_resumes_with_no_note(capsys):
+    flags = "--p 7 --steps 140 --method grokfast"
+    stop_at(25, race.main, flags)
+    assert race.main(flags.split()) == 0
+    said = capsys.readouterr().out
+    assert "going on from step 11" in said and "note" not in said
 
 
 def test_a_global_of_a_module_that_a_function_imports_is_watched(capsys, monkeypatch):

@@ -45,19 +45,12 @@ LEFT_OUT = b""  # the fingerprint of a timing, a progress bar and all else that 
 # The objects of these packages show, record or schedule the work, and no result depends on them.
 _BYSTANDERS = {
     *("tqdm", "rich", "logging", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX"),
-    *(
-        "matplotlib",
-        "IPython",
-        "ipykernel",
-        "ipywidgets",
-        "psutil",
-        "numba",
-        "triton",
-        "accelerate",
-    ),
+    *("matplotlib", "IPython", "ipykernel", "ipywidgets", "psutil"),
     *("threading", "_thread", "multiprocessing", "concurrent", "subprocess", "socket"),
+    *("accelerate", "numba", "triton"),
 }
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
+_MOST_NAMED_ENTRIES = 1000  # a larger dict is data, whose keys name no timings
 _MOST_DEPTH = 100  # of objects within objects, which Python's stack must hold
 _CHUNK = 2**24  # numbers or characters, so that nothing large is ever copied whole
 _MARSHAL_VERSION = 2  # later ones also tell which equal values are one object
@@ -157,12 +150,15 @@ class Fingerprinter:
             yield from self._pieces_of_mapping(self.attributes_to_see(value), is_in_timer)
 
     def _pieces_of_sequence(self, members: Iterable[Any], is_in_timer: bool) -> Iterator[bytes]:
-        if not is_in_timer and _PLAIN.issuperset(map(type, members)):
+        if not is_in_timer and _is_plain_throughout(members):
             yield marshal.dumps(list(members), _MARSHAL_VERSION)  # many times quicker
         else:
             yield b"".join([self.of(member, "", is_in_timer) for member in members])
 
     def _pieces_of_mapping(self, mapping: Mapping[Any, Any], is_in_timer: bool) -> Iterator[bytes]:
+        if len(mapping) > _MOST_NAMED_ENTRIES and not is_in_timer:
+            yield self.of([list(mapping.keys()), list(mapping.values())])
+            return
         for key, member in list(mapping.items()):
             name = key if isinstance(key, str) else ""
             fingerprint = self.of(member, name, is_in_timer)
@@ -227,6 +223,14 @@ class Fingerprinter:
 def is_timer(value: Any, name: str) -> bool:
     """Whether all the floats in the value are timings, as its name or its class's name says."""
     return clocks.names_a_timer(name) or clocks.names_a_timer(type(value).__name__)
+
+
+def _is_plain_throughout(members: Iterable[Any], depth: int = 3) -> bool:
+    """Whether these are numbers and text, or lists and tuples of nothing else."""
+    kinds = set(map(type, members))
+    if depth and kinds and kinds <= {list, tuple}:
+        return _is_plain_throughout(list(itertools.chain.from_iterable(members)), depth - 1)
+    return kinds <= _PLAIN
 
 
 def _of_plain(value: Any) -> bytes:

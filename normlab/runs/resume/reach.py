@@ -63,6 +63,19 @@ def loop_frames() -> list[FrameType]:
     return frames
 
 
+def call_site() -> tuple[int, ...]:
+    """Stands for the line that is drawing a step. Every step asks, so it must be quick."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("normlab."):
+        frame = frame.f_back
+    site: list[int] = []
+    for _ in range(3):  # since a progress bar or a helper may stand between
+        if frame:
+            site += id(frame.f_code), frame.f_lineno
+            frame = frame.f_back
+    return tuple(site)
+
+
 def iterators_around_steps() -> list[Any]:
     """Each `zip`, `enumerate` and `islice` that is now drawing a step. No variable holds them."""
 

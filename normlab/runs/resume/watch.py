@@ -21,17 +21,16 @@ class Watch:
         """The loop is about to take its first step, and no part has been restored yet."""
         self._parts, self._readings = parts, readings
         self._first: Look = {}  # each scope as it was when we first saw it
-        self._before: Look = {}
+        self._before: Look = {}  # as the latest stretch began
         self._latest: Look = {}
-        self._iterators: list[Any] = []
+        self._iterators: list[Any] = []  # that the steps are drawn through
         self._call_sites: set[Any] = set()
         self.follow_the_loop()
         self._latest = dict(self._first)
 
     def follow_the_loop(self) -> None:
         """A loop in phases may draw its next step from a new place, which has new variables."""
-        frames = reach.loop_frames()
-        call_site = tuple((id(frame.f_code), frame.f_lineno) for frame in frames)
+        call_site = reach.call_site()
         if call_site in self._call_sites:
             return
         self._call_sites.add(call_site)
@@ -40,7 +39,7 @@ class Watch:
         self._take_a_look()
 
     def look(self) -> None:
-        """At the end of a stretch. The methods below speak of the latest look."""
+        """Take a look at the end of a stretch. The methods below speak of the latest one."""
         self._before, self._latest = self._latest, self._take_a_look()
 
     def changes(self) -> Changes:
