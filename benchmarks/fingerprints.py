@@ -51,9 +51,11 @@ def measure(make_data: Callable[[], Any], checkpoints: int) -> dict[str, float]:
 
         @functools.wraps(method)
         def call(watch: Watch) -> None:
+            before = time.process_time()
             began = time.process_time()
             method(watch)
-            spent[name].append(time.process_time() - began)
+            cost_of_timing = began - before
+            spent[name].append(time.process_time() - began - cost_of_timing)
 
         return mock.patch.object(Watch, name, call)
 

@@ -225,6 +225,10 @@ SOUND = {
         "watch.total += time.perf_counter()",
         top="class Stopwatch:\n    total = 0.0",
     ),
+    "a timing of a rare evaluation": Loop(
+        "own = types.SimpleNamespace(eval_time=None)",
+        "if step == 3: own.eval_time = time.perf_counter()",
+    ),
     "a bar, a logger and a file": Loop(
         "out = open('out.txt', 'a')\nbar = tqdm(file=out)\nlogger = logging.Logger('loop')\n"
         "logger.addHandler(logging.StreamHandler(out))",
@@ -324,6 +328,11 @@ UNSOUND = {
             "x = {'time': 0.0, 'best': 0.0}",
             "x.update(time=time.time(), best=max(x['best'], score(step)))",
         ),
+    ),
+    "an attribute that is deleted": (
+        "own.x",
+        True,
+        Loop("own = types.SimpleNamespace(x=1)", "if step == 3: del own.x"),
     ),
     "the place in a file": (
         "x",
@@ -434,7 +443,7 @@ def second_phase(run, steps):
 
 
 def test_the_race_resumes_with_no_note(capsys):
-    flags = "--p 7 --steps 140 --method grokfast"
+    flags = "--p 7 --steps 140 --method sphere"
     stop_at(25, race.main, flags)
     assert race.main(flags.split()) == 0
     said = capsys.readouterr().out

@@ -20,7 +20,7 @@ from typing import Any
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from normlab.runs.resume import clocks, temporaries
-from normlab.runs.resume.fingerprint import LEFT_OUT, Fingerprinter, is_timer
+from normlab.runs.resume.fingerprint import Fingerprinter, is_timer
 from normlab.runs.resume.objects import is_record, is_users_module, package_of
 from normlab.runs.resume.parts import RANDOM_GENERATORS, Saved
 
@@ -63,17 +63,23 @@ def loop_frames() -> list[FrameType]:
     return frames
 
 
-def call_site() -> tuple[int, ...]:
-    """Stands for the line that is drawing a step. Every step asks, so it must be quick."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("normlab."):
+def frame_of_steps() -> Any:
+    """The frame of `Run.steps`, which is the last of ours on the way to the user's code."""
+    frame: Any = inspect.currentframe()
+    while frame.f_back and package_of(_module_of(frame.f_back)) == "normlab":
         frame = frame.f_back
-    site: list[int] = []
+    return frame
+
+
+def call_site(steps: FrameType) -> tuple[int, ...]:
+    """Stands for the place that is drawing a step. Every step asks, so this must be quick."""
+    site: tuple[int, ...] = ()
+    caller = steps.f_back
     for _ in range(3):  # since a progress bar or a helper may stand between
-        if frame:
-            site += id(frame.f_code), frame.f_lineno
-            frame = frame.f_back
-    return tuple(site)
+        if caller:
+            site += id(caller.f_code), caller.f_lasti
+            caller = caller.f_back
+    return site
 
 
 def iterators_around_steps() -> list[Any]:
@@ -150,30 +156,23 @@ class Looker:
             title += " again"
         scope = self._look[title] = Scope({})
         for name, value in values.items():
-            variable = self._variable(name, value, is_in_timer)
-            if variable.fingerprints:
-                scope.variables[name] = variable
+            scope.variables[name] = self._variable(name, value, is_in_timer)
         return scope
 
     def _variable(self, name: str, value: Any, is_in_timer: bool) -> Variable:
-        kind = type(value)
         members = {name: value}
-        has_attributes = self._is_object_of_the_users(value)
-        if has_attributes:
+        if self._is_object_of_the_users(value):
             is_in_timer = is_in_timer or is_timer(value, name)
-            attributes = self._fingerprinter.attributes_to_see(value)
-            members = {f"{name}.{key}": attribute for key, attribute in attributes.items()}
+            members[name] = type(value)
+            for key, attribute in self._fingerprinter.attributes_to_see(value).items():
+                members[f"{name}.{key}"] = attribute
 
         fingerprints, lengths = {}, {}
-        for place, member in members.items():
-            fingerprint = self._fingerprinter.of(member, place.rpartition(".")[2], is_in_timer)
-            if fingerprint == LEFT_OUT:
-                continue
-            fingerprints[place] = fingerprint
+        for full_name, member in members.items():
+            own_name = full_name.rpartition(".")[2]
+            fingerprints[full_name] = self._fingerprinter.of(member, own_name, is_in_timer)
             if type(member) in (list, set, dict, deque):
-                lengths[place] = len(member)
-        if has_attributes:  # which shows an attribute that is deleted
-            fingerprints[name] = self._fingerprinter.of([kind.__name__, *sorted(fingerprints)])
+                lengths[full_name] = len(member)
         return Variable(
             fingerprints,
             lengths,
@@ -231,7 +230,7 @@ class Looker:
             self._to_look_at.append((f"module {title}", _own(namespace)))
 
     def _closure_of(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
-        """Without the locals of the loop's own functions, which are variables in their right."""
+        """Without the locals of the loop's own functions, which are looked at by name."""
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             with contextlib.suppress(ValueError):  # the cell is empty

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from normlab.runs.resume import clocks, reach, temporaries
+from normlab.runs.resume.fingerprint import LEFT_OUT
 from normlab.runs.resume.parts import LoopParts
 from normlab.runs.resume.reach import Look, Scope, Variable
 
 Place = tuple[str, str]  # the title of a scope, and the name of a variable or of its attribute
 Changes = dict[str, Any]  # as a checkpoint holds them
+_UNSET = b"unset"  # in place of the fingerprint of what does not exist
 
 
 class Watch:
@@ -24,13 +26,14 @@ class Watch:
         self._before: Look = {}  # as the latest stretch began
         self._latest: Look = {}
         self._iterators: list[Any] = []  # that the steps are drawn through
-        self._call_sites: set[Any] = set()
+        self._steps = reach.frame_of_steps()
+        self._call_sites: set[tuple[int, ...]] = set()
         self.follow_the_loop()
         self._latest = dict(self._first)
 
     def follow_the_loop(self) -> None:
         """A loop in phases may draw its next step from a new place, which has new variables."""
-        call_site = reach.call_site()
+        call_site = reach.call_site(self._steps)
         if call_site in self._call_sites:
             return
         self._call_sites.add(call_site)
@@ -47,7 +50,7 @@ class Watch:
         fingerprints, may_be_unset = {}, []
         for change in self._changes():
             for name in change.names:
-                fingerprints[change.title, name] = change.now.fingerprints[name].hex()
+                fingerprints[change.title, name] = change.now.fingerprints.get(name, _UNSET).hex()
                 if change.may_be_unset():
                     may_be_unset.append((change.title, name))
         return {"fingerprints": fingerprints, "may be unset": may_be_unset}
@@ -62,7 +65,7 @@ class Watch:
         differing = []
         for place, expected in then["fingerprints"].items():
             is_excused = place not in now and place in then["may be unset"]
-            if now.get(place) != expected and not is_excused:
+            if now.get(place, _UNSET.hex()) != expected and not is_excused:
                 differing.append(place)
         here = self.changes()
         for place in here["fingerprints"]:  # the earlier run may have left it as it was
@@ -93,26 +96,28 @@ class Watch:
             scope_before = self._before.get(title, first_scope)
             for name, now in scope.variables.items():
                 first = first_scope.variables.get(name)
-                if first is None or first.fingerprints != now.fingerprints:
-                    yield _Change(title, scope, name, first, scope_before.variables.get(name), now)
+                change = _Change(title, scope, name, first, scope_before.variables.get(name), now)
+                if change.names:
+                    yield change
 
 
 @dataclass(frozen=True)
 class _Change:
-    """A variable that is not as it was when the loop began."""
+    """A variable as it is now, and as it was."""
 
     title: str
     scope: Scope
     name: str
-    first: Variable | None  # None if the loop has made it
+    first: Variable | None  # as the loop began, or None if the loop has made it
     before: Variable | None  # as the latest stretch began
     now: Variable
 
     @property
     def names(self) -> list[str]:
         """The variable's own name, or those of its attributes that have changed."""
-        at_first = self.first.fingerprints if self.first else {}
-        return [name for name, one in self.now.fingerprints.items() if one != at_first.get(name)]
+        first = self.first.fingerprints if self.first else {}
+        now = dict.fromkeys(first, _UNSET) | self.now.fingerprints
+        return [name for name in now if now[name] not in (first.get(name), LEFT_OUT)]
 
     def may_be_unset(self) -> bool:
         """A resume may lack a local that the loop has made, since to read it raises an error.
