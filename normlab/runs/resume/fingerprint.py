@@ -7,7 +7,6 @@ import array as python_array
 import contextlib
 import dataclasses
 import datetime
-import functools
 import gc
 import io
 import itertools
@@ -100,7 +99,7 @@ class Fingerprinter:
 
     def is_left_out(self, value: Any) -> bool:
         """Whether the value is a bystander, or an object of ours that holds none of the user's."""
-        kind: type = type(value)
+        kind = type(value)
         if issubclass(kind, Settings) or _is_bystander(kind):
             return True
         may_hold_the_users = issubclass(kind, nn.Module | tuple) or dataclasses.is_dataclass(kind)
@@ -242,7 +241,6 @@ def _of_plain(value: Any) -> bytes:
     return digest.digest()
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_bystander(kind: type) -> bool:
     return any(package_of(base.__module__) in _BYSTANDERS for base in kind.__mro__)
 
