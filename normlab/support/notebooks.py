@@ -1,9 +1,9 @@
 """The statements in a notebook's cells that some functions depend on."""
 
 import ast
+import copy
 import functools
 import inspect
-import itertools
 import re
 import symtable
 import sys
@@ -12,78 +12,151 @@ from typing import Any, NamedTuple
 
 from normlab.support import sources
 
-_CHANGING = r"update|append|extend|load_state_dict|[a-z]\w*_"  # methods that work in place
+Found = list[tuple[str, ast.AST]]  # each statement after its cell's name
+
+_IN_PLACE = r"update|append|extend|load_state_dict|[a-z]\w*_"  # methods that change their object
+_EVERY_NAME = "*"  # which `from module import *` may have changed
+_COMPREHENSION = ast.ListComp | ast.SetComp | ast.DictComp
+_OWN_VARIABLE = "_comprehension_variable"
 
 
-def statements_for(values: Iterable[Any], flags: type) -> list[tuple[str, ast.AST]]:
-    """Each after its cell's name. Of an instance of `flags`, only its class counts."""
-    live = vars(sys.modules["__main__"])
-    end, found = len(sources.statements), list[tuple[str, ast.AST]]()
-    names = {"*"}
+class _Names(NamedTuple):
+    """What one statement does with the notebook's globals."""
+
+    bound: set[str]
+    changed: set[str]  # in place
+    used_now: set[str]  # as the statement runs
+    used_later: set[str]  # by the functions that it defines
+
+
+def statements_for(values: Iterable[Any], flags: type) -> Found:
+    """The statements that these values depend on. Of an instance of `flags`, only its class counts.
+
+    Their order is a part of the code's version, so it must not change.
+    """
+    live, end = vars(sys.modules["__main__"]), len(sources.statements)
+    names, found = _starting_points(values, live)
+
+    # A name is looked up as it stood at some place: before the statement of that number.
+    due = {(name, end) for name in names}
+    done: set[tuple[str, int]] = set()
+    taken: set[int | str] = set()
+    while due - done:
+        name, place = min(due - done)
+        done.add((name, place))
+        value = live.get(name)
+        if isinstance(value, flags):
+            due.add((type(value).__name__, end))
+            continue
+        if isinstance(value, dict):  # which a decorator may have filled with functions
+            due |= {(one.__name__, end) for one in value.values() if inspect.isroutine(one)}
+        number = _latest_to_set(name, place)
+        if number is None:
+            continue
+        cell, statement = sources.statements[number]
+        key = number if _counts_each_time(statement) else ast.dump(statement)
+        if key not in taken:
+            taken.add(key)
+            found.append((cell, statement))
+        uses = _names(statement)
+        due |= {(one, number) for one in uses.used_now | uses.changed}
+        due |= {(one, place) for one in uses.used_later}
+        due |= {(one, end) for one in uses.used_later}
+    return found
+
+
+def _starting_points(values: Iterable[Any], live: dict[str, Any]) -> tuple[set[str], Found]:
+    """The names that lead to these values, and the lambdas among them, which have no name."""
+    names, lambdas = {_EVERY_NAME}, []
     for value in values:
         names |= {name for name, one in live.items() if one is value and name[0] != "_"}
         names.add(getattr(value, "__qualname__", type(value).__name__).partition(".")[0])
         if inspect.isfunction(value) and value.__qualname__ == "<lambda>":
-            found += _lambdas_at(value.__code__.co_filename, value.__code__.co_firstlineno)
-    names.update(*(_names(node).later for _, node in found))
-
-    # Each name is looked up as it stood before some statement, or as it stands now.
-    due, done, taken = {(name, end) for name in names}, set[tuple[str, int]](), set[object]()
-    while due - done:
-        name, place = min(due - done)
-        done.add((name, place))
-        if isinstance(value := live.get(name), flags):
-            due.add((type(value).__name__, end))
-            continue
-        if isinstance(value, dict):  # which a decorator may have filled
-            due |= {(one.__name__, end) for one in value.values() if inspect.isroutine(one)}
-        for number in reversed(range(place)):
-            cell, statement = sources.statements[number]
-            if name in (uses := _names(statement)).bound | uses.changed:
-                builds_on = uses.bound & uses.now or isinstance(statement, ast.AugAssign | ast.Expr)
-                if (key := number if builds_on else ast.dump(statement)) not in taken:
-                    taken.add(key)
-                    found.append((cell, statement))
-                due |= {(one, number) for one in uses.now | uses.changed}
-                due |= {(one, when) for one in uses.later for when in (place, end)}
-                break
-    return found
+            lambdas += _lambdas_at(value.__code__.co_filename, value.__code__.co_firstlineno)
+    for _, node in lambdas:
+        names |= _names(node).used_later
+    return names, lambdas
 
 
-def _lambdas_at(file: str, line: int) -> list[tuple[str, ast.AST]]:
-    nodes = [node for cell, one in sources.statements if cell == file for node in ast.walk(one)]
-    return [(file, node) for node in nodes if isinstance(node, ast.Lambda) and node.lineno == line]
+def _lambdas_at(cell: str, line: int) -> Found:
+    statements = [statement for name, statement in sources.statements if name == cell]
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    return [(cell, node) for node in nodes if isinstance(node, ast.Lambda) and node.lineno == line]
 
 
-class _Names(NamedTuple):
-    bound: set[str]
-    changed: set[str]  # in place
-    now: set[str]  # that it uses as it runs
-    later: set[str]  # that its functions use
+def _latest_to_set(name: str, place: int) -> int | None:
+    """The number of the last statement before this place that binds or changes the name."""
+    for number in reversed(range(place)):
+        uses = _names(sources.statements[number][1])
+        if name in uses.bound or name in uses.changed:
+            return number
+    return None
+
+
+def _counts_each_time(statement: ast.AST) -> bool:
+    """Whether running a statement twice differs from running it once, as with `x = x / 255`."""
+    uses = _names(statement)
+    return bool(uses.bound & uses.used_now) or isinstance(statement, ast.AugAssign | ast.Expr)
 
 
 @functools.cache
 def _names(statement: ast.AST) -> _Names:
-    source = ast.unparse(statement).replace("await ", "")  # IPython allows it outside a function
-    tables = [symtable.symtable(source, "cell", "exec")]
-    for table in tables:
-        tables += table.get_children()
-    top, *inner = ([one for one in table.get_symbols() if one.is_global()] for table in tables)
-    bound = {one.get_name() for one in top if one.is_assigned() or one.is_imported()}
-    now = {one.get_name() for one in top if one.is_referenced()}
-    now -= {ast.unparse(node.target) for node in ast.walk(statement) if isinstance(node, ast.For)}
-    later = {one.get_name() for one in itertools.chain(*inner)}
-    changed = {"*"} if source.endswith("import *") else set()
-    for node in (
-        [] if isinstance(statement, ast.FunctionDef | ast.ClassDef) else ast.walk(statement)
-    ):
+    source = ast.unparse(_without_comprehension_variables(statement))
+    source = source.replace("await ", "")  # IPython allows it outside a function
+    top = symtable.symtable(source, "cell", "exec")
+    symbols = _globals_in(top)
+    bound = {one.get_name() for one in symbols if one.is_assigned() or one.is_imported()}
+    used_now = {one.get_name() for one in symbols if one.is_referenced()}
+    loops = [node for node in ast.walk(statement) if isinstance(node, ast.For)]
+    used_now -= {ast.unparse(loop.target) for loop in loops}
+
+    used_later, inner = set(), top.get_children()
+    while inner:
+        table = inner.pop()
+        used_later |= {one.get_name() for one in _globals_in(table)}
+        inner += table.get_children()
+
+    changed = {_EVERY_NAME} if source.endswith("import *") else _changed_in_place(statement)
+    return _Names(bound, changed, used_now, used_later)
+
+
+def _globals_in(table: symtable.SymbolTable) -> list[symtable.Symbol]:
+    symbols = table.get_symbols()
+    return [one for one in symbols if one.is_global() and one.get_name() != _OWN_VARIABLE]
+
+
+def _without_comprehension_variables(statement: ast.AST) -> ast.AST:
+    """A copy in which a comprehension's variables cannot be mistaken for the notebook's.
+
+    Since Python 3.12 (PEP 709), `symtable` lists them among the names of the enclosing scope.
+    """
+    statement = copy.deepcopy(statement)
+    comprehensions = [node for node in ast.walk(statement) if isinstance(node, _COMPREHENSION)]
+    for node in comprehensions:
+        targets = [name for loop in node.generators for name in _name_nodes(loop.target)]
+        variables = {name.id for name in targets if isinstance(name.ctx, ast.Store)}
+        outside = _name_nodes(node.generators[0].iter)  # the one part in the enclosing scope
+        for name in _name_nodes(node):
+            if name.id in variables and name not in outside:
+                name.id = _OWN_VARIABLE
+    return statement
+
+
+def _name_nodes(tree: ast.AST) -> list[ast.Name]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+
+
+def _changed_in_place(statement: ast.AST) -> set[str]:
+    """The `x` of `x[0] = 1`, `x.a = 1`, `x += 1` and `x.mul_(2)`."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return set()
+    objects = []
+    for node in ast.walk(statement):
         match node:
-            case (
-                ast.Subscript(at, ctx=ast.Store())
-                | ast.Attribute(at, ctx=ast.Store())
-                | ast.AugAssign(at)
-            ):
-                changed.add(re.split(r"\W", ast.unparse(at))[0])
-            case ast.Call(ast.Attribute(at, method)) if re.fullmatch(_CHANGING, method):
-                changed.add(re.split(r"\W", ast.unparse(at))[0])
-    return _Names(bound, changed, now, later)
+            case ast.Subscript(owner, ctx=ast.Store()) | ast.Attribute(owner, ctx=ast.Store()):
+                objects.append(owner)
+            case ast.AugAssign(target):
+                objects.append(target)
+            case ast.Call(ast.Attribute(owner, method)) if re.fullmatch(_IN_PLACE, method):
+                objects.append(owner)
+    return {re.split(r"\W", ast.unparse(one))[0] for one in objects}

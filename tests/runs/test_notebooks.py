@@ -29,6 +29,8 @@ EDITS = {
     "earlier value": ("noise = 111\nlevel = noise * 2\nnoise = 5", "level"),
     "in place": ("X = torch.ones(())\nX.mul_(111)", "X"),
     "in a loop": ("rates = {'a': 1}\nfor k in rates: rates[k] *= 111", "rates['a']"),
+    "comprehension": ("scale = 111\nsquares = [scale * scale for scale in range(3)]", "scale"),
+    "over itself": ("row = [111]\ngrid = [row for row in row]", "grid[0]"),
     "timed": ("%%time\ndef timed(): return 111", "timed()"),
     "settings": (
         "@dataclass(frozen=True, kw_only=True)\n"
