@@ -21,16 +21,20 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 import docstring_parser
 import tyro
 
-from normlab.support import terminal
+from normlab.support import exiting, terminal
 
 Argv = Sequence[str] | None
 Flags = TypeVar("Flags")
 
-# Of the `main` that is running.
+# The file of the `main` that is running.
 command_file = contextvars.ContextVar[Path | None]("command_file", default=None)
-is_asked = contextvars.ContextVar("is_asked", default=False)  # for its flags, and not to train
+# Whether the script is run only to learn its flags, and must not train.
+is_asked = contextvars.ContextVar("is_asked", default=False)
 # `sys.path` as the flags were parsed, so that the worker and the run find the same modules.
 search_path: list[str] = []
+after_each_command: list[Callable[[], None]] = []
+
+atexit.register(exiting.let_go_of_the_script)
 
 
 class Asked(BaseException):
@@ -55,7 +59,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """For the end of a message about an unknown name."""
+    """A hint at the nearest known name, for the end of a message about an unknown one."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" (did you mean {prefix}{nearest[0]}?)" if nearest else ""
 
@@ -69,7 +73,7 @@ def parse_flags(kind: type[Flags], argv: Argv = None) -> Flags:
 
 
 def parse_own_flags(kind: type[Flags], argv: Argv) -> tuple[Flags, list[str]]:
-    """Also returns the words that are not this dataclass's, to be passed on."""
+    """An instance of this dataclass, and the words that are not its flags, to be passed on."""
     return _call_tyro(kind, argv, return_unknown_args=True)
 
 
@@ -92,7 +96,7 @@ def flag_names(argv: Sequence[str]) -> set[str]:
 
 
 def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
-    """tyro reports a mistake itself, and exits 2."""
+    """Parse the words. tyro reports a mistake itself, and exits 2."""
     argv = sys.argv[1:] if argv is None else [str(word) for word in argv]
     if hasattr(kind, "help_groups") and {"-h", "--help"} & set(argv):
         kind, argv = _in_groups(kind), ["--help"]
@@ -134,13 +138,16 @@ def _name(word: str) -> str:
 
 @functools.cache
 def _fields(kind: Any) -> dict[Any, tuple[Any, Any]]:
-    """Each one's annotation, and itself."""
+    """A dataclass's fields by name, each after its annotation."""
     hints = get_type_hints(kind, include_extras=True)
     return {field.name: (hints[field.name], field) for field in dataclasses.fields(kind)}
 
 
 def _in_groups(kind: Any) -> Any:
-    """For --help: tyro draws a box for each nested dataclass. Each group names its first field."""
+    """The same flags in nested dataclasses, since tyro's --help draws a box for each of those.
+
+    `help_groups` maps the first field of each group to the group's title.
+    """
     about = {}
     for ancestor in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
         with contextlib.suppress(TypeError, OSError):  # a class that has no source file
@@ -176,8 +183,12 @@ def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
         words = None if argv is None else [str(word) for word in argv]
         context = contextvars.copy_context()
         context.run(command_file.set, script)
-        with terminal.outliving_the_terminal():
-            status = context.run(_status_of, main, words)
+        try:
+            with terminal.outliving_the_terminal():
+                status = context.run(_status_of, main, words)
+        finally:
+            for callback in after_each_command:
+                callback()
         if status == terminal.INTERRUPTED and argv is None and os.isatty(0):
             atexit.register(terminal.end_interrupted)
         return status

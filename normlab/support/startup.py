@@ -9,11 +9,12 @@ import sys
 import traceback
 from pathlib import Path
 
+from normlab.support.exiting import flush_open_files
 from normlab.support.terminal import end_interrupted
 
 
 def _importer_is_the_command() -> bool:
-    """As a script or as its installed command, rather than as a part of another program."""
+    """Whether our importer runs as a script or an installed command, and not inside a program."""
     files = [frame.filename for frame in traceback.extract_stack()]
     importer = [name for name in files if name != __file__ and not name.startswith("<frozen")][-1]
     command = Path(sys.argv[0]).stem
@@ -22,6 +23,7 @@ def _importer_is_the_command() -> bool:
 
 if _importer_is_the_command():
     atexit.register(gc.freeze)  # or Python spends a second on the libraries' objects as it exits
+    atexit.register(flush_open_files)  # runs before the freeze, after which no file is closed
     # Inside an import, a KeyboardInterrupt ends in a traceback, or is swallowed by the library.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, end_interrupted)

@@ -72,7 +72,7 @@ def stopping_at_once() -> Iterator[None]:
 
 
 def raise_if_stopping() -> None:
-    """In case the first KeyboardInterrupt was swallowed, by the script or in a `__del__`."""
+    """Raise KeyboardInterrupt again, in case the script or a `__del__` swallowed the first."""
     if stop_signals:
         raise KeyboardInterrupt
 
