@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not CAN_FORK, reason="runs start afresh here")
 
 SURROUNDINGS = """
 import atexit, os, signal, sys, beside
-atexit.register(print, "the end")
+atexit.register(lambda: print("the end", vars(sys.modules["__main__"]) is globals(), sys.argv))
 print(__name__, __file__, sys.argv, sys.path, os.getcwd(), os.getpgrp(), repr(sys.stdin.read()))
 print(signal.pthread_sigmask(signal.SIG_BLOCK, []), [signal.getsignal(n) for n in (1, 2, 13, 15)])
 print(beside.value, "normlab" in sys.modules, os.listdir("/proc/self/fd"), file=sys.stderr)
@@ -69,11 +69,10 @@ def test_one_warm_process_through_many_kinds_of_run(monkeypatch):
         run.send_signal(number)
         assert run.poll(120) == -number
 
-    setting = (
-        "import os, sys; os.environ['A'] = 'b'; print('torch' in sys.modules, os.environ['A'])"
-    )
-    run, *_ = start(setting)
-    assert run.poll(120) == 0 and console.read_text() == "False b\n"  # so it started cold
+    setting = "import os, sys; os.environ[{0}] = 'b'; print('torch' in sys.modules, os.getenv({0}))"
+    for name, is_fork in (("A", True), ("TORCH_HOME", False)):
+        run, *_ = start(setting.format(repr(name)))
+        assert run.poll(120) == 0 and console.read_text() == f"{is_fork} b\n"
 
     draws = []
     for _ in range(2):
