@@ -13,9 +13,10 @@ import torch
 
 from normlab.clamp.settings import ClampSettings
 from normlab.runs import recorder
+from normlab.runs.provenance import inputs, writers
 from normlab.runs.resume import proof
 from normlab.runs.run import Run
-from normlab.support import cli, sources
+from normlab.support import cli, journal, opens
 
 ROOT = Path(__file__).parents[1]
 WORKER = str(ROOT / "width_worker.sh")
@@ -72,9 +73,17 @@ def pytest_runtest_setup():
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("NORMLAB_CORPUS", raising=False)
-    sources.reads.clear()  # or one test's files would be inputs of the next one's runs
+    forget_what_was_opened()  # or one test's files would be inputs of the next one's runs
     cli.search_path.clear()
     monkeypatch.setattr("os.fsync", lambda _: None)  # slow, and only a power cut would show it
+
+
+def forget_what_was_opened():
+    """What follows in this process knows no more of earlier runs than a new process would."""
+    opens.outside_runs.clear()
+    journal.discard()
+    inputs._of_earlier_runs.clear()
+    writers._writers.clear()
 
 
 def wait_for(condition, seconds=120):

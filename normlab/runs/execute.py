@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from normlab.runs import files, standing
 from normlab.runs.files import Record
-from normlab.runs.provenance import code, versions
+from normlab.runs.provenance import code, versions, writers
 from normlab.runs.provenance.code import Code
 from normlab.runs.provenance.inputs import Inputs
 from normlab.runs.recorder import Recorder
@@ -49,7 +49,10 @@ def execute_with(
     functions: Iterable[Any],
     own_parts: Collection[str],
 ) -> int:
-    """`functions` are those that the run's code is found from."""
+    """`execute`, for our trainers too.
+
+    The run's code is found from `functions`, and `own_parts` names those that the user has brought.
+    """
     if cli.is_asked.get():
         raise cli.Asked(None, None)
     if cli.command_file.get() and stop_signals:  # a script that trains several runs ends too
@@ -60,11 +63,15 @@ def execute_with(
     today, wanted = code.loaded(script, type(settings), functions), Wanted.of(settings)
     _check_device(settings.device)
     _note_for_the_worker(wanted.log)
-    if settings.same_code:
-        ours = [{"code": code.UNEDITED}] if today.script in files.TRAINERS else []
-        versions.join_latest(settings.log_dir, today, in_a_new_folder=ours)
 
     with ExitStack() as stack:
+        writer = writers.join_study(settings.log_dir, today)
+        if not _goes_on_afterwards(script):
+            stack.callback(writers.settle)
+        if settings.same_code:
+            ours = [{"code": code.UNEDITED}] if today.script in files.TRAINERS else []
+            versions.join_latest(settings.log_dir, today, in_a_new_folder=ours)
+
         found, record = _look_at(settings, wanted, today)
         if found in ("new", "unfinished"):
             engine = _engine(settings, today, record, "model" in own_parts)
@@ -82,8 +89,9 @@ def execute_with(
             return 0
 
         settings = stack.enter_context(_surroundings(settings))
-        inputs = stack.enter_context(Inputs(today, wanted.log.with_suffix("")))
+        inputs = stack.enter_context(Inputs(writer, wanted.log))
         recorder = Recorder(settings, today, inputs, engine, record)
+        # A user's part may follow a schedule, so such a run cannot be extended.
         is_fixed = settings.can_extend and bool({*own_parts} - {"task"})
         require(
             not is_fixed or recorder.budget == settings.steps,
@@ -93,18 +101,27 @@ def execute_with(
             return _train_or_stop(settings, Run(settings, recorder, is_fixed), train)
         except StartAgain:
             files.set_aside(wanted.log)
+    writers.settle()  # a restart runs no handler of the exit
     restart(Path(sys.argv[0]) if files.RECEIPT in os.environ else script)
     print(f"{settings.tag}: run it again, in a new process or kernel, and it starts from step 0")
     return files.TRY_AGAIN
 
 
+def _goes_on_afterwards(script: Path) -> bool:
+    """Whether the run is part of a command or script, which may hold a file open until its end."""
+    main_file = getattr(sys.modules["__main__"], "__file__", None)
+    is_main = main_file is not None and Path(main_file).resolve() == script
+    return is_main or cli.command_file.get() is not None
+
+
 def _note_for_the_worker(log: Path) -> None:
-    """It must know of every run of a line. See `sweeps/job.py`."""
+    """The worker must know of every run that a queue line trains. See `sweeps/job.py`."""
     if receipt := os.environ.get(files.RECEIPT):
         with open(receipt, "a", encoding="utf-8") as file:
             print(os.path.relpath(log, Path(receipt).parent), file=file)
     elif cli.command_file.get():
-        _first_log.set(first := _first_log.get(log))
+        first = _first_log.get(log)
+        _first_log.set(first)
         if first != log and not files.receipt_of(first).exists():
             with suppress(OSError):  # a finished study may be read-only
                 files.receipt_of(first).parent.mkdir(parents=True, exist_ok=True)

@@ -28,10 +28,24 @@ Record = dict[str, Any]
 State = Literal["new", "unfinished", "finished", "diverged"]
 
 _RECORD_FIELDS: dict[str, Any] = {
-    **dict(format=int, experiment=str, recipe=int, config=dict, status=str, last_step=int),
-    **dict(outcome=dict, wall_seconds=int | float, last_row=str | None, script=str | None),
-    **dict(script_path=str | None, defaults=dict | None, code=str, rows=int | None),
-    **dict(inputs=dict | None, written=list | None, began=int | float | None),
+    "format": int,
+    "experiment": str,
+    "recipe": int,
+    "config": dict,
+    "status": str,
+    "last_step": int,
+    "outcome": dict,
+    "wall_seconds": int | float,
+    "last_row": str | None,
+    "script": str | None,
+    "script_path": str | None,
+    "defaults": dict | None,
+    "code": str,
+    "rows": int | None,
+    "inputs": dict | None,
+    "read_back": dict | None,
+    "written": list | None,
+    "began": int | float | None,
 }
 
 
@@ -88,12 +102,16 @@ def _ending_in_nan(lines: list[str], separator: str) -> list[str]:
     if not any("nan" in line.lower() for line in lines[1:]):
         return []
     columns = itertools.zip_longest(*csv.reader(lines, delimiter=separator), fillvalue="")
-    filled = ([cell.strip().lower() for cell in column if cell.strip()] for column in columns)
-    return [cells[0].replace(" ", "_") for cells in filled if cells[-1:] == ["nan"]]
+    names = []
+    for column in columns:
+        filled = [cell.strip().lower() for cell in column if cell.strip()]
+        if filled and filled[-1] == "nan":
+            names.append(filled[0].replace(" ", "_"))
+    return names
 
 
 def _numbers(table: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """Without columns of notes. Text among numbers is refused."""
+    """The table as floats, without its columns of notes. Text among numbers is refused."""
     for name, column in table.select_dtypes(exclude="number").items():
         if (cells := column.dropna().astype(str)).size:
             plain = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").notna()
@@ -136,6 +154,7 @@ def keep_as_snapshot(settings: Settings, step: int) -> None:
 
 
 def receipt_of(log: Path) -> Path:
+    """The file in which the queue line that names this run lists all the runs that it trains."""
     return log.parent / "code/lines" / log.with_suffix(".txt").name
 
 
@@ -144,7 +163,7 @@ def run_lock(log: Path) -> FileLock:
 
 
 def is_running(log: Path) -> bool:
-    """Asks without writing, so that anyone who may read a log folder can."""
+    """Whether some process holds the run's lock. This writes nothing, so any reader may ask."""
     try:
         with log.with_suffix(".lock").open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # the call that filelock makes

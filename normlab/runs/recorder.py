@@ -56,7 +56,8 @@ class Recorder:
         if code.script != type(settings).script:  # so that a queue line can name it again
             self._about["script_path"] = os.path.relpath(code.folder / code.script)
             self._about["defaults"] = stored_defaults(settings)
-        if (line := Path(os.environ.get(files.RECEIPT, "")).stem) not in ("", settings.tag):
+        line = Path(os.environ.get(files.RECEIPT, "")).stem  # the tag that its queue line names
+        if line and line != settings.tag:
             self._about["line"] = line
 
         # While all this is the same, so is the rounding of every sum.
@@ -107,13 +108,14 @@ class Recorder:
 
 
 def _real_settings(optimizer: torch.optim.Optimizer) -> Record:
-    """As the loop begins, with the learning rate that a scheduler starts from."""
+    """An optimiser's settings as the loop begins, with the rate that a scheduler starts from."""
     plain = int | float | str | tuple | None
-    groups = [
-        {name: value for name, value in group.items() if isinstance(value, plain)}
-        | ({"lr": float(group["initial_lr"])} if "initial_lr" in group else {})
-        for group in optimizer.param_groups
-    ]
+    groups = []
+    for group in optimizer.param_groups:
+        settings = {name: value for name, value in group.items() if isinstance(value, plain)}
+        if "initial_lr" in group:
+            settings["lr"] = float(group["initial_lr"])
+        groups.append(settings)
     groups = json.loads(json.dumps(groups, default=str))
     return {"class": type(optimizer).__name__, "groups": groups}
 
@@ -124,7 +126,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _commit() -> str | None:
-    """Of the checkout that this code runs from, with `-dirty` if its Python files differ."""
+    """The commit that this copy of normlab is at, with `-dirty` if its Python files differ."""
     git = ["git", "--no-optional-locks", "-C", str(ROOT)]
     if not (ROOT / ".git").exists() or not shutil.which("git"):
         return None

@@ -31,12 +31,12 @@ class Wanted(NamedTuple):
         return Wanted(log, origin, int(settings.steps), config, may_differ)
 
     def extends(self, outcome: Mapping[str, Any], last_step: int) -> bool:
-        """Whether it asks for more of a run that has finished."""
+        """Whether these settings ask for more of a run that has finished."""
         is_open_ended = outcome.get("censored") or self.config.get("stop_after") == "never"
         return bool("steps" in self.may_differ and is_open_ended and self.steps > last_step)
 
     def check(self, record: Record, log: Path) -> None:
-        """Tags leave out defaults, so runs on both sides of an edited default share one."""
+        """Refuse a record of other settings. Two defaults of a flag share one tag."""
         origin = {name: record[name] for name in self.origin if record.get(name) is not None}
         today = self.origin | self.config
         for name, then in (origin | record["config"]).items():
@@ -61,6 +61,8 @@ def inspect(log: Path, code: Code, wanted: Wanted | None = None) -> tuple[State,
         # Parsing takes 5 ms a log, and is needed only for one that is not as its run left it.
         as_left = read_text(log).endswith(f"\n{record.get('last_row')}\n")
         state = record["status"] if as_left else state_of(record, read_log(log, record))
+    except versions.CodeHasChanged as error:
+        raise UserError(f"{error}; to start again, use --force") from None
     except UserError as error:
         raise UserError(f"{error}; to start again, use --force or another --log_dir") from None
     if state == "finished" and wanted and wanted.extends(record["outcome"], record["last_step"]):

@@ -1,36 +1,25 @@
-"""What this process executes and opens, as an audit hook sees it. Quick to import."""
+"""An audit hook keeps the source that this process executes, and tells `opens.py` of its files.
+
+Quick to import.
+"""
 
 import ast
+import atexit
 import contextlib
-import importlib.util
-import json
 import os
 import sys
-import sysconfig
 import time
-import traceback
+from collections.abc import Callable
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
-JOURNAL = "NORMLAB_JOURNAL"  # during a run, the file in which all its processes note what they open
-
-_WRITING = os.O_WRONLY | os.O_RDWR
-_STANDARD = tuple({f(sysconfig.get_path("stdlib")) + os.sep for f in (str, os.path.realpath)})
+from normlab.support import journal, opens
+from normlab.support.libraries import is_installed
 
 loaded: dict[Path, bytes | None] = {}  # None for a module that was edited before we could read it
-# Outside runs: each file's time of change as it was read, and the files or cells then running.
-reads: dict[str, tuple[float, set[str]]] = {}
-journaled: set[tuple[Any, bool]] = set()
 statements: list[tuple[str, ast.stmt]] = []  # that IPython has run, each after its cell's name
-_compiled: list[ast.stmt] = []
-
-
-def is_installed(file: str | Path) -> bool:
-    """Whether it is a part of Python or of a library, rather than the user's."""
-    name = str(file)
-    is_library = "site-packages" in name or "dist-packages" in name
-    return is_library or name.startswith((*_STANDARD, "<frozen"))
+_compiled: list[ast.stmt] = []  # and not yet run
 
 
 def as_loaded(path: Path) -> bytes | None:
@@ -38,12 +27,22 @@ def as_loaded(path: Path) -> bytes | None:
 
 
 def imported() -> set[Path]:
+    """The files of the user's modules that this process has imported."""
     modules = [one for one in list(sys.modules.values()) if isinstance(one, ModuleType)]
     files = {vars(module).get("__file__") or "" for module in modules}
     return {Path(file).resolve() for file in files if _is_users_module(file)}
 
 
+def note(file: str | Path, is_write: bool) -> None:
+    """Count a file that is opened for the user by normlab, or by C code that no hook sees."""
+    if is_write:
+        opens.note_write(os.fspath(file), is_emptied=True)
+    else:
+        opens.note_read(os.fspath(file))
+
+
 def watch() -> None:
+    """Catch up with what the process has done so far, and see the rest as it happens."""
     began = _process_began()
     for path in imported():
         is_edited = began < path.stat().st_mtime <= time.time()
@@ -51,6 +50,9 @@ def watch() -> None:
     for cell in getattr(sys.modules["__main__"], "_ih", []):  # IPython's cells so far
         with contextlib.suppress(SyntaxError):
             statements.extend(("", statement) for statement in ast.parse(cell).body)
+    _watch_torch_save()
+    os.register_at_fork(after_in_child=opens.after_fork)
+    atexit.register(journal.discard)
     sys.addaudithook(_on_audit_event)
 
 
@@ -67,47 +69,48 @@ def _is_users_module(file: str) -> bool:
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open":
-        file, _, flags = arguments
-        if type(file) is not str or (file, flags & _WRITING > 0) not in journaled:
-            note(file, flags & _WRITING > 0, sys._getframe().f_back)
-    elif event == "os.rename":
-        note(arguments[1], True)
-    elif event == "compile" and isinstance(arguments[0], ast.Module | ast.Interactive):
-        _compiled[:] = arguments[0].body
-    elif event == "exec" and getattr(arguments[0], "co_name", None) == "<module>":
-        file, caller = arguments[0].co_filename, sys._getframe().f_back
-        if _is_users_module(file):
-            loaded[Path(file).resolve()] = Path(file).read_bytes()
-            note(file, False)
-        elif caller and caller.f_globals.get("__name__", "").startswith("IPython.core"):
-            statements.extend((file, statement) for statement in _compiled)
-            _compiled.clear()
+    match event:
+        case "open":
+            file, _, flags = arguments
+            opens.on_open(file, flags)
+        case "builtins.id" | "object.__getattr__" | "sys._getframe":
+            pass  # these are so frequent that they should not be tried against each case
+        case "os.rename":
+            _, target, _, target_folder = arguments
+            if target_folder == -1:  # or else the target is relative to that descriptor
+                opens.on_rename(target)
+        case "os.system" | "subprocess.Popen":
+            opens.on_program()
+        case "os.chdir":
+            opens.on_chdir()
+        case "import":
+            _watch_torch_save()
+        case "compile" if isinstance(arguments[0], ast.Module | ast.Interactive):
+            _compiled[:] = arguments[0].body
+        case "exec" if getattr(arguments[0], "co_name", None) == "<module>":
+            _on_exec(arguments[0].co_filename)
 
 
-def note(file: Any, is_write: bool, opener: FrameType | None = None) -> None:
-    """What normlab opens for itself is left out."""
-    while opener:
-        if opener.f_globals.get("__name__", "").startswith("normlab."):
-            return
-        opener = opener.f_back if is_installed(opener.f_code.co_filename) else None
-    journal = os.environ.get(JOURNAL)
-    if isinstance(file, int) or is_installed(file := os.fsdecode(file)) or file == journal:
+def _on_exec(file: str) -> None:
+    caller = sys._getframe(1).f_back
+    if _is_users_module(file):
+        loaded[Path(file).resolve()] = Path(file).read_bytes()
+        opens.note_module(file)
+    elif caller and caller.f_globals.get("__name__", "").startswith("IPython.core"):
+        statements.extend((file, statement) for statement in _compiled)
+        _compiled.clear()
+
+
+def _watch_torch_save() -> None:
+    """`torch.save` opens its file in C++, which raises no audit event. So wrap that one call."""
+    module: Any = sys.modules.get("torch.serialization")
+    open_writer: Callable[[Any], Any] | None = getattr(module, "_open_zipfile_writer", None)
+    if not open_writer or open_writer.__module__ == __name__:
         return
-    if (file, is_write) in journaled:
-        return
-    with contextlib.suppress(OSError, ValueError):  # the program's own call must not fail by ours
-        path, changed_at = os.path.abspath(file), 0 if is_write else os.stat(file).st_ctime
-        if file.endswith(".pyc") and not is_write:
-            # Python would trust it after an edit that kept the source's size, within one second.
-            if os.stat(importlib.util.source_from_cache(path)).st_ctime >= changed_at:
-                os.unlink(path)
-        elif journal:
-            journaled.add((file, is_write))
-            with open(journal, "ab", buffering=0) as stream:
-                stream.write(json.dumps([file, is_write, path, changed_at]).encode() + b"\n")
-        elif not is_write:
-            frames = traceback.walk_stack(sys._getframe())
-            reads[path] = changed_at, {frame.f_code.co_filename for frame, _ in frames}
-        elif not statements:  # in a notebook, that is how one edits a file
-            reads.pop(path, None)
+
+    def note_and_open(file: Any) -> Any:
+        if isinstance(file, str | os.PathLike):
+            note(os.fspath(file), is_write=True)
+        return open_writer(file)
+
+    module._open_zipfile_writer = note_and_open

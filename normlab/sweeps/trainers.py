@@ -6,45 +6,59 @@ A user's script runs as far as `parse_flags`, in a process of its own, which is 
 import contextlib
 import os
 import pickle
-import re
 import runpy
+import signal
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from normlab.clamp.settings import ClampSettings
 from normlab.ngpt.settings import NGPTSettings
-from normlab.runs.provenance import code
+from normlab.runs.provenance import code, writers
 from normlab.runs.provenance.code import Code
 from normlab.runs.settings import Settings
 from normlab.runs.standing import Wanted
-from normlab.support import cli, syntax, terminal
+from normlab.support import cli, journal, syntax, terminal
 from normlab.support.cli import UserError, require
 from normlab.sweeps import warm
-from normlab.sweeps.job import Job, job_environment, wait_or_kill
+from normlab.sweeps.job import Job, job_environment
 
 OURS = {code.ROOT / kind.script: kind for kind in (ClampSettings, NGPTSettings)}
-PATIENCE_SECONDS = 30.0
+PATIENCE_SECONDS = 30.0  # after this long, the user is told what we are waiting for
 
 Lines = Sequence[Sequence[str]]
 Answers = list[Job | str]  # for each line, its job or what is wrong with it
 
 
 def jobs_of(script: Path, lines: Lines) -> Answers:
+    """The job that each of these lists of flags makes of a script."""
     if script in OURS:
         today = code.on_disk(script, OURS[script].experiment)
         return [_job(script, OURS[script], today, args) for args in lines]
-    # A script that never calls it would run to its end, and so train.
-    if "parse_flags" in syntax.names_from_normlab(script.read_bytes()):
+    if can_be_asked(script.read_bytes()):
         try:
             return _ask(script, lines)
         except UserError as error:
             print(f"note: cannot tell which runs {script.name} trains: {error}", file=sys.stderr)
-    folders = (re.findall("\0--log[_-]dir[=\0]([^\0]+)", "\0".join(["", *one])) for one in lines)
-    pairs = zip(lines, folders, strict=True)
-    return [Job(script, tuple(args), Path(["logs", *named][-1]).resolve()) for args, named in pairs]
+    return [Job(script, tuple(args), _log_dir_in(args).resolve()) for args in lines]
+
+
+def can_be_asked(source: bytes) -> bool:
+    """A script that never calls our `parse_flags` would run to its end, and so train."""
+    return ("normlab", "parse_flags") in syntax.names_in(source)
+
+
+def _log_dir_in(args: Sequence[str]) -> Path:
+    """The last --log_dir among the flags of a script that cannot be asked."""
+    folder = "logs"
+    for word, following in zip(args, [*args[1:], ""], strict=False):
+        flag, has_value, value = word.partition("=")
+        if flag in ("--log_dir", "--log-dir"):
+            folder = (value if has_value else following) or folder
+    return Path(folder)
 
 
 def _job(script: Path, kind: Any, today: Code, args: Sequence[str]) -> Job | str:
@@ -58,7 +72,7 @@ def _job(script: Path, kind: Any, today: Code, args: Sequence[str]) -> Job | str
 
 
 def settings_class(script: Path, args: Sequence[str]) -> tuple[Any, Code]:
-    """Run the script in this process, as far as `parse_flags`. Its settings then belong to it."""
+    """A script's class of settings and its code, from running it here as far as `parse_flags`."""
     require(script.is_file(), f"there is no script {script}")
     before, sys.argv = sys.argv, [str(script), *args]
     sys.path.insert(0, str(script.resolve().parent))
@@ -88,13 +102,27 @@ def _ask(script: Path, lines: Lines) -> Answers:
         question, answer, console = (Path(folder, name) for name in ("in", "out", "console"))
         question.write_bytes(pickle.dumps((script, lines)))
         command = [sys.executable, "-P", "-m", __name__, str(question), str(answer)]
-        process = warm.start(command, console, job_environment(), may_fork=True)
-        has_ended = wait_or_kill([process], PATIENCE_SECONDS + len(lines) / 20)
-        terminal.raise_if_stopping()
-        require(has_ended, "it took too long to reach parse_flags")
+        process = warm.start(command, console, job_environment(), may_fork=True, asks=script)
+        _wait_for(process, script)
         last_words = console.read_text(errors="replace").strip().rpartition("\n")[2]
         require(process.poll() == 0 and answer.exists(), last_words or "it crashed")
         return pickle.loads(answer.read_bytes())
+
+
+def _wait_for(process: warm.Process, script: Path) -> None:
+    """However long it takes, since a script may load its data before it parses its flags."""
+    began, has_said_so = time.monotonic(), False
+    try:
+        while process.poll() is None:
+            terminal.raise_if_stopping()
+            if not has_said_so and time.monotonic() - began > PATIENCE_SECONDS:
+                print(f"note: waiting for {script.name} to reach parse_flags", file=sys.stderr)
+                has_said_so = True
+            time.sleep(0.02)
+    finally:
+        process.send_signal(signal.SIGKILL)
+        process.wait()
+    terminal.raise_if_stopping()
 
 
 @cli.command
@@ -102,7 +130,13 @@ def _answer(_: cli.Argv) -> None:
     question, answer = map(Path, sys.argv[1:])
     script, lines = pickle.loads(question.read_bytes())
     kind, today = settings_class(script, lines[0])
-    answer.write_bytes(pickle.dumps([_job(script, kind, today, args) for args in lines]))
+    jobs = [_job(script, kind, today, args) for args in lines]
+    # The top of the script may have written to a file that its runs read.
+    for folder in {job.log_dir for job in jobs if isinstance(job, Job)}:
+        writers.join_study(folder, today)
+    writers.settle()
+    journal.discard()
+    answer.write_bytes(pickle.dumps(jobs))
     os._exit(0)  # whatever threads the script has left
 
 

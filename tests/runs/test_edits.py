@@ -82,7 +82,7 @@ def assert_refused(main, flags, capsys, *words):
     assert main(flags.split()) == 2
     error = capsys.readouterr().err
     assert all(word in error for word in ("--force", "--log_dir", *words)), error
-    assert snapshot() == before
+    assert error.count("--log_dir") == 1 and snapshot() == before
 
 
 @pytest.mark.parametrize("is_finished", [False, True])

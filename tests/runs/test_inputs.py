@@ -1,22 +1,25 @@
-"""A change to any file that a run has read is an edit."""
+"""A change to a file that a run read is an edit, unless a run of its study made the change."""
 
 import json
 import os
 import runpy
+import shutil
+import subprocess
 import sys
 import textwrap
 import time
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from conftest import TINY, TINY_NGPT, stop_at
+from conftest import TINY, TINY_NGPT, forget_what_was_opened, stop_at
 
 import clamp_gen
 import ngpt_train
 from normlab import read_runs
-from normlab.runs.provenance import inputs
-from normlab.support import sources
+from normlab.support import activity, sights
 
 SCRIPT = """
 import normlab
@@ -31,7 +34,10 @@ def train(settings, run):
 
 @normlab.command
 def main(argv=None):
-    return normlab.execute(normlab.parse_flags(normlab.RunSettings, argv), train)
+    settings = normlab.parse_flags(normlab.RunSettings, argv)
+    status = normlab.execute(settings, train)
+{after}
+    return status
 """
 READ = "float(Path('more/number.py').read_text()[8:])"
 READERS = {
@@ -48,7 +54,9 @@ READERS = {
     "computed": ("", "value = importlib.import_module('more.' + 'number').value"),
     "worker": (
         "",
-        f"(value,) = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: {READ})",
+        # Only a fork can be given a lambda. test_loaders.py has the other ways to start a worker.
+        "(value,) = torch.utils.data.DataLoader(\n"
+        f"    [0], num_workers=1, collate_fn=lambda _: {READ}, multiprocessing_context='fork'\n)",
     ),
 }
 
@@ -61,21 +69,43 @@ def script(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
 
     def main(argv=()):
-        sources.reads.clear()
+        forget_what_was_opened()
         before = list(sys.path)
         try:
             return runpy.run_path("mine.py")["main"](["--steps", "6", *argv])
         finally:
             sys.path[:] = before
-            for name in ("number", "more", "more.number"):
+            for name in ("number", "more", "more.number", "tool", "tool.core"):
                 sys.modules.pop(name, None)
 
-    def write(before="", inside="", each_step=""):
-        inside, each_step = textwrap.indent(inside, " " * 4), textwrap.indent(each_step, " " * 8)
-        Path("mine.py").write_text(SCRIPT.format(before=before, inside=inside, each_step=each_step))
+    def write(before="", inside="", each_step="", after=""):
+        source = SCRIPT.format(
+            before=before,
+            inside=textwrap.indent(inside, " " * 4),
+            each_step=textwrap.indent(each_step, " " * 8),
+            after=textwrap.indent(after, " " * 4),
+        )
+        Path("mine.py").write_text(source)
         return main
 
     return write
+
+
+@pytest.fixture
+def editor(monkeypatch):
+    """Gives a script `sys.edit(path, text)`, which stands for the user's editor in mid-run."""
+    source = "import sys\nfor line in sys.stdin:\n"
+    source += "    path, text = eval(line)\n    print(open(path, 'w').write(text), flush=True)"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", source], **pipes) as process:
+
+        def edit(path, text):
+            time.sleep(0.02)  # files are stamped by a coarser clock
+            print(repr((path, text)), file=process.stdin, flush=True)
+            process.stdout.readline()
+
+        monkeypatch.setattr(sys, "edit", edit, raising=False)
+        yield
 
 
 def inputs_of(pattern="seed0*"):
@@ -129,10 +159,16 @@ if step == 5:
     assert main() == 0 and "going on" in capsys.readouterr().out and inputs_of() == {}
 
 
-def test_a_file_that_is_edited_just_after_it_was_read_is_not_taken_for_the_new_one(script):
-    editing = "import time; time.sleep(0.05); os.system('echo value = 2 > more/number.py')"
-    assert script(f"value = {READ}\n{editing}")() == 0
-    assert inputs_of()["more/number.py"].startswith("edited")
+@pytest.mark.parametrize("name", ["more/number.py", "number.txt"])
+@pytest.mark.parametrize("when", ["before", "inside", "each_step"])
+def test_a_file_that_is_edited_just_after_it_was_read_is_not_taken_for_the_new_one(
+    name, when, script, editor, capsys
+):
+    Path(name).write_text("value = 1")
+    reading = f"os.system('true')\nvalue = len(open('{name}').read())"
+    main = script(**{when: f"{reading}\nsys.edit('{name}', 'value = 22')"})
+    assert main() == 0 and list(inputs_of()) == [name]
+    assert main() == 2 and f"see {name}" in capsys.readouterr().err
 
 
 def test_our_trainers_have_no_inputs_and_their_weights_are_those_of_another_run(script):
@@ -150,7 +186,7 @@ def test_past_the_limit_a_listing_stands_for_a_folder(script):
     Path("data/0/code").mkdir(parents=True)
     Path(".elsewhere").mkdir()
     Path("data/6").symlink_to("../.elsewhere")
-    for number in range(inputs.MOST_INPUTS * 2):
+    for number in range(activity.MOST_FILES * 2):
         (path := Path(f"data/{number % 7}/{number}.txt")).parent.mkdir(parents=True, exist_ok=True)
         path.write_text("1")
     Path("apart.txt").write_text("1")
@@ -182,10 +218,260 @@ def test_a_folder_of_ones_own_packages_is_no_library(script):
 
 def test_a_large_input_is_hashed_once(script, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath(".cache"))
-    monkeypatch.setattr(inputs, "_LARGE_BYTES", 99)
+    monkeypatch.setattr(sights, "LARGE_BYTES", 99)
     torch.save(torch.ones(99), "data.pt")
     time.sleep(0.02)
     main = script("value = torch.load('data.pt').sum()")
     assert main() == 0 and list(inputs_of()) == ["data.pt"]
     monkeypatch.delattr("hashlib.file_digest")
     assert main() == main(["--seed", 1]) == 0 and inputs_of("seed1*") == inputs_of()
+
+
+def assert_is_an_edit(main, name, text, capsys):
+    """Run 0 has read this file. It is then refused, and kept apart from a later run."""
+    Path(name).write_text(text)
+    capsys.readouterr()
+    assert main() == 2 and name in capsys.readouterr().err
+    assert main(["--seed", 9]) == 0 and main() == 2
+    codes = read_runs().set_index("seed")["code"]
+    assert codes[0] != codes[9]
+
+
+def assert_is_one_study(main, seeds):
+    assert [main(["--seed", seed]) for seed in seeds] == [0] * len(seeds)
+    assert read_runs()["code"].nunique() == 1
+
+
+@pytest.mark.parametrize("where", ["before", "inside"])
+def test_tokens_that_are_mapped_for_reading_and_writing_are_an_input(where, script, capsys):
+    Path("tokens.bin").write_text("abc")
+    main = script(**{where: "value = numpy.memmap('tokens.bin').sum()"})
+    assert_is_one_study(main, [0, 1, 0])
+    assert_is_an_edit(main, "tokens.bin", "abd", capsys)
+
+
+def test_an_input_that_is_touched_while_its_run_is_stopped_stays_an_input(script, capsys):
+    np.arange(3).tofile("data.bin")
+    main = script(inside="value = len(open('data.bin', 'rb').read())")
+    stop_at(4, main, "")
+    time.sleep(0.02)
+    Path("data.bin").write_bytes(Path("data.bin").read_bytes())
+    assert main() == 0 and "going on" in capsys.readouterr().out
+    assert_is_an_edit(main, "data.bin", "other", capsys)
+
+
+def test_a_folder_whose_name_looks_like_a_packages_holds_inputs(script, capsys):
+    Path("class-info").mkdir()
+    Path("class-info/a.bin").write_text("1")
+    main = script(inside="value = len(open('class-info/a.bin').read())")
+    assert main() == 0
+    assert_is_an_edit(main, "class-info/a.bin", "22", capsys)
+
+
+@pytest.mark.parametrize("data_moves_too", [False, True])
+def test_an_absolute_path_is_followed_after_the_project_has_moved(
+    data_moves_too, script, tmp_path, capsys
+):
+    Path("top/project").mkdir(parents=True)
+    Path("deeper").mkdir()
+    data = tmp_path / ("top/data.txt" if data_moves_too else "data.txt")
+    data.write_text("1")
+    os.chdir("top/project")
+    path = "Path.cwd().parent / 'data.txt'" if data_moves_too else repr(str(data))
+    main = script(inside=f"value = len(open({path}).read())")
+    assert main() == 0
+    (tmp_path / "top").rename(tmp_path / "deeper/top")
+    assert_is_one_study(main, [0, 1])
+    (Path("../data.txt") if data_moves_too else data).write_text("22")
+    assert main() == main(["--seed", 1]) == 2 and "data.txt" in capsys.readouterr().err
+    assert main(["--seed", 2]) == 0
+    first, second, third = read_runs()["code"]
+    assert first == second != third
+
+
+LOAD = "shared = json.load(open('shared.json')); value = 1"
+SAVE = "Path('shared.json').write_text(json.dumps([*shared, settings.seed]))"
+# Ways in which runs change a file that they also read.
+SHARING = {
+    "the best so far": {"inside": f"{LOAD}\nif settings.seed % 2: {SAVE}"},
+    "results around execute": {"before": LOAD, "after": SAVE},
+    "results held open": {
+        "before": "file = open('shared.json', 'r+'); shared = json.load(file); value = 1",
+        "after": "file.seek(0); json.dump([*shared, settings.seed], file); file.close()",
+    },
+    "a cache": {"each_step": f"{LOAD}\nif step == 3 and settings.seed not in shared: {SAVE}"},
+    "a cache at the top": {"before": f"{LOAD}\n{SAVE.replace('settings.seed', '0')}"},
+    "a rename": {
+        "inside": f"{LOAD}\n{SAVE.replace('shared.json', 'new')}\nos.replace('new', 'shared.json')"
+    },
+    "a program, first": {"inside": f"os.system(f'echo [{{settings.seed}}] > shared.json')\n{LOAD}"},
+    "a program, later": {"inside": f"{LOAD}\nos.system(f'echo [{{settings.seed}}] > shared.json')"},
+    "subprocess": {
+        "inside": f"{LOAD}\nimport subprocess\n"
+        "subprocess.check_output(f'sleep 0.03; echo [{settings.seed}] > shared.json', shell=True)"
+    },
+}
+
+
+@pytest.mark.parametrize("way", SHARING)
+def test_a_change_by_a_run_is_no_edit_and_one_between_two_runs_is(way, script, capsys):
+    Path("shared.json").write_text("[]")
+    main = script(**SHARING[way])
+    assert_is_one_study(main, [0, 1, 2, 0, 1])
+    assert json.loads(Path("shared.json").read_text()) and not list(Path("logs/code").glob("*.tmp"))
+    assert_is_an_edit(main, "shared.json", "[77]", capsys)
+
+
+def test_weights_that_each_run_loads_and_saves_are_shared_too(script):
+    torch.save(torch.zeros(()), "best.pt")
+    main = script(inside="value = torch.load('best.pt')\ntorch.save(value + 1, 'best.pt')")
+    assert_is_one_study(main, [0, 1, 0])
+    torch.save(torch.zeros(()) + 7, "best.pt")
+    assert main() == 2
+
+
+def test_an_edit_to_a_shared_file_can_be_undone_or_vouched_for(script):
+    Path("shared.json").write_text("[]")
+    main = script(**SHARING["the best so far"])
+    assert_is_one_study(main, [0, 1])
+    Path("shared.json").write_text("[]")  # as it was before the runs
+    assert main() == 2 and main(["--seed", 2]) == 0
+    Path("shared.json").write_text("[1]")
+    assert main() == 0 and main(["--seed", 2]) == 2
+    assert main(["--seed", 3, "--same_code"]) == 0
+    assert_is_one_study(main, [0, 1, 2, 3])
+
+
+def test_a_change_by_the_runs_of_another_folder_is_an_edit(script):
+    Path("shared.json").write_text("[]")
+    main = script(**SHARING["the best so far"])
+    assert main() == main(["--seed", 1, "--log_dir", "other"]) == 0 and main() == 2
+
+
+def test_an_output_that_is_read_back_is_no_input_in_any_folder(script):
+    main = script(inside="torch.save(settings.seed, 'best.pt')\nvalue = torch.load('best.pt')")
+    assert main() == main(["--seed", 1, "--log_dir", "other"]) == 0
+    assert_is_one_study(main, [0, 2, 0])
+    assert read_runs("logs", "other")["code"].nunique() == 1
+
+
+def test_an_output_becomes_an_input_once_a_run_takes_it_as_a_cache(script):
+    filling = "if not os.path.exists('cache'): Path('cache').write_text('1')"
+    main = script(inside=f"{filling}\nvalue = int(Path('cache').read_text())")
+    assert main() == 0
+    Path("cache").write_text("2")
+    assert main(["--seed", 1]) == 0 and main() == 2
+    assert read_runs()["code"].nunique() == 2
+
+
+def test_a_cache_of_many_files_is_filled_by_the_runs_and_edited_by_the_user(script, monkeypatch):
+    monkeypatch.setattr(activity, "MOST_FILES", 5)
+    Path("cache").mkdir()
+    inside = """
+for number in range(9 + 3 * settings.seed):
+    if not (path := Path(f"cache/{number}.txt")).exists():
+        path.write_text("1")
+    value = int(path.read_text())"""
+    main = script(inside=inside)
+    assert_is_one_study(main, [0, 1, 2, 0])
+    assert list(inputs_of()) == ["cache/**/*.txt"]
+    Path("cache/3.txt").write_text("22")
+    assert main() == 2
+
+
+def test_the_logs_and_records_of_other_runs_change_without_an_edit(script, capsys):
+    main = script(inside="value = 1; [x.read_bytes() for x in Path('logs').glob('*.[cj]s*')]")
+    stop_at(4, main, "--seed 1")
+    stop_at(15, clamp_gen.main, f"{TINY} --steps 30")
+    assert main() == 0 and len(inputs_of()) == 4
+    assert main(["--seed", 1]) == clamp_gen.main(f"{TINY} --steps 30".split()) == 0
+    assert main() == main(["--seed", 1, "--force"]) == main() == 0
+    assert read_runs().query("script == 'mine.py'")["code"].nunique() == 1
+    log = Path("logs/seed1_steps6_mine.csv")
+    log.write_text(log.read_text().replace("\n1,", "\n1,9"))
+    assert main() == 2 and log.name in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_what_a_killed_run_wrote_is_no_edit_and_a_later_change_is(script, monkeypatch):
+    Path("shared.json").write_text("[]")
+    killing = f"if step == 2 and settings.seed == 1: {SAVE}; os.kill(os.getpid(), 9)"
+    main = script(inside=LOAD, each_step=killing)
+    assert main() == 0
+    if (child := os.fork()) == 0:
+        try:
+            main(["--seed", 1])
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -9
+    assert Path("shared.json").read_text() == "[1]" and main() == 0
+    time.sleep(0.1)
+    monkeypatch.setattr("normlab.runs.provenance.claims._LAST_WRITE_SECONDS", 0.05)
+    assert main(["--seed", 2]) == main() == 0 and not list(Path("logs/code").glob("*.tmp"))
+    Path("shared.json").write_text("[77]")
+    assert main() == 2
+
+
+def test_an_edit_in_mid_run_is_seen_though_the_run_then_writes_to_the_file(script, editor):
+    Path("shared.json").write_text("[]")
+    main = script(
+        inside=LOAD, each_step=f"if step == 2: sys.edit('shared.json', '[77]'); {LOAD}; {SAVE}"
+    )
+    assert main() == 0 and main() == 2
+
+
+def test_a_damaged_ledger_is_named(script, capsys):
+    main = script(f"value = {READ}")
+    assert main() == 0
+    Path("logs/code/inputs.json").write_text('{"mine.py": {"folder": "..", "files": {"a": 1}}}')
+    assert main() == 2 and "inputs.json is damaged" in capsys.readouterr().err
+    Path("logs/code/inputs.json").unlink()
+    assert main() == 0
+
+
+def install_tool(release):
+    """Lay out `libs` as `pip install --target libs tool` does."""
+    shutil.rmtree("libs", ignore_errors=True)
+    files = {
+        "tool/__init__.py": "from tool.core import value",
+        "tool/core.py": f"value = len(open(__file__[:-2] + 'txt').read()) + {release}",
+        "tool/core.txt": str(release),
+        f"tool-{release}.dist-info/METADATA": f"Name: tool\nVersion: {release}",
+    }
+    record = f"tool-{release}.dist-info/RECORD"
+    files[record] = "".join(f"{name},,\n" for name in [*files, record])
+    for name, text in files.items():
+        Path("libs", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("libs", name).write_text(text)
+
+
+def test_an_upgrade_of_a_library_in_a_target_folder_is_no_edit(script, capsys):
+    install_tool(1)
+    Path("libs/number.py").write_text("more = 1")  # the user's own, beside it
+    main = script("sys.path.insert(0, 'libs')\nfrom tool import value\nimport number")
+    assert main() == 0 and inputs_of() == {}
+    assert {path.name for path in Path("logs/code").rglob("*.py")} == {"mine.py", "number.py"}
+    install_tool(2)
+    Path("libs/number.py").write_text("more = 1")
+    assert_is_one_study(main, [0, 1])
+    Path("libs/number.py").write_text("more = 22")
+    assert main() == 2 and "see number.py" in capsys.readouterr().err
+
+
+def test_reads_outside_a_run_take_a_bounded_space_and_still_count(script):
+    Path("data").mkdir()
+    for number in range(2_000):
+        Path(f"data/{number}.txt").write_text("1")
+    forget_what_was_opened()
+    tracemalloc.start()
+    for number in range(2_000):
+        with open(f"data/{number}.txt") as file:
+            file.read()
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 2_000 * 20
+
+    main = script("value = sum(int(open(f'data/{n}.txt').read()) for n in range(2_000))")
+    assert main() == 0 and list(inputs_of()) == ["data/**/*.txt"]
+    Path("data/1999.txt").write_text("22")
+    assert main() == 2

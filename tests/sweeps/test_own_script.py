@@ -1,7 +1,13 @@
 """The worker treats a user's script as it treats our trainers."""
 
+import gzip
 import inspect
+import os
+import pickle
 import runpy
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,8 +16,8 @@ from filelock import FileLock
 
 import normlab
 from normlab.support.cli import command
-from normlab.support.syntax import names_from_normlab
 from normlab.sweeps import trainers, worker
+from normlab.sweeps.job import job_environment
 from normlab.sweeps.warm import CAN_FORK, warm_processes
 
 pytestmark = [pytest.mark.xdist_group("own"), pytest.mark.skipif(not CAN_FORK, reason="too slow")]
@@ -117,16 +123,11 @@ def test_an_edit_in_mid_sweep_is_asked_about_again_and_noted(work):
     [
         ("import absent", "No module named 'absent'"),
         ("import os; os.abort()", "crashed"),
-        ("while True: pass", "too long"),
         ("import sys; del sys.argv[1:]", "its command line"),
         ("from normlab import *; execute(RunSettings(), print)", "its command line"),
     ],
 )
-def test_a_script_that_cannot_be_asked_trains_nothing_and_spares_the_worker(
-    start, cause, work, monkeypatch
-):
-    work("mine.py", "--status")  # so that the warm process has done its imports
-    monkeypatch.setattr(trainers, "PATIENCE_SECONDS", 0.5 if cause == "too long" else 60)
+def test_a_script_that_cannot_be_asked_trains_nothing_and_spares_the_worker(start, cause, work):
     Path("mine.py").write_text(f"{start}\n{OWN_SCRIPT}")
     said = work("mine.py --seed 1", "--status")
     assert cause in said and "cannot tell: mine.py --seed 1" in said and not Path("logs").exists()
@@ -144,4 +145,109 @@ def test_a_script_that_cannot_be_asked_trains_nothing_and_spares_the_worker(
 )
 def test_only_a_script_that_takes_our_parse_flags_is_asked(imports, call, is_ours):
     source = f"{imports}\n{call}(Settings)".encode()
-    assert ("parse_flags" in names_from_normlab(source)) == is_ours
+    assert trainers.can_be_asked(source) == is_ours
+
+
+def test_a_slow_script_is_waited_for_with_a_line_that_says_so(work, monkeypatch):
+    monkeypatch.setattr(trainers, "PATIENCE_SECONDS", 0.05)
+    Path("mine.py").write_text(f"import time; time.sleep(0.3)\n{OWN_SCRIPT}")
+    said = work("mine.py --seed {0,1}", "--status")
+    assert said.count("waiting for mine.py to reach parse_flags") == 1
+    assert "0 done, 0 running, 2 left" in said and "cannot tell" not in said
+
+
+def test_ctrl_c_ends_the_wait_for_a_script_that_never_gets_there(work):
+    hanging = "import os\nopen('pid', 'w').write(str(os.getpid()))\n"
+    hanging += f"os.kill({os.getpid()}, {signal.SIGINT:d})\nwhile True: pass"
+    Path("mine.py").write_text(f"{hanging}\n{OWN_SCRIPT}")
+    work("mine.py", "--status", status=130)
+    assert not Path("/proc", Path("pid").read_text()).exists() and not Path("logs").exists()
+
+
+# Each start notes whether it is a fork, in which torch is there before the script imports it.
+COUNTING = "import os, sys\nprint('torch' in sys.modules, file=open('starts', 'a'), flush=True)\n"
+PARSING = "settings = normlab.parse_flags(Settings, argv)"
+
+
+@pytest.mark.parametrize(
+    ("top", "after_parsing"),
+    [
+        ("os.environ['WANDB_MODE'] = 'offline'", "pass"),
+        ("", "os.environ['WANDB_NAME'] = str(settings.seed)"),
+        ("os.environ['OMP_NUM_THREADS'] = '1'", "pass"),  # as the worker has it
+        ("import torch", "os.environ['CUDA_VISIBLE_DEVICES'] = ''"),
+    ],
+)
+def test_a_script_that_sets_a_variable_starts_once_for_each_line(top, after_parsing, work):
+    source = OWN_SCRIPT.replace(PARSING, f"{PARSING}; {after_parsing}")
+    Path("mine.py").write_text(f"{COUNTING}{top}\n{source}")
+    assert "2 done, 0 failed" in work("mine.py --seed {0,1}")
+    assert Path("starts").read_text().split() == ["True"] * 3  # and the first is for its flags
+
+
+def test_a_variable_that_must_precede_torch_makes_each_line_start_cold_from_the_outset(work):
+    top = "os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '2'\nimport torch\n"
+    top += "print(torch.get_num_threads(), file=open('threads', 'w'), flush=True)"
+    Path("mine.py").write_text(f"{COUNTING}{top}\n{OWN_SCRIPT}")
+    assert "1 done, 0 failed" in work("mine.py")
+    assert Path("starts").read_text().split() == ["True", "False"]
+    assert int(Path("threads").read_text()) == min(2, os.cpu_count())
+
+
+AT_THE_EXIT = """
+import atexit, gzip, pickle
+
+class Result:
+    pass
+
+notes, packed = open("notes.txt", "w"), gzip.open("notes.gz", "wt")
+notes.write("plain"), packed.write("packed")
+atexit.register(lambda: open("result.pkl", "wb").write(pickle.dumps(Result())))
+"""
+
+
+@pytest.mark.parametrize("by", ["hand", "worker"])
+def test_a_script_ends_as_under_plain_python(by, work, monkeypatch):
+    Path("mine.py").write_text(AT_THE_EXIT + OWN_SCRIPT)
+    if by == "hand":
+        subprocess.run([sys.executable, "mine.py"], env=job_environment(), check=True)
+    else:
+        work("mine.py")
+    assert Path("notes.txt").read_text() == "plain"
+    assert gzip.decompress(Path("notes.gz").read_bytes()) == b"packed"
+    monkeypatch.setattr(sys.modules["__main__"], "Result", dict, raising=False)
+    assert pickle.loads(Path("result.pkl").read_bytes()) == {}
+
+
+def test_what_a_script_writes_as_it_is_asked_is_no_edit(work):
+    Path("count").write_text("0")
+    top = "import normlab\nfrom pathlib import Path\n"
+    top += "Path('count').write_text(Path('count').read_text() + '0')"
+    Path("mine.py").write_text(f"{top}\n{OWN_SCRIPT}")
+    work("mine.py")
+    assert "skipped 1" in work("mine.py --seed {0,1}")
+    Path("count").write_text("1")
+    assert "see count" in work("mine.py", "--status", status=2)
+
+
+SHARING = """
+    import json, time
+    from filelock import FileLock
+    with FileLock(".lock"):
+        best = json.load(open("best.json"))
+        with open("best.json", "w") as file:
+            json.dump([*best, settings.seed], file)
+    for path in os.listdir("logs"):
+        if path.endswith((".csv", ".json")):
+            open(f"logs/{path}").read()
+    time.sleep(0.03 * (settings.seed % 3))
+    for step"""
+
+
+def test_runs_that_share_files_and_train_at_the_same_time_are_one_study(work):
+    Path("best.json").write_text("[]")
+    Path("mine.py").write_text(OWN_SCRIPT.replace("\n    for step", SHARING))
+    said = work("mine.py --seed {0..3}", "--jobs", "2")
+    assert "4 done, 0 failed" in said and "versions" not in said
+    assert "skipped 4" in work("mine.py --seed {0..3}")
+    assert normlab.read_runs()["code"].nunique() == 1

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.runs.settings import Settings
-from normlab.support import notebooks, sources, syntax
+from normlab.support import imports, libraries, notebooks, opens, sources, syntax
 from normlab.support.cli import UserError
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -42,30 +42,45 @@ class Code:
     paths: dict[str, Path]
     cells: frozenset[str] = frozenset()  # of a notebook
     has_source: bool = True
+    targets: frozenset[str] = frozenset()  # the `pip install --target` folders that it imports from
 
-    def is_among(self, callers: set[str]) -> bool:
+    def is_among(self, callers: frozenset[str]) -> bool:
+        """Whether any of these files or cells is a part of this code."""
         return _is_among(callers, self.paths) or bool(callers & self.cells)
 
+    def is_of_a_library(self, name: str) -> bool:
+        """Whether a name such as `tool/core.py` lies in a package of one of its `targets`."""
+        if name in self.files:
+            return False
+        return any(Path(name).parts[0] in libraries.packages_in(one) for one in self.targets)
+
     def as_loaded(self) -> "Code":
-        """A module that is imported late may have been edited meanwhile."""
-        paths = self.paths.items()
-        now = {name: sources.loaded.get(path) or self.files[name] for name, path in paths}
+        """This code with each module as it was executed. A late import may have met an edit."""
+        now = {}
+        for name, path in self.paths.items():
+            now[name] = sources.loaded.get(path) or self.files[name]
         is_same = now.items() <= self.files.items()
         return self if is_same else replace(self, files=self.files | now)
 
     @functools.cached_property
     def own_files(self) -> dict[str, bytes]:
-        """All but ours that are unedited, so that upgrading normlab is no edit."""
+        """The files without normlab's unedited ones, so that upgrading normlab is no edit."""
         return {name: text for name, text in self.files.items() if not is_shipped(name, text)}
 
     @functools.cached_property
     def version(self) -> str:
-        hashes = [(Path(name).name, syntax.meaning_hash(x)) for name, x in self.own_files.items()]
-        digest = hashlib.sha256(ascii(sorted(hashes)).encode()).hexdigest()
-        return f"v{digest[:10]}" if hashes else UNEDITED
+        return version_of(self.own_files)
+
+
+def version_of(own_files: dict[str, bytes]) -> str:
+    if not own_files:
+        return UNEDITED
+    hashes = [(Path(name).name, syntax.meaning_hash(text)) for name, text in own_files.items()]
+    return "v" + hashlib.sha256(ascii(sorted(hashes)).encode()).hexdigest()[:10]
 
 
 def is_shipped(name: str, source: bytes) -> bool:
+    """Whether this is one of our training files, as `make ship` last recorded it."""
     if not (hashes := _SHIPPED_HASHES.get(name)):
         return False
     is_as_shipped = hashes["bytes"] == hashlib.sha256(source).hexdigest()  # which is much quicker
@@ -79,53 +94,122 @@ def training_files(experiment: str) -> dict[str, Path]:
 
 
 def on_disk(trainer: Path, experiment: str) -> Code:
-    """That which a new process of one of our trainers would load."""
-    paths = {trainer.name: trainer} | training_files(experiment)
-    return Code(trainer.name, trainer.parent, _with_imports(paths, Path.read_bytes), paths)
+    """The code that a new process of one of our trainers would load."""
+    found = _Files(Path.read_bytes)
+    found.paths |= {trainer.name: trainer} | training_files(experiment)
+    files = found.read_all()
+    return Code(trainer.name, trainer.parent, files, found.paths, targets=found.targets)
 
 
 def loaded(script: Path, kind: type[Settings], functions: Iterable[Any] = ()) -> Code:
-    """That of this process, which trains with these functions."""
-    paths = {script.name: script} if script.is_file() else {}
-    functions, folder = list(_unwrapped(functions)), script.resolve().parent
-    plain = list(filter(inspect.isfunction, functions))
-    in_cells = not paths or any(not os.path.isfile(one.__code__.co_filename) for one in plain)
-    reached = notebooks.statements_for([*functions, kind], Settings) if in_cells else []
-    cells = [ast.unparse(statement) for _, statement in reached]
-    has_source = True
-    for function in plain:
-        file = function.__code__.co_filename
-        callers = sources.reads.get(os.path.abspath(file), (0, set()))[1]
-        if not os.path.isfile(file) and not sources.statements:
-            has_source = False
-            cells.append(f"bytecode = {marshal.dumps(function.__code__, 2)!r}")
-        elif os.path.isfile(file) and not _is_among(callers, paths):  # else it is an input
-            _add(paths, os.path.basename(file), Path(file).resolve())
+    """The code of this process, which trains with these settings and functions."""
+    libraries.look_again()
+    folder, found = script.resolve().parent, _Files(_as_loaded)
+    if script.is_file():
+        found.paths[script.name] = script
+
+    callables = list(_unwrapped(functions))
+    compiled = [one.__code__ for one in callables if inspect.isfunction(one)]
+    without_a_file = [one for one in compiled if not os.path.isfile(one.co_filename)]
+    for one in compiled:
+        if os.path.isfile(one.co_filename):
+            found.add_file_of_function(one.co_filename)
+
+    statements: notebooks.Found = []
+    if without_a_file or not script.is_file():
+        statements = notebooks.statements_for([*callables, kind], Settings)
+    cells = [ast.unparse(statement) for _, statement in statements]
+    has_source = not without_a_file or bool(sources.statements)
+    if not has_source:  # as at Python's own prompt
+        cells += [f"bytecode = {marshal.dumps(one, 2)!r}" for one in without_a_file]
     notebook = {CELLS: "\n\n".join(cells).encode()} if cells else {}
-    _add_imports(paths, notebook.get(CELLS, b""), folder, "")
+    found.add_imports_of(notebook.get(CELLS, b""), folder, package="")
 
-    texts = [*_with_imports(paths, _as_loaded).values(), *notebook.values()]
+    users_files = found.read_all() | notebook
     if kind.experiment in _TRAINING_FILES:
-        paths |= {kind.script: paths.get(kind.script, ROOT / kind.script)}
-        paths |= training_files(kind.experiment)
+        found.paths.setdefault(kind.script, ROOT / kind.script)
+        found.paths |= training_files(kind.experiment)
     else:
-        named = set().union(*map(syntax.names_in, texts))
-        for experiment, models in _PUBLIC_MODELS.items():
-            paths |= training_files(experiment) if {*models, "*"} & named else {}
-    files = _with_imports(paths, _as_loaded) | notebook
-    for name, path in paths.items() if sources.statements else []:
-        # %autoreload may or may not have taken up an edit, so this is a version of its own.
-        if syntax.meaning_hash(path.read_bytes()) != syntax.meaning_hash(files[name]):
-            files[f"since_it_was_loaded/{name}"] = path.read_bytes()
-    return Code(script.name, folder, files, paths, frozenset(dict(reached)), has_source)
+        for experiment in _experiments_named_in(users_files.values()):
+            found.paths |= training_files(experiment)
+    files = found.read_all() | notebook
+    if sources.statements:
+        files |= _edited_since_loading(found.paths, files)
+
+    cell_names = frozenset(cell for cell, _ in statements)
+    return Code(script.name, folder, files, found.paths, cell_names, has_source, found.targets)
 
 
-def _is_among(callers: set[str], paths: dict[str, Path]) -> bool:
-    own = [file for file in callers if not sources.is_installed(file)]
-    return any(Path(file).resolve() in paths.values() for file in own)
+class _Files:
+    """Some source files by name, and the user's modules that they import."""
+
+    def __init__(self, read: Callable[[Path], bytes]) -> None:
+        self._read = read
+        self.paths: dict[str, Path] = {}
+        self.targets: frozenset[str] = frozenset()
+
+    def read_all(self) -> dict[str, bytes]:
+        """Follow every import, and return the source of each file."""
+        texts: dict[str, bytes] = {}
+        while unread := [name for name in self.paths if name not in texts]:
+            for name in unread:
+                path = self.paths[name]
+                texts[name] = self._read(path)
+                if not is_shipped(name, texts[name]):
+                    self.add_imports_of(texts[name], path.parent, package=str(Path(name).parent))
+        return texts
+
+    def add_imports_of(self, source: bytes, folder: Path, package: str) -> None:
+        for name, path in imports.imported_files(source, folder, package):
+            is_new = self._add(name, path)
+            if is_new and path in sources.loaded and path not in sources.imported():
+                del sources.loaded[path]  # it will be loaded afresh
+
+    def add_file_of_function(self, file: str) -> None:
+        """A file that the code itself has opened, as `runpy.run_path` does, is an input instead."""
+        path = os.path.abspath(file)
+        for callers, activity in list(opens.outside_runs.items()):
+            was_opened = path in activity.modules or path in activity.reads
+            if was_opened and _is_among(callers, self.paths):
+                return
+        self._add(os.path.basename(file), Path(file).resolve())
+
+    def _add(self, name: str, path: Path) -> bool:
+        """Whether the file is the user's, and new."""
+        is_ours = path.is_relative_to(ROOT / "normlab")
+        if is_ours or path in self.paths.values() or libraries.is_in_environment(path):
+            return False
+        if folder := libraries.target_of(path):
+            self.targets |= {folder}
+            return False
+        while name in self.paths:
+            name = f"other/{name}"
+        self.paths[name] = path
+        return True
+
+
+def _experiments_named_in(texts: Iterable[bytes]) -> list[str]:
+    """The experiments whose models a user's own loop may take from us."""
+    names = {name for text in texts for _, name in syntax.names_in(text)}
+    return [one for one, models in _PUBLIC_MODELS.items() if "*" in names or models & names]
+
+
+def _edited_since_loading(paths: dict[str, Path], files: dict[str, bytes]) -> dict[str, bytes]:
+    """A notebook's %autoreload may or may not have taken up an edit, so that is its own version."""
+    edited = {}
+    for name, path in paths.items():
+        source = path.read_bytes()
+        if syntax.meaning_hash(source) != syntax.meaning_hash(files[name]):
+            edited[f"since_it_was_loaded/{name}"] = source
+    return edited
+
+
+def _is_among(callers: frozenset[str], paths: dict[str, Path]) -> bool:
+    return any(Path(file).resolve() in paths.values() for file in callers)
 
 
 def _unwrapped(values: Iterable[Any]) -> Iterator[Any]:
+    """Each callable, and then those inside it: of a partial, a decorator or a bound method."""
     for value in filter(callable, values):
         yield value
         if isinstance(value, functools.partial):
@@ -137,30 +221,3 @@ def _as_loaded(path: Path) -> bytes:
     if (source := sources.as_loaded(path)) is None:
         raise UserError(f"{path} was edited before normlab was imported; start again")
     return source
-
-
-def _with_imports(paths: dict[str, Path], read: Callable[[Path], bytes]) -> dict[str, bytes]:
-    """Add the user's modules that these files import, and return the source of each."""
-    texts: dict[str, bytes] = {}
-    while unread := [(name, path) for name, path in paths.items() if name not in texts]:
-        for name, path in unread:
-            texts[name] = read(path)
-            if not is_shipped(name, texts[name]):
-                _add_imports(paths, texts[name], path.parent, str(Path(name).parent))
-    return texts
-
-
-def _add_imports(paths: dict[str, Path], source: bytes, folder: Path, package: str) -> None:
-    for name, path in syntax.imported_files(source, folder, package):
-        if _add(paths, name, path) and path in sources.loaded and path not in sources.imported():
-            del sources.loaded[path]  # it will be loaded afresh
-
-
-def _add(paths: dict[str, Path], name: str, path: Path) -> bool:
-    is_ours = path.is_relative_to(ROOT / "normlab")
-    if is_ours or path in paths.values() or sources.is_installed(path):
-        return False
-    while name in paths:
-        name = f"other/{name}"
-    paths[name] = path
-    return True

@@ -1,143 +1,190 @@
-"""The files that a run reads beside its code, each by its path from the script and its hash."""
+"""The files that a run reads beside its code, each by its path from the script and its version.
 
-import fnmatch
+A record lists them under `inputs`. A file that the run made from nothing before it read it, as it
+may its best weights, is listed under `read_back`. That is an output, and what becomes of it is no
+edit, until some run of the study reads it as it finds it, as it would a cache.
+"""
+
+import contextlib
 import functools
-import hashlib
-import json
 import os
 import re
 import sys
-import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import joblib
-import platformdirs
-
+from normlab.runs.files import Record
+from normlab.runs.provenance import ledger, writers
 from normlab.runs.provenance.code import Code
-from normlab.support import sources
-from normlab.support.syntax import meaning_hash
+from normlab.runs.provenance.ledger import Ledger
+from normlab.runs.provenance.writers import Writer
+from normlab.support import libraries, listings, opens
+from normlab.support.activity import Activity, Read
+from normlab.support.cli import UserError
+from normlab.support.sights import Sight
 
-MOST_INPUTS = 200  # past this, a folder's listing stands for its files
-_LARGE_BYTES = 2**24
-_PACKAGE = f"{Path(__file__).parents[2]}/"  # as Python opens it, which may be through a link
 _TOPS = "bin dev etc lib lib64 nix proc run sys usr var/cache var/lib Library System private/etc"
 _SYSTEM = (f"{sys.prefix}/", f"{sys.base_prefix}/", *(f"/{top}/" for top in _TOPS.split()))
-_CACHE = re.compile(r"(^|/)(\.[^./][^/]*|__pycache__|Caches|torchinductor_\w*|[^/]*-info)/")
+_HIDDEN = re.compile(r"(^|/)\.[^./]")
+_OF_A_TOOL = re.compile(r"(^|/)(Caches|torchinductor_\w*|[^/]*\.(egg|dist)-info)/")
 
-_of_earlier_runs: dict[tuple[Path, str], dict[str, str]] = {}
+# The log folder and the inputs of this process's latest run, by its code's folder and version.
+_of_earlier_runs: dict[tuple[Path, str], tuple[Path, dict[str, str]]] = {}
 
 
 class Inputs:
-    """While it is entered, it sees what this process and its children open."""
+    """While it is entered, it sees what this process and its helpers open."""
 
-    def __init__(self, code: Code, own_files: Path) -> None:
-        """`own_files` is the run's log without its suffix."""
-        self._code, self._own_files = code, f"{own_files}."
-        self._began, self._read, self._written = time.time(), set[str](), set[str]()
-        self._due = {path: at for path, (at, by) in sources.reads.items() if code.is_among(by)}
-        # What an earlier run of this process has read, this one may take from memory.
-        earlier = _of_earlier_runs.get((code.folder, code.version), {})
-        self._hashes = {
-            name: then for name, then in earlier.items() if hash_today(code, name) == then
-        }
+    def __init__(self, writer: Writer, log: Path) -> None:
+        self._writer, self._code, self._log = writer, writer.code, log
+        self._began = time.time()
+        self._inputs: dict[str, str] = {}  # versions by name
+        self._read_back: dict[str, str] = {}
+        self._judged: set[str] = set()  # the paths of the reads that have been dealt with
+        self._made_before_a_stop: set[str] = set()  # by name
 
     def __enter__(self) -> "Inputs":
-        self._journal = tempfile.NamedTemporaryFile("r", prefix="normlab_")
-        self._unread = ""  # a line that is still being written
-        os.environ[sources.JOURNAL] = self._journal.name
+        opens.hear_from_helpers()
+        self._writer.begin_run(self._log)
+        outside = writers.outside_runs(self._code)
+        reads = _latest_of_each([read for activity in outside for read in activity.all_reads()])
+        if helpers := opens.outside_runs.get(opens.ANY_CODE):
+            helpers.reads.clear()  # they may belong to other code than that of later runs
+        self._reads_before = reads + self._of_earlier_run()
+        self._ending = contextlib.ExitStack()
+        self._activity = self._ending.enter_context(opens.during_a_run())
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.environ.pop(sources.JOURNAL, None)
-        sources.journaled.clear()
-        self._journal.close()
+        with self._ending, contextlib.suppress(UserError):  # which must not hide the run's own
+            opens.hear_from_helpers()
+            if self._activity.writes:
+                self._writer.note_what_was_there([self._activity])
 
-    def go_on(self, earlier: dict[str, Any]) -> None:
+    def go_on(self, earlier: Record) -> None:
+        """The run resumes from the point at which this record was written."""
         self._began = earlier.get("began", self._began)
-        self._hashes = earlier.get("inputs", {}) | self._hashes
-        self._written.update(earlier.get("written", []))
+        self._inputs.update(earlier.get("inputs", {}))
+        self._read_back.update(earlier.get("read_back", {}))
+        self._made_before_a_stop.update(earlier.get("written", []))
 
     def for_record(self, has_ended: bool) -> dict[str, Any]:
-        *lines, self._unread = (self._unread + self._journal.read()).split("\n")
-        for file, is_write, path, changed_at in map(json.loads, lines):
-            sources.journaled.add((file, is_write))  # so that a loader's next workers skip it
-            if is_write:
-                self._written.add(self._name(path))
-            elif path not in self._read:
-                self._read.add(path)
-                self._due[path] = changed_at
-        while self._due:
-            self._add(*self._due.popitem())
-        inputs = {name: self._hashes[name] for name in sorted(self._hashes.keys() - self._written)}
-        _of_earlier_runs[self._code.folder, self._code.version] = inputs
-        written = {} if has_ended else {"written": sorted(self._written - {""})}
-        return {"began": self._began, "inputs": inputs, **written}
+        opens.hear_from_helpers()
+        self._writer.show_life()
+        self._judge_new_reads()
+        _of_earlier_runs[self._code.folder, self._code.version] = self._writer.folder, self._inputs
+        fields = {"began": self._began, "inputs": dict(sorted(self._inputs.items()))}
+        if self._read_back:
+            fields["read_back"] = dict(sorted(self._read_back.items()))
+        if not has_ended:
+            fields["written"] = sorted(self._made_so_far())
+        return fields
 
-    def _name(self, path: str) -> str:
-        """Empty for a file that is not the user's."""
+    def _of_earlier_run(self) -> list[Read]:
+        """What an earlier run of this process has read, this one may take from memory."""
+        key = self._code.folder, self._code.version
+        if key not in _of_earlier_runs:
+            return []
+        folder, inputs = _of_earlier_runs[key]
+        book, reads = Ledger(folder, self._code.script, self._code.folder), []
+        for name, version in inputs.items():
+            sight = book.look(name)
+            if sight and book.version_of(name, sight) == version:
+                reads.append(Read(book.path_of(name), sight))
+        return reads
+
+    def _judge_new_reads(self) -> None:
+        # Of two reads of one file the first counts, and those before the run come first.
+        together = Activity()
+        for read in self._reads_before + self._activity.all_reads():
+            is_known = together.reads.find(read.path) or read.path in together.modules
+            if not is_known and self._is_users(read.path):
+                together.add(read)
+        new = [read for read in together.all_reads() if read.path not in self._judged]
+        if new:
+            with self._writer.updating() as book:
+                for read in new:
+                    self._judge(read, book)
+            self._judged.update(read.path for read in new)
+
+    def _judge(self, read: Read, book: Ledger) -> None:
+        name = book.name_of(read.path)
+        sight = self._sight_of(read, book, name)
+        if not sight:
+            return
+        version = book.note(name, sight)
+        if listings.is_listing(read.path):
+            for one in list(self._inputs):
+                if read.path in listings.listings_with(book.path_of(one)):
+                    del self._inputs[one]
+        if name not in self._inputs and self._has_made(read, name):
+            self._read_back.setdefault(name, version)
+        else:
+            self._inputs.setdefault(name, version)
+            book.mark_as_input(name)
+
+    def _sight_of(self, read: Read, book: Ledger, name: str) -> Sight | None:
+        """None for a file that has gone, as a temporary one does."""
+        if listings.is_listing(read.path):
+            return book.look(name)
+        if not os.path.isfile(read.path):
+            return None
+        # Another run may have ended since its log was read, and told no ledger, since the log was
+        # in none.
+        is_log = Path(read.path).parent.resolve() == self._writer.folder
+        if is_log and read.path.endswith(writers.RUN_FILES) and not book.entry(name):
+            return book.look(name)
+        return read.sight
+
+    def _has_made(self, read: Read, name: str) -> bool:
+        """Whether this run wrote the whole file before it read it."""
+        activities = [*self._writer.writing_outside_runs(), self._activity]
+        writes = [activity.writes.get(read.path) for activity in activities]
+        is_made = any(write and write.replaces and write.at <= read.at for write in writes)
+        return is_made or name in self._made_before_a_stop
+
+    def _made_so_far(self) -> set[str]:
+        paths = [write.path for write in self._activity.all_writes() if write.replaces]
+        names = {os.path.relpath(path, self._code.folder) for path in filter(self._is_users, paths)}
+        return names | self._made_before_a_stop
+
+    def _is_users(self, path: str) -> bool:
+        """Whether a file can be an input: the user's own, and not a part of the code."""
         name = os.path.relpath(path, self._code.folder)
-        is_system = path.startswith(_SYSTEM) or os.path.basename(path).startswith(".")
-        is_ours = path.startswith((_PACKAGE, self._own_files))
-        return "" if is_ours or _CACHE.search(name) or (name[:3] == "../" and is_system) else name
-
-    def _add(self, file: str, changed_at: float) -> None:
-        name, path = self._name(file), Path(file)
-        is_listed = any(one in self._hashes for one in _listings_with(name))
-        if not name or is_listed or name in self._written or not os.access(file, os.R_OK):
-            return
-        if not path.is_file() or path.resolve() in self._code.paths.values():
-            return
-        with path.open("rb") as stream:  # torch.save writes from C++, where no hook sees it
-            if self._began < changed_at <= time.time() and b"\0" in stream.read(1024):
-                self._written.add(name)
-                return
-        is_lost = path.stat().st_ctime != changed_at
-        self._hashes[name] = f"edited{changed_at:.0f}" if is_lost else _hash(path)
-        if len(self._hashes) > MOST_INPUTS:
-            counts = Counter(listing for one in self._hashes for listing in _listings_with(one))
-            most = max(counts.values())
-            listing = max((one for one in counts if counts[one] > most / 2), key=len)
-            self._hashes = {
-                k: v for k, v in self._hashes.items() if listing not in _listings_with(k)
-            }
-            self._hashes[listing] = _hash(self._code.folder / listing)
+        if _HIDDEN.search(name) or _OF_A_TOOL.search(name) or libraries.is_installed(path):
+            return False
+        if name.startswith("../") and path.startswith(_SYSTEM):
+            return False
+        real = os.path.realpath(path)
+        ours = f"{self._log.with_suffix('')}.", f"{self._writer.folder}/code/"
+        return not real.startswith(ours) and Path(real) not in self._code.paths.values()
 
 
-def _listings_with(name: str) -> list[str]:
-    folders, suffix = name.split("/")[:-1], os.path.splitext(name)[1]
-    depths = range(folders.count(".."), len(folders) + 1)
-    return ["/".join([*folders[:depth], "**", f"*{suffix}"]) for depth in depths]
+def _latest_of_each(reads: list[Read]) -> list[Read]:
+    """Outside runs, a file may have been read again to take up an edit."""
+    in_order = sorted(reads, key=lambda read: read.at)
+    return list({read.path: read for read in in_order}.values())
+
+
+def read_by(record: Record, folder: Path, code: Code) -> dict[str, str]:
+    """The version of each file whose edit would make this record's run an old one."""
+    read_back = record.get("read_back", {})
+    if read_back and record["status"] != "running":  # else it may read any of them again
+        read_back = {name: v for name, v in read_back.items() if _is_input(folder, code, name)}
+    return read_back | record.get("inputs", {})
+
+
+# A queue's runs share their files and their `Code`, which lasts until the queue is read again.
+@functools.lru_cache(maxsize=4096)
+def version_today(folder: Path, code: Code, name: str) -> str | None:
+    """None if the file is absent, or is a library's, as a record of release 0.3 may name."""
+    if libraries.target_of(code.folder / name):
+        return None
+    return ledger.version_today(folder, code.script, code.folder, name)
 
 
 @functools.lru_cache(maxsize=4096)
-def hash_today(code: Code, name: str) -> str:
-    """Empty if it is absent."""
-    return _hash(code.folder / name)
-
-
-def _hash(path: Path) -> str:
-    if path.parent.name == "**":
-        top, listing = path.parents[1], []
-        for folder, inner, names in os.walk(top, followlinks=True):
-            logs = [name for name in inner if Path(folder, name, "code/history.lock").exists()]
-            inner[:] = [name for name in inner if name[0] != "." and name not in logs]
-            files = [Path(folder, name) for name in fnmatch.filter(names, path.name)]
-            for file in filter(Path.exists, files):
-                status = file.stat()
-                listing.append((str(file.relative_to(top)), status.st_size, int(status.st_mtime)))
-        return hashlib.sha256(ascii(sorted(listing)).encode()).hexdigest()[:16] if listing else ""
-    if not path.is_file():
-        return ""
-    if path.suffix == ".py":
-        return meaning_hash(path.read_bytes())
-    status = path.stat()
-    memory = platformdirs.user_cache_dir("normlab") if status.st_size > _LARGE_BYTES else None
-    return joblib.Memory(memory, verbose=0).cache(_digest)(path.resolve(), status.st_ctime_ns)
-
-
-def _digest(path: Path, changed_at: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+def _is_input(folder: Path, code: Code, name: str) -> bool:
+    entry = Ledger(folder, code.script, code.folder).entry(name)
+    return bool(entry and entry.is_input)

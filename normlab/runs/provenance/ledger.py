@@ -1,0 +1,196 @@
+"""The ledger tells a change that a study's runs made to a file from an edit.
+
+A file's **version** is the hash that it had when the study first saw it, or after the user's latest
+edit. Runs may change the file's content, and its version stays. For each file that a script's runs
+have read, the ledger holds the version and the latest sight. A content that differs from that
+sight's is an edit, unless a claim explains it.
+
+The ledger is `code/inputs.json` in the log folder. Without it, a file's version is its hash.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from normlab.runs.provenance import claims
+from normlab.support import listings
+from normlab.support.cli import UserError
+from normlab.support.disk import lock, trying_to, write_atomically
+from normlab.support.sights import Sight, look
+
+FILE = "code/inputs.json"
+LOCK = "code/history.lock"  # of everything in `code/`
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """What the ledger holds of one file."""
+
+    version: str
+    since: float  # when this version was first seen
+    latest: Sight
+    earlier: dict[str, str]  # each earlier version by its last content, so an edit can be undone
+    place: str | None = None  # its absolute path, if it lies outside the script's folder
+    is_input: bool = False  # whether some run has read it without having made it first
+
+    def version_of(self, sight: Sight, is_claimed: bool) -> str:
+        """The version of a file whose content is not the one that was last seen."""
+        if self._is_newer_than(sight):  # then whatever happened since has been judged already
+            if sight.at >= self.since:
+                return self.version
+            return self.earlier.get(sight.content, sight.content)
+        if is_claimed:
+            return self.version
+        version = self.earlier.get(sight.content, sight.content)
+        # To put a file back as it was before the runs changed it is an edit too.
+        return f"{version}_{self.latest.content[:6]}" if version == self.version else version
+
+    def after(self, sight: Sight, version: str) -> "Entry":
+        """The entry once the file has been seen to have this version."""
+        if self._is_newer_than(sight):
+            return self
+        if version == self.version:
+            return dataclasses.replace(self, latest=sight)
+        earlier = self.earlier | {self.latest.content: self.version}
+        return Entry(version, sight.at, sight, earlier, self.place, self.is_input)
+
+    def _is_newer_than(self, sight: Sight) -> bool:
+        return sight.at < self.latest.at <= time.time()  # another host's clock may be ahead
+
+
+class Ledger:
+    """One script's part of a log folder's ledger. A file's name is its path from the script."""
+
+    def __init__(self, folder: Path, script: str, script_folder: Path) -> None:
+        self._folder, self._script, self._script_folder = folder, script, script_folder
+        self._stored = _read(folder).get(script, {}).get("files", {})
+        self._changed: dict[str, Entry] = {}
+
+    def names(self) -> list[str]:
+        return list(self._stored | self._changed)
+
+    def entry(self, name: str) -> Entry | None:
+        if name in self._changed or name not in self._stored:
+            return self._changed.get(name)
+        fields = self._stored[name]
+        return Entry(**fields | {"latest": Sight(*fields["latest"])})
+
+    def path_of(self, name: str) -> str:
+        """A file may have moved with the project, or have stayed where it was."""
+        beside = os.path.normpath(self._script_folder / name)
+        entry = self.entry(name)
+        if entry and entry.place and not os.path.exists(listings.top_of(beside)):
+            return entry.place
+        return beside
+
+    def name_of(self, path: str) -> str:
+        """A file that stayed behind as the project moved keeps the name that it had."""
+        name = os.path.relpath(path, self._script_folder)
+        if name.startswith("../") and not self.entry(name):
+            for known, fields in self._stored.items():
+                if fields["place"] == path and self.path_of(known) == path:
+                    return known
+        return name
+
+    def look(self, name: str) -> Sight | None:
+        entry = self.entry(name)
+        return look(self.path_of(name), entry.latest if entry else None)
+
+    def version_of(self, name: str, sight: Sight) -> str:
+        if not (entry := self.entry(name)):
+            return sight.content
+        if sight.content == entry.latest.content:
+            return entry.version
+        path = os.path.realpath(self.path_of(name))
+        timely = [claim for claim in claims.in_folder(self._folder) if claim.explains(sight)]
+        return entry.version_of(sight, any(one.covers(self._script, path) for one in timely))
+
+    def note(self, name: str, sight: Sight) -> str:
+        """Take in a sight of a file, and return the version that the file had then."""
+        sight = sight if sight.content else self._with_content(name, sight)
+        version = self.version_of(name, sight)
+        entry = self.entry(name) or Entry(version, sight.at, sight, earlier={})
+        place = self.path_of(name) if name.startswith("../") else None
+        self._changed[name] = dataclasses.replace(entry.after(sight, version), place=place)
+        return version
+
+    def note_as_it_is(self, name: str) -> None:
+        if sight := self.look(name):
+            self.note(name, sight)
+
+    def mark_as_input(self, name: str) -> None:
+        if entry := self.entry(name):
+            self._changed[name] = dataclasses.replace(entry, is_input=True)
+
+    def _with_content(self, name: str, sight: Sight) -> Sight:
+        """A file that was not hashed as it was opened is hashed now, if it is still the same."""
+        entry = self.entry(name)
+        for other in (self.look(name), entry.latest if entry else None):
+            if other and other.stamp == sight.stamp:
+                return sight._replace(content=other.content)
+        return sight._replace(content=f"edited{sight.changed_at:.0f}")
+
+    def _save(self) -> None:
+        if self._changed:
+            changed = {name: dataclasses.asdict(one) for name, one in self._changed.items()}
+            script_folder = os.path.relpath(self._script_folder, self._folder)
+            ours = {"folder": script_folder, "files": self._stored | changed}
+            whole = _read(self._folder) | {self._script: ours}
+            write_atomically(self._folder / FILE, json.dumps(whole).encode())
+
+
+@contextlib.contextmanager
+def updating(folder: Path, script: str, script_folder: Path) -> Iterator[Ledger]:
+    """One process at a time may take in sights."""
+    with lock(folder / LOCK, "use a --log_dir"):
+        ledger = Ledger(folder, script, script_folder)
+        yield ledger
+        ledger._save()
+
+
+def version_today(folder: Path, script: str, script_folder: Path, name: str) -> str | None:
+    """None if the file is absent. This takes no lock and writes nothing."""
+    ledger = Ledger(folder, script, script_folder)
+    if not (sight := ledger.look(name)):
+        return None
+    # A process writes the ledger and then releases its claims. If it has done both since the
+    # ledger was read, then a second reading knows of the change.
+    first = ledger.version_of(name, sight)
+    entry = ledger.entry(name)
+    if entry and first != entry.version:
+        return Ledger(folder, script, script_folder).version_of(name, sight)
+    return first
+
+
+def scripts_in(folder: Path) -> dict[str, Path]:
+    """The folder of each script whose runs have read some file."""
+    return {script: (folder / one["folder"]).resolve() for script, one in _read(folder).items()}
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    path = folder / FILE
+    if not path.exists():
+        return {}
+    with trying_to("read", path):
+        text = path.read_bytes()
+    try:
+        return _parsed(text)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged; restore it, or delete it") from None
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(text: bytes) -> dict[str, Any]:
+    """The result is shared, so it is never changed. Raises unless all of it can be used."""
+    whole = json.loads(text)
+    for one in whole.values():
+        Path(one["folder"])
+        for fields in one["files"].values():
+            Sight(*Entry(**fields).latest)
+    return whole
