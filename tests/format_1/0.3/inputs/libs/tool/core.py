@@ -1,0 +1,1 @@
+value = int(open(__file__[:-2] + 'txt').read())
