@@ -1,6 +1,7 @@
 """Before the loop: is this run due, is it ours to train, and which engine and threads has it?"""
 
 import copy
+import multiprocessing
 import os
 import random
 import sys
@@ -109,6 +110,8 @@ def execute_with(
 
 def _goes_on_afterwards(script: Path) -> bool:
     """Whether the run is part of a command or script, which may hold a file open until its end."""
+    if multiprocessing.parent_process():  # which ends without running the handlers of the exit
+        return False
     main_file = getattr(sys.modules["__main__"], "__file__", None)
     is_main = main_file is not None and Path(main_file).resolve() == script
     return is_main or cli.command_file.get() is not None

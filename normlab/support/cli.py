@@ -191,6 +191,7 @@ def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
                 callback()
         if status == terminal.INTERRUPTED and argv is None and os.isatty(0):
             atexit.register(terminal.end_interrupted)
+            atexit.register(exiting.flush_open_files)  # which runs first
         return status
 
     return guarded

@@ -52,14 +52,16 @@ def hear_from_helpers() -> None:
 
 
 def on_open(file: Any, flags: int) -> None:
-    if type(file) is int:
+    """The process is about to open a file. A loop may do that all the time, so this is quick."""
+    if not isinstance(file, (str, bytes, os.PathLike)):  # a descriptor
         return
     if _programs:
         _end_wait()
     access = flags & os.O_ACCMODE
-    if access == os.O_RDONLY and type(file) is str and file in _read_in_run:
+    name = file if type(file) is str else os.fsdecode(file)
+    if access == os.O_RDONLY and name in _read_in_run:
         return
-    name, opener = os.fsdecode(file), _source_of_event()
+    opener = _source_of_event()
     if libraries.is_in_environment(name) or _is_for_normlab(opener):
         return
     if name.endswith(".py") and opener and opener.f_code.co_filename.startswith(_IMPORTER):
@@ -146,6 +148,7 @@ def _add_read(callers: Callers, path: str, earlier: Read | None) -> None:
 
 
 def _add(callers: Callers, use: Read | Write) -> None:
+    """Note a use, and pass it on to the listeners and to the process that this one helps."""
     with _lock, contextlib.suppress(OSError):
         activity = _activity_of(callers)
         is_repeated = activity.writes.get(use.path) is use
@@ -158,6 +161,7 @@ def _add(callers: Callers, use: Read | Write) -> None:
 
 
 def _activity_of(callers: Callers) -> Activity:
+    """Where these callers' files are noted. A helper starts afresh once its parent has heard it."""
     global _sender
     if _run:
         return _run

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from normlab.support.exiting import flush_open_files
+
 INTERRUPTED = 128 + signal.SIGINT
 
 _ECHO_SECONDS = 0.25  # a signal to a group comes again from a parent that passes it on
@@ -85,6 +87,7 @@ def restart(script: Path) -> None:
             child.terminate()
         sys.stdout.flush()
         sys.stderr.flush()
+        flush_open_files()
         os.chdir(_FIRST_FOLDER)
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 

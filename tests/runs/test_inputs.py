@@ -364,18 +364,21 @@ def test_an_output_becomes_an_input_once_a_run_takes_it_as_a_cache(script):
     assert read_runs()["code"].nunique() == 2
 
 
-def test_a_cache_of_many_files_is_filled_by_the_runs_and_edited_by_the_user(script, monkeypatch):
+@pytest.mark.parametrize("where", ["before", "inside"])
+def test_runs_fill_a_cache_of_many_files_without_hiding_an_edit(where, script, monkeypatch):
     monkeypatch.setattr(activity, "MOST_FILES", 5)
     Path("cache").mkdir()
-    inside = """
-for number in range(9 + 3 * settings.seed):
+    filling = """
+for number in range(len(os.listdir("cache")) + 7):
     if not (path := Path(f"cache/{number}.txt")).exists():
         path.write_text("1")
     value = int(path.read_text())"""
-    main = script(inside=inside)
+    main = script(**{where: filling})
     assert_is_one_study(main, [0, 1, 2, 0])
     assert list(inputs_of()) == ["cache/**/*.txt"]
+    time.sleep(0.02)  # files are stamped by a coarser clock
     Path("cache/3.txt").write_text("22")
+    time.sleep(0.05)
     assert main() == 2
 
 

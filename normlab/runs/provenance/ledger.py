@@ -107,9 +107,13 @@ class Ledger:
             return sight.content
         if sight.content == entry.latest.content:
             return entry.version
-        path = os.path.realpath(self.path_of(name))
-        timely = [claim for claim in claims.in_folder(self._folder) if claim.explains(sight)]
-        return entry.version_of(sight, any(one.covers(self._script, path) for one in timely))
+        changes = _changes_between(entry.latest, sight, os.path.realpath(self.path_of(name)))
+        made = claims.in_folder(self._folder)
+        is_claimed = all(
+            any(claim.explains(change) and claim.covers(self._script, path) for claim in made)
+            for path, change in changes.items()
+        )
+        return entry.version_of(sight, is_claimed)
 
     def note(self, name: str, sight: Sight) -> str:
         """Take in a sight of a file, and return the version that the file had then."""
@@ -143,6 +147,17 @@ class Ledger:
             ours = {"folder": script_folder, "files": self._stored | changed}
             whole = _read(self._folder) | {self._script: ours}
             write_atomically(self._folder / FILE, json.dumps(whole).encode())
+
+
+def _changes_between(before: Sight, after: Sight, path: str) -> dict[str, Sight]:
+    """The file itself, or else each changed file of a listing, so that no write hides an edit."""
+    changes = {}
+    if listings.is_listing(path):
+        for name, status in listings.files_in(path):
+            if status.st_ctime > before.changed_at:
+                file = os.path.realpath(os.path.join(listings.top_of(path), name))
+                changes[file] = Sight(time.time(), changed_at=status.st_ctime)
+    return changes or {path: after}
 
 
 @contextlib.contextmanager

@@ -35,8 +35,9 @@ class Writer:
     def updating(self) -> contextlib.AbstractContextManager[Ledger]:
         return ledger.updating(self.folder, self.code.script, self.code.folder)
 
-    def is_idle(self) -> bool:
-        return self.has_settled and not self._claims
+    def is_over(self) -> bool:
+        """Whether its command has ended, or it belongs to the process that this is a fork of."""
+        return (self.has_settled and not self._claims) or self._process != os.getpid()
 
     def has_ledger(self) -> bool:
         return self.code.script in ledger.scripts_in(self.folder)
@@ -130,7 +131,7 @@ class Writer:
 
 def join_study(folder: Path, code: Code) -> Writer:
     """From now on, what this code writes is a change by the study in that log folder."""
-    for key in [key for key, writer in _writers.items() if writer.is_idle()]:
+    for key in [key for key, writer in _writers.items() if writer.is_over()]:
         del _writers[key]
     folder = folder.resolve()
     writer = _writers.setdefault((folder, code.script), Writer(folder, code))
