@@ -31,8 +31,11 @@ def glance(path: str, earlier: Sight | None = None, *, may_hash: bool = True) ->
         content = ""
         if earlier and earlier.stamp == stamp and earlier.at > status.st_ctime + _TICK_SECONDS:
             content = earlier.content
-        # The files in /proc have a size of 0, and to hash Python source means to parse it.
-        elif may_hash and 0 < status.st_size <= LARGE_BYTES and not path.endswith(".py"):
+        elif path.endswith(".py"):
+            pass  # to hash it means to parse it
+        elif status.st_size == 0:  # not opened, since a file in /proc says so too, and may block
+            content = hashlib.sha256().hexdigest()[:16]
+        elif may_hash and status.st_size <= LARGE_BYTES:
             content = _digest(path, stamp)
     except OSError:
         return None

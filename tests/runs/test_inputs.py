@@ -301,6 +301,9 @@ SHARING = {
     },
     "a cache": {"each_step": f"{LOAD}\nif step == 3 and settings.seed not in shared: {SAVE}"},
     "a cache at the top": {"before": f"{LOAD}\n{SAVE.replace('settings.seed', '0')}"},
+    "under a lock": {
+        "inside": f"{LOAD}\nwith open('shared.lock', 'a+') as lock: lock.truncate(0); {SAVE}"
+    },
     "a rename": {
         "inside": f"{LOAD}\n{SAVE.replace('shared.json', 'new')}\nos.replace('new', 'shared.json')"
     },

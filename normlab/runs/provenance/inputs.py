@@ -34,7 +34,7 @@ _of_earlier_runs: dict[tuple[Path, str], tuple[Path, dict[str, str]]] = {}
 
 
 class Inputs:
-    """While it is entered, it sees what this process and its helpers open."""
+    """The files that this process and its helpers read for one run. Enter it around the run."""
 
     def __init__(self, writer: Writer, log: Path) -> None:
         self._writer, self._code, self._log = writer, writer.code, log
@@ -109,12 +109,13 @@ class Inputs:
             self._judged.update(read.path for read in new)
 
     def _judge(self, read: Read, book: Ledger) -> None:
+        """Give a file its name and version, as an input or as one that was read back."""
         name = book.name_of(read.path)
         sight = self._sight_of(read, book, name)
         if not sight:
             return
         version = book.note(name, sight)
-        if listings.is_listing(read.path):
+        if listings.is_listing(read.path):  # which takes the place of its files
             for one in list(self._inputs):
                 if read.path in listings.listings_with(book.path_of(one)):
                     del self._inputs[one]
@@ -125,15 +126,15 @@ class Inputs:
             book.mark_as_input(name)
 
     def _sight_of(self, read: Read, book: Ledger, name: str) -> Sight | None:
-        """None for a file that has gone, as a temporary one does."""
+        """The sight to judge a read by. None for a file that has gone, as a temporary one does."""
         if listings.is_listing(read.path):
             return book.look(name)
         if not os.path.isfile(read.path):
             return None
-        # Another run may have ended since its log was read, and told no ledger, since the log was
-        # in none.
+        # A run tells the ledger only of files that are in it already. So a log that is new to the
+        # ledger is taken as it is now, in case its run has ended since it was read.
         is_log = Path(read.path).parent.resolve() == self._writer.folder
-        if is_log and read.path.endswith(writers.RUN_FILES) and not book.entry(name):
+        if is_log and read.path.endswith(writers.RUN_FILES) and name not in book.entries:
             return book.look(name)
         return read.sight
 
@@ -178,7 +179,7 @@ def read_by(record: Record, folder: Path, code: Code) -> dict[str, str]:
 # A queue's runs share their files and their `Code`, which lasts until the queue is read again.
 @functools.lru_cache(maxsize=4096)
 def version_today(folder: Path, code: Code, name: str) -> str | None:
-    """None if the file is absent, or is a library's, as a record of release 0.3 may name."""
+    """An input's version. None if it is absent, or a library's, as some that 0.3 recorded are."""
     if libraries.target_of(code.folder / name):
         return None
     return ledger.version_today(folder, code.script, code.folder, name)
@@ -186,5 +187,5 @@ def version_today(folder: Path, code: Code, name: str) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _is_input(folder: Path, code: Code, name: str) -> bool:
-    entry = Ledger(folder, code.script, code.folder).entry(name)
+    entry = Ledger(folder, code.script, code.folder).entries.get(name)
     return bool(entry and entry.is_input)

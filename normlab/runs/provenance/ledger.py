@@ -16,7 +16,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from normlab.runs.provenance import claims
 from normlab.support import listings
@@ -64,27 +64,25 @@ class Entry:
         return sight.at < self.latest.at <= time.time()  # another host's clock may be ahead
 
 
+class _Part(NamedTuple):
+    """One script's part of the ledger."""
+
+    folder: Path  # the script's, from the log folder
+    entries: dict[str, Entry]
+
+
 class Ledger:
-    """One script's part of a log folder's ledger. A file's name is its path from the script."""
+    """A log folder's ledger, as one script sees it. A file's name is its path from the script."""
 
     def __init__(self, folder: Path, script: str, script_folder: Path) -> None:
         self._folder, self._script, self._script_folder = folder, script, script_folder
-        self._stored = _read(folder).get(script, {}).get("files", {})
-        self._changed: dict[str, Entry] = {}
-
-    def names(self) -> list[str]:
-        return list(self._stored | self._changed)
-
-    def entry(self, name: str) -> Entry | None:
-        if name in self._changed or name not in self._stored:
-            return self._changed.get(name)
-        fields = self._stored[name]
-        return Entry(**fields | {"latest": Sight(*fields["latest"])})
+        stored = _read(folder).get(script)
+        self.entries = dict(stored.entries) if stored else {}  # by name
 
     def path_of(self, name: str) -> str:
         """A file may have moved with the project, or have stayed where it was."""
         beside = os.path.normpath(self._script_folder / name)
-        entry = self.entry(name)
+        entry = self.entries.get(name)
         if entry and entry.place and not os.path.exists(listings.top_of(beside)):
             return entry.place
         return beside
@@ -92,18 +90,18 @@ class Ledger:
     def name_of(self, path: str) -> str:
         """A file that stayed behind as the project moved keeps the name that it had."""
         name = os.path.relpath(path, self._script_folder)
-        if name.startswith("../") and not self.entry(name):
-            for known, fields in self._stored.items():
-                if fields["place"] == path and self.path_of(known) == path:
+        if name.startswith("../") and name not in self.entries:
+            for known, entry in self.entries.items():
+                if entry.place == path and self.path_of(known) == path:
                     return known
         return name
 
     def look(self, name: str) -> Sight | None:
-        entry = self.entry(name)
+        entry = self.entries.get(name)
         return look(self.path_of(name), entry.latest if entry else None)
 
     def version_of(self, name: str, sight: Sight) -> str:
-        if not (entry := self.entry(name)):
+        if not (entry := self.entries.get(name)):
             return sight.content
         if sight.content == entry.latest.content:
             return entry.version
@@ -119,9 +117,9 @@ class Ledger:
         """Take in a sight of a file, and return the version that the file had then."""
         sight = sight if sight.content else self._with_content(name, sight)
         version = self.version_of(name, sight)
-        entry = self.entry(name) or Entry(version, sight.at, sight, earlier={})
+        entry = self.entries.get(name) or Entry(version, sight.at, sight, earlier={})
         place = self.path_of(name) if name.startswith("../") else None
-        self._changed[name] = dataclasses.replace(entry.after(sight, version), place=place)
+        self.entries[name] = dataclasses.replace(entry.after(sight, version), place=place)
         return version
 
     def note_as_it_is(self, name: str) -> None:
@@ -129,24 +127,16 @@ class Ledger:
             self.note(name, sight)
 
     def mark_as_input(self, name: str) -> None:
-        if entry := self.entry(name):
-            self._changed[name] = dataclasses.replace(entry, is_input=True)
+        if entry := self.entries.get(name):
+            self.entries[name] = dataclasses.replace(entry, is_input=True)
 
     def _with_content(self, name: str, sight: Sight) -> Sight:
         """A file that was not hashed as it was opened is hashed now, if it is still the same."""
-        entry = self.entry(name)
+        entry = self.entries.get(name)
         for other in (self.look(name), entry.latest if entry else None):
             if other and other.stamp == sight.stamp:
                 return sight._replace(content=other.content)
         return sight._replace(content=f"edited{sight.changed_at:.0f}")
-
-    def _save(self) -> None:
-        if self._changed:
-            changed = {name: dataclasses.asdict(one) for name, one in self._changed.items()}
-            script_folder = os.path.relpath(self._script_folder, self._folder)
-            ours = {"folder": script_folder, "files": self._stored | changed}
-            whole = _read(self._folder) | {self._script: ours}
-            write_atomically(self._folder / FILE, json.dumps(whole).encode())
 
 
 def _changes_between(before: Sight, after: Sight, path: str) -> dict[str, Sight]:
@@ -162,22 +152,25 @@ def _changes_between(before: Sight, after: Sight, path: str) -> dict[str, Sight]
 
 @contextlib.contextmanager
 def updating(folder: Path, script: str, script_folder: Path) -> Iterator[Ledger]:
-    """One process at a time may take in sights."""
+    """A script's ledger to change, which is then saved. One process at a time may have it."""
     with lock(folder / LOCK, "use a --log_dir"):
         ledger = Ledger(folder, script, script_folder)
+        before = dict(ledger.entries)
         yield ledger
-        ledger._save()
+        if ledger.entries != before:
+            part = _Part(Path(os.path.relpath(script_folder, folder)), ledger.entries)
+            _write(folder, _read(folder) | {script: part})
 
 
 def version_today(folder: Path, script: str, script_folder: Path, name: str) -> str | None:
-    """None if the file is absent. This takes no lock and writes nothing."""
+    """A file's version, or None if it is absent. This takes no lock and writes nothing."""
     ledger = Ledger(folder, script, script_folder)
     if not (sight := ledger.look(name)):
         return None
     # A process writes the ledger and then releases its claims. If it has done both since the
     # ledger was read, then a second reading knows of the change.
     first = ledger.version_of(name, sight)
-    entry = ledger.entry(name)
+    entry = ledger.entries.get(name)
     if entry and first != entry.version:
         return Ledger(folder, script, script_folder).version_of(name, sight)
     return first
@@ -185,10 +178,10 @@ def version_today(folder: Path, script: str, script_folder: Path, name: str) -> 
 
 def scripts_in(folder: Path) -> dict[str, Path]:
     """The folder of each script whose runs have read some file."""
-    return {script: (folder / one["folder"]).resolve() for script, one in _read(folder).items()}
+    return {script: (folder / part.folder).resolve() for script, part in _read(folder).items()}
 
 
-def _read(folder: Path) -> dict[str, Any]:
+def _read(folder: Path) -> dict[str, _Part]:
     path = folder / FILE
     if not path.exists():
         return {}
@@ -201,11 +194,20 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(text: bytes) -> dict[str, Any]:
-    """The result is shared, so it is never changed. Raises unless all of it can be used."""
-    whole = json.loads(text)
-    for one in whole.values():
-        Path(one["folder"])
-        for fields in one["files"].values():
-            Sight(*Entry(**fields).latest)
+def _parsed(text: bytes) -> dict[str, _Part]:
+    """The ledger by script. Its callers share the result, so none may change it."""
+    whole = {}
+    for script, part in json.loads(text).items():
+        entries = {}
+        for name, fields in part["files"].items():
+            entries[name] = Entry(**fields | {"latest": Sight(*fields["latest"])})
+        whole[script] = _Part(Path(part["folder"]), entries)
     return whole
+
+
+def _write(folder: Path, whole: dict[str, _Part]) -> None:
+    plain = {}
+    for script, part in whole.items():
+        files = {name: vars(entry) for name, entry in part.entries.items()}
+        plain[script] = {"folder": str(part.folder), "files": files}
+    write_atomically(folder / FILE, json.dumps(plain).encode())

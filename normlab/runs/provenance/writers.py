@@ -26,6 +26,8 @@ _writers: dict[tuple[Path, str], "Writer"] = {}  # by log folder and script
 
 
 class Writer:
+    """This process's claims in one study."""
+
     def __init__(self, folder: Path, code: Code) -> None:
         self.folder, self.code = folder, code
         self.has_settled = False
@@ -40,6 +42,7 @@ class Writer:
         return (self.has_settled and not self._claims) or self._process != os.getpid()
 
     def has_ledger(self) -> bool:
+        """Whether any of the study's runs has read a file. Those of our trainers never do."""
         return self.code.script in ledger.scripts_in(self.folder)
 
     def claim_earlier_writes(self) -> None:
@@ -58,7 +61,7 @@ class Writer:
         abandoned = claims.abandoned(self.folder, self.code.script)
         if self.has_ledger():
             with self.updating() as book:
-                for name in book.names():
+                for name in list(book.entries):
                     book.note_as_it_is(name)
         for path in abandoned:
             path.unlink(missing_ok=True)
@@ -82,7 +85,8 @@ class Writer:
         if seen and self.has_ledger():
             with self.updating() as book:
                 for read in sorted(seen, key=lambda read: read.at):
-                    if book.entry(name := book.name_of(read.path)):
+                    name = book.name_of(read.path)
+                    if name in book.entries:
                         book.note(name, read.sight)
 
     def settle(self) -> None:
@@ -107,7 +111,7 @@ class Writer:
     def _note_claimed_files(self, made: set[Claim]) -> None:
         for script, script_folder in ledger.scripts_in(self.folder).items():
             with ledger.updating(self.folder, script, script_folder) as book:
-                for name in book.names():
+                for name in list(book.entries):
                     path = os.path.realpath(book.path_of(name))
                     if any(claim.covers(script, path) for claim in made):
                         book.note_as_it_is(name)
