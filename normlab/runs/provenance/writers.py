@@ -69,8 +69,12 @@ class Writer:
             self._add(Claim(claims.ANY_SCRIPT, str(log.with_suffix(suffix)), time.time()))
 
     def on_write(self, callers: opens.Callers, write: Write) -> None:
-        if _counts_writes_by(self.code, callers):
-            self._claim(write)
+        if not _counts_writes_by(self.code, callers):
+            return
+        with contextlib.suppress(UserError):  # the script's own call must not fail by ours
+            # Once the command has ended, a study without inputs has nothing more to follow.
+            if not self.has_settled or self.has_ledger():
+                self._claim(write)
 
     def show_life(self) -> None:
         if self._claims:
