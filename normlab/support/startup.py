@@ -6,6 +6,7 @@ import importlib.util
 import os
 import signal
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -21,12 +22,20 @@ def _importer_is_the_command() -> bool:
     return command in (Path(importer).stem, f"width_{Path(importer).stem}")
 
 
+def _keep_progress_bars_in_one_process() -> None:
+    """tqdm's own lock spans processes. On Python 3.14 it starts a helper that would outlive us."""
+    from tqdm import tqdm
+
+    tqdm.set_lock(threading.RLock())
+
+
 if _importer_is_the_command():
     atexit.register(gc.freeze)  # or Python spends a second on the libraries' objects as it exits
     atexit.register(flush_open_files)  # runs before the freeze, after which no file is closed
     # Inside an import, a KeyboardInterrupt ends in a traceback, or is swallowed by the library.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, end_interrupted)
+    _keep_progress_bars_in_one_process()
 
 # A notebook hands its backend on to environments that lack it. Our figures need none.
 _kind, _, _module = os.environ.get("MPLBACKEND", "").partition("://")
