@@ -204,6 +204,9 @@ def _watch_variables(on_too_late: Callable[[], None]) -> None:
             if is_read and value != os.environ.get(name):
                 on_too_late()
 
+    # Code that looks up the stack for its importer, as a warning does, skips frames of this name.
+    machinery = "<frozen importlib._bootstrap>"
+    note_and_import.__code__ = note_and_import.__code__.replace(co_filename=machinery)
     builtins.__import__ = note_and_import
     sys.addaudithook(on_audit_event)
 

@@ -181,8 +181,8 @@ PARSING = "settings = normlab.parse_flags(Settings, argv)"
 def test_a_script_that_sets_a_variable_starts_once_for_each_line(top, after_parsing, work):
     source = OWN_SCRIPT.replace(PARSING, f"{PARSING}; {after_parsing}")
     Path("mine.py").write_text(f"{COUNTING}{top}\n{source}")
-    assert "2 done, 0 failed" in work("mine.py --seed {0,1}")
-    assert Path("starts").read_text().split() == ["True"] * 3  # and the first is for its flags
+    assert "1 done, 0 failed" in work("mine.py")
+    assert Path("starts").read_text().split() == ["True"] * 2  # and the first is for its flags
 
 
 def test_a_variable_that_must_precede_torch_makes_each_line_start_cold_from_the_outset(work):

@@ -44,7 +44,8 @@ def test_one_warm_process_through_many_kinds_of_run(monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     servers = set()
     for status in (0, 3):  # each sees the code as it is then
-        Path("beside.py").write_text(f"value = {status}")
+        warning = "import warnings; warnings.warn('names its importer', stacklevel=2)"
+        Path("beside.py").write_text(f"value = {status}\n{warning}")
         run, command, console = start(SURROUNDINGS, str(status), "two words")
         assert run.poll(120) == status
         pipes = {
