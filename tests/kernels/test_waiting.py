@@ -13,4 +13,6 @@ def test_any_scripts_threads_spin_only_briefly():
     env["OMP_DISPLAY_ENV"] = "verbose"
     command = [sys.executable, "-c", "import normlab, torch"]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    if "KMP_" in done.stderr:
+        pytest.skip("this PyTorch has LLVM's OpenMP, which does not read GOMP_SPINCOUNT")
     assert "GOMP_SPINCOUNT = '2000'" in done.stderr
