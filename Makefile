@@ -14,10 +14,8 @@ delete = $(call fail,$(1); delete it with 'rm -r .venv' and try again)
 CANONICAL := --log_dir logs/knee_controls/canonical logs/canonical_eps
 SWITCHED := --where eps=1e-8,1e-6
 CONSTANT_SEED0 := logs/knee_controls/canonical/*seed0_*.csv logs/canonical_eps/*seed0_*e128_exact*.csv
-TUNED := --seeds 10 --versus method=adamw --report_only
 PAIRED := --versus method=adamw --within
 MUON_AT_ITS_RATE := --where tag=$$(basename -s .csv logs/race/batches/*512_steps*.csv logs/race/batches/*ratio9*.csv | paste -sd, -)
-FRESH := --where seed=100,101,102,103,104,105,106,107,108,109
 # A report's printed table goes beside its figure. The shell opens the file first, so it needs the folder.
 report = mkdir -p $(1) && $(BIN)/python $(2) --out_dir $(1) --table_format github > $(1)/table.md
 
@@ -91,13 +89,6 @@ results: install
 	$(call report,results/canonical_eps/switch,fig_sweep.py $(CANONICAL) $(SWITCHED) --versus eps_switch_step=none --within eps)
 	$(BIN)/python fig_curves.py $(CONSTANT_SEED0) --by eps \
 		--columns test_acc train_loss fourier_gini norm_total --out_dir results/canonical_eps
-	$(call report,results/race,tune.py examples/race.txt --trials 12 $(TUNED) --log_dir logs/race)
-	$(call report,results/race/first_touch,fig_sweep.py --log_dir logs/race $(FRESH) --y first_touch $(PAIRED))
-	$(call report,results/race/mul,fig_sweep.py --log_dir logs/race/mul $(PAIRED))
-	$(call report,results/race/wide,tune.py examples/race_wide.txt --trials 24 $(TUNED) --log_dir logs/race/wide)
-	$(call report,results/race/wide/first_touch,fig_sweep.py --log_dir logs/race/wide $(FRESH) --y first_touch $(PAIRED))
-	$(call report,results/race/wide/mul,fig_sweep.py --log_dir logs/race/wide/mul $(PAIRED))
-	$(call report,results/race/seconds,fig_sweep.py --log_dir logs/race $(FRESH) --y cpu_seconds $(PAIRED))
 	$(call report,results/race/untuned,fig_sweep.py --log_dir logs/race/untuned --x wd --by method --map)
 	$(call report,results/race/batches,fig_sweep.py --log_dir logs/race/batches --where ratio=1 $(PAIRED))
 	$(call report,results/race/batches/muon,fig_sweep.py --log_dir logs/race/batches $(MUON_AT_ITS_RATE) $(PAIRED))

@@ -101,7 +101,7 @@ def test_another_script_or_recipe_is_never_averaged_in(draw):
     ("flags", "cause"),
     [
         ("--x rl", "did you mean lr?"),
-        ("--y test_acc", "did you mean final_test_acc?"),
+        ("--y final_test_ac", "did you mean final_test_acc?"),
         ("--where wdd=1", "did you mean wd?"),
         ("--where wd=7", "`wd` is 0, 1"),
         ("--where wd", "NAME=VALUE"),
