@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from normlab.support import sources
+from normlab.support import exiting, sources  # the first registers what must run last at exit
 
 if TYPE_CHECKING:  # each is imported when first used, so that the worker starts without torch
     from normlab.adam import step_share, watch_eps
@@ -23,9 +23,10 @@ if TYPE_CHECKING:  # each is imported when first used, so that the worker starts
     from normlab.reports.paired import compare
     from normlab.reports.reader import read_logs, read_runs
     from normlab.runs.execute import execute
+    from normlab.runs.flags import parse_flags
     from normlab.runs.run import Run
     from normlab.runs.settings import RunSettings
-    from normlab.support.cli import command, parse_flags, require
+    from normlab.support.cli import command, require
     from normlab.weights import load_weights
 
 # The block above is the one list of the public names.

@@ -102,7 +102,7 @@ def execute_with(
             return _train_or_stop(settings, Run(settings, recorder, is_fixed), train)
         except StartAgain:
             files.set_aside(wanted.log)
-    writers.settle()  # a restart runs no handler of the exit
+    writers.settle(is_exiting=True)  # a restart runs no handler of the exit
     restart(Path(sys.argv[0]) if files.RECEIPT in os.environ else script)
     print(f"{settings.tag}: run it again, in a new process or kernel, and it starts from step 0")
     return files.TRY_AGAIN

@@ -49,6 +49,9 @@ def packed(value: Any, each_tensor: Callable[[Tensor], Tensor]) -> Any:
     """A copy that `torch.load(weights_only=True)` can open. Raises TypeError if there is none."""
     if isinstance(value, Tensor):
         return each_tensor(value)
+    if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "biufc":
+        about = {"dtype": value.dtype.str, "shape": value.shape}
+        return {_KIND: "array", "bytes": value.tobytes(), **about}
     if isinstance(value, np.ndarray | np.generic):
         return {_KIND: "numpy", "items": value.tolist(), "dtype": value.dtype.str}
     if isinstance(value, deque):
@@ -69,6 +72,10 @@ def packed(value: Any, each_tensor: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
+def is_packed_array(value: Any) -> bool:
+    return isinstance(value, dict) and value.get(_KIND) == "array"
+
+
 def _as_key(key: Any) -> Any:
     """A NumPy number becomes Python's, which finds the same entry."""
     if isinstance(key, Tensor):
@@ -86,6 +93,8 @@ def unpacked(value: Any, each_tensor: Callable[[Tensor], Tensor]) -> Any:
         return type(value)(unpacked(one, each_tensor) for one in value)
     if not isinstance(value, dict):
         return value
+    if is_packed_array(value):
+        return np.frombuffer(value["bytes"], value["dtype"]).reshape(value["shape"]).copy()
     if value.get(_KIND) == "numpy":
         return np.array(value["items"], value["dtype"])[()]
     if value.get(_KIND) == "deque":

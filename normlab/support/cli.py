@@ -34,8 +34,6 @@ is_asked = contextvars.ContextVar("is_asked", default=False)
 search_path: list[str] = []
 after_each_command: list[Callable[[], None]] = []
 
-atexit.register(exiting.let_go_of_the_script)
-
 
 class Asked(BaseException):
     """Ends a script that `is_asked`, with the class and the words that it was about to parse."""

@@ -1,11 +1,23 @@
 """As the process exits, a script's open files must be written out, as under plain Python."""
 
+import atexit
 import contextlib
 import gc
 import io
+import os
 import typing
+from collections.abc import Callable
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+after_the_scripts_handlers: list[Callable[[], None]] = []
+
+
+@atexit.register  # as normlab is imported, so that it runs after the handlers of the script
+def _last_of_all() -> None:
+    let_go_of_the_script()
+    for callback in after_the_scripts_handlers:
+        callback()
 
 
 def let_go_of_the_script() -> None:
@@ -19,8 +31,13 @@ def let_go_of_the_script() -> None:
     flush_open_files()  # in case something else holds on to them too
 
 
-def flush_open_files() -> None:
+def flush_open_files() -> set[str]:
+    """Write out every file that is open for writing, and return their real paths."""
+    paths = set()
     for one in gc.get_objects():
         if issubclass(type(one), _BUFFERED):
             with contextlib.suppress(OSError, ValueError):  # it may be closed, or a broken pipe
                 one.flush()
+                if isinstance(getattr(one, "name", None), str) and one.writable():
+                    paths.add(os.path.realpath(one.name))
+    return paths

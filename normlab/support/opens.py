@@ -179,12 +179,19 @@ def _is_helping() -> bool:
 def _callers() -> Callers:
     if _run or journal.is_helper():
         return ANY_CODE
+    files = _files_running(sys._getframe(1))
+    if threading.current_thread() is not threading.main_thread():
+        # A pool's thread may have no frame of the user's, and works for the main thread.
+        files |= _files_running(sys._current_frames().get(threading.main_thread().ident or 0))
+    return frozenset(file for file in files if not libraries.is_in_environment(file))
+
+
+def _files_running(frame: FrameType | None) -> set[str]:
     files = set()
-    frame: FrameType | None = sys._getframe()
     while frame:
         files.add(frame.f_code.co_filename)
         frame = frame.f_back
-    return frozenset(file for file in files if not libraries.is_in_environment(file))
+    return files
 
 
 def _end_wait() -> None:

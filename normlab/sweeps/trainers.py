@@ -134,7 +134,7 @@ def _answer(_: cli.Argv) -> None:
     # The top of the script may have written to a file that its runs read.
     for folder in {job.log_dir for job in jobs if isinstance(job, Job)}:
         writers.join_study(folder, today)
-    writers.settle()
+    writers.settle(is_exiting=True)
     journal.discard()
     answer.write_bytes(pickle.dumps(jobs))
     os._exit(0)  # whatever threads the script has left

@@ -19,6 +19,8 @@ from conftest import TINY, TINY_NGPT, forget_what_was_opened, stop_at
 import clamp_gen
 import ngpt_train
 from normlab import read_runs
+from normlab.runs import standing
+from normlab.runs.provenance import code
 from normlab.support import activity, sights
 
 SCRIPT = """
@@ -481,3 +483,45 @@ def test_reads_outside_a_run_take_a_bounded_space_and_still_count(script):
     assert main() == 0 and list(inputs_of()) == ["data/**/*.txt"]
     Path("data/1999.txt").write_text("22")
     assert main() == 2
+
+
+def test_a_file_that_a_thread_pool_reads_at_import_is_an_input(script):
+    Path("rate.txt").write_text("1")
+    pool = "from concurrent.futures import ThreadPoolExecutor\n"
+    main = script(
+        pool + "(value,) = map(float, ThreadPoolExecutor().map(numpy.loadtxt, ['rate.txt']))"
+    )
+    assert main() == 0 and list(inputs_of()) == ["rate.txt"]
+
+
+LEFT_OPEN = """
+import normlab, atexit, os, sys
+earlier = open("results.txt").read()
+results = open("results.txt", "a")
+atexit.register(lambda: results.write("at exit\\n"))
+
+def train(settings, run):
+    results.write("in the run\\n")
+
+@normlab.command
+def main(argv=None):
+    settings = normlab.parse_flags(normlab.RunSettings)
+    if settings.seed == 1:  # it changes a shared file, and is killed before it trains
+        print("in the set-up", file=open("results.txt", "a"), flush=True)
+        os._exit(9)
+    return normlab.execute(settings, train)
+
+sys.exit(main())
+"""
+
+
+def test_what_a_script_writes_long_before_its_run_or_as_it_exits_is_no_edit():
+    Path("mine.py").write_text(LEFT_OPEN)
+    Path("results.txt").write_text("first\n")
+    for seed, status in ((0, 0), (1, 9)):
+        assert subprocess.run([sys.executable, "mine.py", f"--seed={seed}"]).returncode == status
+        (log,) = Path("logs").glob("*.csv")
+        today = code.on_disk(Path("mine.py").resolve(), "own")
+        assert standing.inspect(log, today)[0] == "finished"
+    assert Path("results.txt").read_text() == "first\nin the run\nat exit\nin the set-up\n"
+    assert not list(Path("logs/code").glob("claims*"))[1:]  # only the killed process leaves any

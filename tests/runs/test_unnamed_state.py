@@ -269,6 +269,31 @@ SOUND = {
         "    def state_dict(self): return self.net.state_dict()\n"
         "    def load_state_dict(self, state): self.net.load_state_dict(state)",
     ),
+    "a temporary that is set inside a with": Loop(
+        "value = 0.0",
+        "if step % 6 == 0:\n    with torch.no_grad(): value = score(step)\n    run.log(v=value)",
+    ),
+    "a meter of timings": Loop(
+        "batch_time = types.SimpleNamespace(total=0, count=0)",
+        "batch_time.total += time.perf_counter()\nbatch_time.count += 1",
+    ),
+    "a time of day in a part": Loop("parts['own'] = own = {}", "own['last'] = time.time()"),
+    "an outcome that is replaced": Loop(
+        body="if step == 3: run.outcome = {'at': step}", end="run.log(at=run.outcome['at'])"
+    ),
+    "a defaultdict that is replaced": Loop(
+        "parts['own'] = own = {'sums': collections.defaultdict(int)}",
+        "if step == 3: own['sums'] = collections.defaultdict(int)\nown['sums'][step] += 1",
+    ),
+    "a part that holds a config": Loop(
+        "parts['own'] = types.SimpleNamespace(config=Config())",
+        top="class Config:\n    def __getattr__(self, name): return {}[name]",
+    ),
+    "arrays in a part": Loop(
+        "parts['own'] = own = {'kept': np.zeros((2, 3), np.float32).T, 'new': np.array(0)}",
+        "own['kept'][step % 3] += step\nown['new'] = np.array(own['new'] + 1)",
+        "run.log(first=own['kept'][0, 1], new=int(own['new']))",
+    ),
     "an idle array of objects": Loop("about = np.array({'n': 3})", "run.log(n=about.item()['n'])"),
     "a part with gaps between its numbers": Loop("parts['column'] = torch.ones(1, 3)[:, 0]"),
 }
@@ -290,6 +315,29 @@ UNSOUND = {
         "x",
         True,
         Loop("x = ()", "if step % 6 == 0: x = [step]\nlen(x)"),
+    ),
+    "scores with an s": (
+        "val_f1s",
+        True,
+        Loop("val_f1s = []", "if step == 3: val_f1s.append(0.5)"),
+    ),
+    "a score with ms in it": ("ms_ssim", True, Loop("ms_ssim = 0.0", "ms_ssim += 0.3")),
+    "a history": ("acc_over_time", True, Loop("acc_over_time = []", "acc_over_time.append(0.5)")),
+    "a value kept over a suppressed error": (
+        "x",
+        True,
+        Loop(
+            "from contextlib import suppress\nx = 0",
+            "with suppress(IndexError): x = [5][step]\nabs(x)",
+        ),
+    ),
+    "a model that a part comes to hold": (
+        "own.best",
+        True,
+        Loop(
+            "parts['own'] = own = types.SimpleNamespace(best=None)",
+            "if step == 3: own.best = torch.nn.Linear(1, 1)",
+        ),
     ),
     "a walrus": ("x", True, Loop("x = 0", "if (x := x + 1): pass")),
     "a value that a lambda reads": ("x", True, Loop("x = 0", "(lambda: x)()\nif step == 3: x = 1")),
@@ -416,7 +464,7 @@ def test_a_note_also_names_what_only_a_resume_could_judge(capsys):
     Loop("seen, mean = 0, torch.zeros(())", "seen += 1\nmean.lerp_(torch.ones(()), 0.1)").write()
     stop_at(9, main, "")
     (note,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("note")]
-    assert note.index("changed `seen`") < note.index("`mean`, unless set anew")
+    assert note.index("changed `seen`") < note.index("`mean`, which may or may not")
 
 
 def test_an_outer_loop_that_starts_from_a_part_resumes(capsys):

@@ -1,10 +1,10 @@
 """This process as a writer of a study's files.
 
-From its first `execute` on, the process claims each file that the script writes, whether before,
-in or after a run. As the command ends, it tells the ledger what it has left in those files.
+From its `parse_flags` or first `execute` on, the process claims each file that the script writes,
+whether before, in or after a run. As the command ends, it tells the ledger what it has left there.
+A file that is still open then, or is written later, stays claimed until the process exits.
 """
 
-import atexit
 import contextlib
 import os
 import time
@@ -15,7 +15,7 @@ from normlab.runs.provenance import claims, ledger
 from normlab.runs.provenance.claims import Claim, OwnClaims
 from normlab.runs.provenance.code import Code
 from normlab.runs.provenance.ledger import Ledger
-from normlab.support import cli, listings, opens, sources
+from normlab.support import cli, exiting, listings, opens, sources
 from normlab.support.activity import Activity, Read, Write
 from normlab.support.cli import UserError
 from normlab.support.disk import make_folder
@@ -93,10 +93,13 @@ class Writer:
                     if name in book.entries:
                         book.note(name, read.sight)
 
-    def settle(self) -> None:
-        """Tell the ledger what the claimed files hold now, and release the claims."""
+    def settle(self, *, is_exiting: bool) -> None:
+        """Tell the ledger what the claimed files hold now, and release those that are closed."""
         if self._process != os.getpid():  # a fork of the process that made them
             return
+        made = list(self._claims.made) if self._claims else []
+        has_written = any(claim.script != claims.ANY_SCRIPT for claim in made)
+        still_open = exiting.flush_open_files() if has_written else set()
         # If this fails, the claims stay behind, as those of a killed process do.
         with contextlib.suppress(UserError, OSError):
             if self._claims and self.folder.is_dir():
@@ -106,6 +109,9 @@ class Writer:
             if self._claims:
                 self._claims.release()
         self._claims, self.has_settled = None, True
+        for claim in made:
+            if claim.path in still_open and not is_exiting:
+                self._add(claim)
 
     def forget_writes(self) -> None:
         for activity in self.writing_outside_runs():
@@ -149,12 +155,12 @@ def join_study(folder: Path, code: Code) -> Writer:
     return writer
 
 
-def settle() -> None:
+def settle(*, is_exiting: bool = False) -> None:
     """The command has ended. Should the script write again, that is settled as the process ends."""
     if _writers:
         opens.hear_from_helpers()
     for writer in _writers.values():
-        writer.settle()
+        writer.settle(is_exiting=is_exiting)
     for writer in _writers.values():
         writer.forget_writes()
 
@@ -177,4 +183,4 @@ def _on_write(callers: opens.Callers, write: Write) -> None:
 
 opens.write_listeners.append(_on_write)
 cli.after_each_command.append(settle)
-atexit.register(settle)
+exiting.after_the_scripts_handlers.append(lambda: settle(is_exiting=True))

@@ -27,8 +27,9 @@ if TYPE_CHECKING:
 _MOST_SECONDS_TO_DISCARD = 600
 _MOST_NAMES_SHOWN = 8
 _MEND = (
-    "Give each such list, tensor or object to run.steps as a part, and keep plain numbers in "
-    "run.outcome or in a dict that is a part. docs/resuming.md shows how, also for a DataLoader"
+    "Give each such list, tensor or object to run.steps as a part and change it only in place, and "
+    "keep plain numbers in run.outcome or in a dict that is a part. docs/resuming.md shows how, "
+    "also for a DataLoader, for an object's attributes and for timings"
 )
 
 
@@ -57,7 +58,7 @@ class Checkpoints:
         self._stretch: proof.Stretch
 
     def restore_or_start(self, named: Mapping[str, Any]) -> None:
-        self._parts = LoopParts(named, self._run.outcome, self._settings.device)
+        self._parts = LoopParts(named, lambda: self._run.outcome, self._settings.device)
         self._recorder.note_optimizers(named)
         began = time.monotonic()
         self._watch = Watch(self._parts, self._readings)
@@ -125,7 +126,9 @@ class Checkpoints:
             "so this run may have to start again if it is stopped."
         )
         if perhaps:
-            note += f" The same goes for {_listed(_quoted(perhaps))}, unless set anew at each step."
+            note += (
+                f" It has also changed {_listed(_quoted(perhaps))}, which may or may not matter."
+            )
         tqdm.write(f"{note} {_MEND}")  # which keeps clear of the progress bar
 
     def _differences(self) -> list[str]:

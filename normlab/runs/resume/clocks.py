@@ -7,15 +7,17 @@ import time
 CLOCK_WORDS = {
     *("time", "timer", "runtime", "walltime", "timestamp", "clock", "elapsed", "duration", "dt"),
     *("hour", "minute", "second", "sec", "s", "ms", "speed", "throughput", "mfu"),
-    *("timing", "stopwatch", "latency"),
+    *("timing", "stopwatch", "latency", "sps", "fps"),
 }
+_UNITS = {"s", "ms"}
+COUNTS = {"count", "n", "calls"}  # a timer's attributes that say how often it has timed
 _WHOLE_NAMES = {"t0", "t1", "tic", "toc", "start", "started", "began", "now", "spent"}
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")  # functions of the time module
 
 
 def words_of(name: str) -> list[str]:
     """For example, `stepTime_ms` has the words step, time and ms."""
-    return [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    return [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z][a-z0-9]*", name)]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -24,6 +26,15 @@ def names_a_clock(name: str) -> bool:
     words = words_of(name)
     if words[:1] == ["second"] or words == ["s"]:  # as in `second_moment`, or `s` for a score
         words = words[1:]
+    if words[-2:] == ["over", "time"]:  # which is a history of something else
+        return False
+    # A unit ends a name, or stands before "per". Elsewhere it is a letter, as in `ms_ssim`.
+    following = [*words[1:], "per"]
+    words = [
+        one
+        for one, after in zip(words, following, strict=False)
+        if one not in _UNITS or after == "per"
+    ]
     is_whole_name = name.strip("_") in _WHOLE_NAMES
     return is_whole_name or any(map(_is_clock_word, words))
 
@@ -35,7 +46,14 @@ def names_a_timer(name: str) -> bool:
 
 
 def _is_clock_word(word: str) -> bool:
+    word = word.rstrip("0123456789")
     return word in CLOCK_WORDS or word.removesuffix("s") in CLOCK_WORDS
+
+
+def is_a_timing(name: str, value: object) -> bool:
+    """For an entry of a part, which must be judged alike in every process."""
+    is_unix_time = isinstance(value, float) and 1.7e9 < value < 4e9
+    return names_a_clock(name) or is_unix_time
 
 
 class Readings:

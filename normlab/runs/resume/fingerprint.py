@@ -109,6 +109,8 @@ class Fingerprinter:
         kind = type(value)
         if kind is int and _NANOSECONDS < value < 2**63:
             return self._readings.is_reading(name, value / _NANOSECONDS)
+        if kind is int and is_in_timer and name in clocks.COUNTS:
+            return True
         if kind is datetime.datetime:
             with contextlib.suppress(ValueError, OverflowError):
                 return self._readings.is_reading(name, value.timestamp())

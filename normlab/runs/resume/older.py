@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 import zlib
 from collections import deque
 from typing import Any
@@ -14,9 +15,10 @@ from torch.optim import Optimizer
 from normlab.runs.resume import clocks, proof, reach
 from normlab.runs.resume.objects import is_users_module
 from normlab.runs.resume.parts import State
+from normlab.runs.tensors import is_packed_array, unpacked
 
 # Version 0.3 hashed with these. With others, none of its proofs would hold.
-_CLOCK_WORDS = clocks.CLOCK_WORDS - {"timing", "stopwatch", "latency"}
+_CLOCK_WORDS = clocks.CLOCK_WORDS - {"timing", "stopwatch", "latency", "sps", "fps"}
 _SAMPLE_SIZE = 32
 _SAMPLE_DEPTH = 4
 
@@ -35,7 +37,7 @@ def in_todays_form(state: State) -> State:
 
 def observed_as_by_version_0_3(then: proof.Proof, states: State) -> proof.Proof:
     """Its proofs hold a sample of each object that the stretch changed, under the object's name."""
-    numbers = proof.hash_of_numbers(states, _names_a_clock)
+    numbers = proof.hash_of_numbers(_with_arrays_as_lists(states), _names_a_clock)
     observed: proof.Proof = {"the numbers in the parts and the outcome": numbers}
     for frame in reach.loop_frames():
         if not is_users_module(frame.f_globals.get("__name__", "")):
@@ -48,8 +50,16 @@ def observed_as_by_version_0_3(then: proof.Proof, states: State) -> proof.Proof:
     return observed
 
 
-def _names_a_clock(name: str) -> bool:
-    words = clocks.words_of(name)
+def _with_arrays_as_lists(value: Any) -> Any:
+    if is_packed_array(value):
+        return {"items": unpacked(value, Tensor.cpu).tolist()}
+    if isinstance(value, dict):
+        return {key: _with_arrays_as_lists(member) for key, member in value.items()}
+    return list(map(_with_arrays_as_lists, value)) if isinstance(value, list | tuple) else value
+
+
+def _names_a_clock(name: str, _: object = None) -> bool:
+    words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
     return any(word in _CLOCK_WORDS or word.removesuffix("s") in _CLOCK_WORDS for word in words)
 
 

@@ -7,7 +7,7 @@ import contextlib
 import enum
 import gc
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -61,12 +61,20 @@ class Saved:
 class LoopParts:
     """The parts that `Run.steps` is given, what belongs to them, and the run's outcome."""
 
-    def __init__(self, named: Mapping[str, Any], outcome: dict[str, Any], device: str) -> None:
+    def __init__(
+        self, named: Mapping[str, Any], outcome: Callable[[], dict[str, Any]], device: str
+    ) -> None:
+        """`outcome` gives `run.outcome`, which the loop may replace with another dict."""
         parts = _with_inner_parts(named)
-        self._parts = parts | _easily_forgotten(list(parts.values())) | {OUTCOME: outcome}
+        self._given = parts | _easily_forgotten(list(parts.values()))
+        self._outcome = outcome
         self._device = device
         self._members_at_first = dict(self._members())
         self.states()  # so that a part that cannot be saved is refused before any work
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        return self._given | {OUTCOME: self._outcome()}
 
     def states(self, each_tensor: Callable[[Tensor], Tensor] = lambda same: same) -> State:
         states = {}
@@ -77,7 +85,8 @@ class LoopParts:
                 raise UserError(
                     f"a checkpoint cannot hold {error}, as in `{name}`; a part is a tensor, list, "
                     "dict or deque of numbers, text and tensors, a random generator, an object of "
-                    "your own class, or anything with a `state_dict`"
+                    "your own class, or anything with a `state_dict`. Give each object by itself, "
+                    "and not in a list or dict"
                 ) from None
         return states
 
@@ -222,7 +231,14 @@ def _is_plain_object(value: Any) -> bool:
     if issubclass(kind, (*has_other_content, *RANDOM_GENERATORS)):
         return False
     is_plain = is_record(kind) or is_users_module(kind.__module__)
-    return is_plain and not hasattr(value, "state_dict")
+    return is_plain and not _has_state_dict(value)
+
+
+def _has_state_dict(value: Any) -> bool:
+    try:
+        return hasattr(value, "state_dict")
+    except Exception:  # as from a config whose `__getattr__` looks in a dict
+        return False
 
 
 def _savable_attributes(part: Any) -> dict[str, Any]:
@@ -274,7 +290,7 @@ def _easily_forgotten(parts: list[Any]) -> dict[str, Any]:
         if not any(scheduler is part for part in parts):
             more[f"scheduler {number}"] = scheduler
     for number, part in enumerate(parts):
-        generator = getattr(part, "generator", None)
+        generator = attributes_of(part).get("generator")
         if isinstance(generator, torch.Generator):
             more[f"generator of part {number}"] = generator
     return more
@@ -321,7 +337,7 @@ def _state_of(part: Any) -> Any:
             return part.getstate()
         case Tensor() | dict() | list() | deque():
             return part
-    if hasattr(part, "state_dict"):
+    if _has_state_dict(part):
         return part.state_dict()
     if _is_plain_object(part):
         return _savable_attributes(part)
@@ -353,6 +369,8 @@ def _refilled(old: Any, new: Any, place: str, kept: set[str]) -> Any:
     """`old` with the content of `new`, unless the loop had put another object in its place."""
     is_trained = isinstance(old, Tensor) and old.requires_grad and old.is_leaf
     if place not in kept and not is_trained:
+        if isinstance(old, defaultdict) and type(new) is dict:  # a checkpoint holds no factory
+            return defaultdict(old.default_factory, new)
         return new
     if isinstance(old, Tensor):
         old.detach().copy_(new)

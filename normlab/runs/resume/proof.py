@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from normlab.runs.resume.clocks import names_a_clock
+from normlab.runs.resume.clocks import is_a_timing, names_a_clock
 from normlab.runs.resume.parts import OUTCOME, State
-from normlab.runs.tensors import bytes_of, packed
+from normlab.runs.tensors import bytes_of, is_packed_array, packed
 from normlab.runs.writer import LogWriter
 
 STRETCH_SECONDS = 10.0  # tests shorten it
@@ -48,7 +48,7 @@ class Stretch:
             if name != "step" and not names_a_clock(name):
                 proof[f"the logged `{name}`"] = cells
         proof[TENSORS] = _hash_of_tensors(states)
-        proof[_NUMBERS] = hash_of_numbers(states, names_a_clock)
+        proof[_NUMBERS] = hash_of_numbers(states, is_a_timing)
         return proof
 
 
@@ -71,18 +71,20 @@ def _hash_of_tensors(states: State) -> str:
     return digest.hexdigest()
 
 
-def hash_of_numbers(states: State, is_clock: Callable[[str], bool]) -> str:
+def hash_of_numbers(states: State, is_clock: Callable[[str, Any], bool]) -> str:
     numbers = sorted(_numbers(states, "", is_clock))
     return hashlib.sha256(repr(numbers).encode()).hexdigest()
 
 
-def _numbers(value: Any, place: str, is_clock: Callable[[str], bool]) -> Iterator[str]:
+def _numbers(value: Any, place: str, is_clock: Callable[[str, Any], bool]) -> Iterator[str]:
     if isinstance(value, int | float):
         yield f"{place}={value!r}"
+    elif is_packed_array(value):
+        yield f"{place}={hashlib.sha256(value['bytes']).hexdigest()}"
     elif isinstance(value, dict):
         for key, member in value.items():
             is_private = str(key).startswith("_")  # as are the seeds of a loader's workers
-            if not is_private and not is_clock(str(key)):
+            if not is_private and not is_clock(str(key), member):
                 yield from _numbers(member, f"{place}/{key}", is_clock)
     elif isinstance(value, list | tuple):
         for number, member in enumerate(value):

@@ -46,7 +46,8 @@ class Scope:
 
     variables: dict[str, Variable]
     frame: FrameType | None = None  # of a function call
-    may_be_saved: bool = False  # by the `state_dict` of the part whose attributes these are
+    is_of_a_part: bool = False  # then these are its attributes, but for those known to be saved
+    has_state_dict: bool = False  # which that part may save them in
 
 
 Look = dict[str, Scope]  # by titles that are the same in every process
@@ -149,7 +150,8 @@ class Looker:
         saved = self._saved.attributes.get(name, set())
         values = {f"{name}.{key}": attributes[key] for key in attributes if key not in saved}
         scope = self._add(f"part {name}", values, is_timer(part, name))
-        scope.may_be_saved = hasattr(type(part), "state_dict")
+        scope.is_of_a_part = True
+        scope.has_state_dict = hasattr(type(part), "state_dict")
 
     def _add(self, title: str, values: Mapping[str, Any], is_in_timer: bool = False) -> Scope:
         while title in self._look:  # two functions or classes may share a name

@@ -71,8 +71,15 @@ def _successors(code: CodeType, loops_may_be_empty: bool) -> dict[int, set[int]]
             successors[one.offset].add(following.offset)
         if one.opname == "EXTENDED_ARG" and following.offset in loop_exits:
             loop_exits[one.offset] = following.argval  # a long loop is entered at this prefix
+    never_taken = (
+        set()
+        if "suppress" in (*code.co_names, *code.co_varnames)
+        else _jumps_that_swallow(instructions)
+    )
     for one in instructions:
         if one.opcode not in dis.hasjrel:
+            continue
+        if one.offset in never_taken:
             continue
         if one.opname != "FOR_ITER" or loops_may_be_empty:
             successors[one.offset].add(one.argval)
@@ -83,6 +90,13 @@ def _successors(code: CodeType, loops_may_be_empty: bool) -> dict[int, set[int]]
             if handler.start <= offset < handler.end:
                 successors[offset].add(handler.target)
     return successors
+
+
+def _jumps_that_swallow(instructions: list[dis.Instruction]) -> set[int]:
+    """Where a `with` would go on after an exception. In practice only `suppress` does."""
+    without_casts = [one for one in instructions if one.opname not in ("TO_BOOL", "EXTENDED_ARG")]
+    pairs = itertools.pairwise(without_casts)
+    return {jump.offset for one, jump in pairs if one.opname == "WITH_EXCEPT_START"}
 
 
 def _uses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:

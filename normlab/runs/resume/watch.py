@@ -77,11 +77,12 @@ class Watch:
         """The names of what a resume would lose, and of what it might: only a resume can tell."""
         surely, perhaps = [], []
         for change in self._changes():
-            if change.first and not change.now.may_be_saved and not change.scope.may_be_saved:
-                if change.is_carried():
-                    surely += change.names
-                else:
-                    perhaps += change.names
+            if change.now.may_be_saved or change.scope.has_state_dict:
+                continue
+            if change.is_carried():
+                surely += change.names
+            elif change.first:
+                perhaps += change.names
         return _most_exact(surely), _most_exact(perhaps)
 
     def _take_a_look(self) -> Look:
@@ -132,7 +133,10 @@ class _Change:
     def is_carried(self) -> bool:
         """Whether it plainly holds more than the latest step has put in it."""
         first, before, now, frame = self.first, self.before, self.now, self.scope.frame
-        if first is None or before is None:
+        if first is None:  # a part's attribute turns up here once it holds what cannot be saved
+            is_substantial = now.is_meant_as_state or any(now.lengths.values())
+            return self.scope.is_of_a_part and is_substantial
+        if before is None:
             return False
         if frame and self.name in frame.f_code.co_varnames and now.identity != first.identity:
             return self.name in temporaries.needed_by_later_steps(frame)

@@ -1,0 +1,16 @@
+"""The public `parse_flags`, which is where a user's script first names its log folder."""
+
+from normlab.runs.provenance import code, writers
+from normlab.runs.settings import Settings, users_script
+from normlab.support import cli
+from normlab.support.cli import Argv, Flags
+
+
+def parse_flags(kind: type[Flags], argv: Argv = None) -> Flags:
+    """An instance of this dataclass, from these words or else from the command line."""
+    flags = cli.parse_flags(kind, argv)
+    script = users_script()
+    if isinstance(flags, Settings) and script.is_file():
+        # It may fill a cache long before `execute`, and other runs must not take that for an edit.
+        writers.join_study(flags.log_dir, code.loaded(script, type(flags)))
+    return flags
