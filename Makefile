@@ -101,3 +101,5 @@ bench: install
 	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.own_script
+	$(BIN)/python -m benchmarks.fingerprints
+	$(BIN)/python -m benchmarks.tuning
