@@ -85,12 +85,12 @@ def call_site(steps: FrameType) -> tuple[int, ...]:
 
 def iterators_around_steps() -> list[Any]:
     """Each `zip`, `enumerate` and `islice` that is now drawing a step. No variable holds them."""
-
-    def is_running(iterator: Any) -> bool:
-        return type(iterator) is GeneratorType and iterator.gi_running
-
     wrappers = [one for one in gc.get_objects() if type(one) in _COUNTING_WRAPPERS]
-    return [wrapper for wrapper in wrappers if any(map(is_running, _sources_of(wrapper)))]
+    return list(filter(_draws_the_steps, wrappers))
+
+
+def _draws_the_steps(wrapper: Any) -> bool:
+    return any(type(one) is GeneratorType and one.gi_running for one in _sources_of(wrapper))
 
 
 def _sources_of(iterator: Any, depth: int = 5) -> Iterator[Any]:
@@ -122,15 +122,18 @@ class Looker:
         self._look: Look = {}
         readings.begin_a_look()
 
-    def look(self, iterators: list[Any]) -> Look:
-        """`iterators` are those that the steps are drawn through."""
+    def look(self, iterators: list[tuple[Any, int]]) -> Look:
+        """`iterators` are those that the steps are drawn through, each with its steps so far."""
         for frame in reversed(self._frames):
             ignored = temporaries.temporaries(frame)
             needed = {name: one for name, one in frame.f_locals.items() if name not in ignored}
             self._add(f"call of {frame.f_code.co_qualname}", needed).frame = frame
             self._meet_globals(frame.f_globals, frame.f_code)
-        for iterator in iterators:
-            self._add("iterator", {f"{type(iterator).__name__}(...)": iterator})
+        for iterator, steps in iterators:
+            # From Python 3.14 on, an `islice` does not show how far it has come.
+            is_counting = type(iterator) is itertools.islice and _draws_the_steps(iterator)
+            state = steps if is_counting else iterator
+            self._add("iterator", {f"{type(iterator).__name__}(...)": state})
         for name, part in self._saved.parts.items():
             self._add_part(name, part)
         while self._to_look_at:

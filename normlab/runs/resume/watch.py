@@ -25,7 +25,9 @@ class Watch:
         self._first: Look = {}  # each scope as it was when we first saw it
         self._before: Look = {}  # as the latest stretch began
         self._latest: Look = {}
-        self._iterators: list[Any] = []  # that the steps are drawn through
+        self._step_count = 0  # of this process
+        # What the steps are drawn through, each with that count when it was found.
+        self._iterators: list[tuple[Any, int]] = []
         self._steps = reach.frame_of_steps()
         self._call_sites: set[tuple[int, ...]] = set()
         self.follow_the_loop()
@@ -33,12 +35,15 @@ class Watch:
 
     def follow_the_loop(self) -> None:
         """A loop in phases may draw its next step from a new place, which has new variables."""
+        self._step_count += 1
         call_site = reach.call_site(self._steps)
         if call_site in self._call_sites:
             return
         self._call_sites.add(call_site)
-        known = {id(iterator) for iterator in self._iterators}
-        self._iterators += [one for one in reach.iterators_around_steps() if id(one) not in known]
+        known = {id(iterator) for iterator, _ in self._iterators}
+        for iterator in reach.iterators_around_steps():
+            if id(iterator) not in known:
+                self._iterators.append((iterator, self._step_count))
         self._take_a_look()
 
     def look(self) -> None:
@@ -87,7 +92,7 @@ class Watch:
 
     def _take_a_look(self) -> Look:
         looker = reach.Looker(reach.loop_frames(), self._parts.saved(), self._readings)
-        look = looker.look(self._iterators)
+        look = looker.look([(one, self._step_count - at) for one, at in self._iterators])
         self._first = look | self._first
         return look
 
