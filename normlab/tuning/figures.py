@@ -22,6 +22,7 @@ from normlab.tuning.study import CONTENDER, POINT
 
 _MOST_CURVES = 6  # panels, unless --columns names more
 _MOST_ACROSS = 5
+_MOST_BANDS = 3  # more would hide each other
 
 
 def winners_curves(findings: Findings, columns: tuple[str, ...], names: Names) -> Figure | None:
@@ -47,16 +48,18 @@ def best_so_far(findings: Findings, names: Names) -> Figure:
         trials["value"] = trials["value"].mask(trials["is_bound"]).fillna(trials["steps"])
     figure, (ax,) = plot.panels(1, size=(5.5, 3.4))
     colours, drawn = plot.colours(len(findings.tuned)), []
+    has_bands = findings.budget.searches > 1 and trials[CONTENDER].nunique() <= _MOST_BANDS
     for place, own in trials.groupby(CONTENDER):
         by_search = pd.DataFrame({n: one.to_numpy() for n, one in own.groupby(SEARCH)["value"]})
         best = (by_search.cummax() if findings.objective.maximize else by_search.cummin()).ffill()
         best = best.set_axis(best.index + 1).dropna()
         title, colour = plot.literal(findings.labels.title(place, names)), colours[place]
         ax.plot(best.median(axis=1), drawstyle="steps-post", color=colour, label=title)
-        band = best.index, best.min(axis=1), best.max(axis=1)
-        ax.fill_between(*band, step="post", color=colour, alpha=0.12, linewidth=0)
+        if has_bands:
+            band = best.index, best.min(axis=1), best.max(axis=1)
+            ax.fill_between(*band, step="post", color=colour, alpha=0.12, linewidth=0)
         drawn.append(best[best.index > len(by_search) / 8].stack())  # the first may have blown up
-    if findings.budget.searches > 1:
+    if has_bands:
         plot.key(ax, "s", "best to worst search", alpha=0.3)
     _fit_outcome_axis(ax, pd.concat(drawn))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -128,15 +131,15 @@ def _draw_trials(ax: Axes, trials: pd.DataFrame, tuned: Tuned, flag: str, colour
     own = tuned.contender.ranges[flag]
     x = trials[POINT].map(lambda point: own.position(point[flag]))
     low, high = ax.get_ylim()
-    values, at_the_edge = trials["value"], ax.get_xaxis_transform()
-    is_inside = values.between(low, high) & ~trials["is_bound"]
+    values, at_the_edge = trials["value"].mask(trials["is_bound"]), ax.get_xaxis_transform()
+    is_inside = values.between(low, high)
     ax.plot(x[is_inside], values[is_inside], "o", color=colour, markersize=3, alpha=0.5, mew=0)
     plot.key(ax, "o", "a trial", alpha=0.5, markeredgewidth=0)
     for some, height, marker, meaning in (
         (trials["is_bound"], 0.95, "^", "missed the goal"),
-        ((values > high) & ~trials["is_bound"], 0.95, "2", "off the scale"),
+        (values > high, 0.95, "2", "off the scale"),
         (values < low, 0.04, "1", "off the scale"),
-        (values.isna(), 1.0, "x", "failed, or no value"),
+        (trials["value"].isna(), 1.0, "x", "failed, or no value"),
     ):
         if some.any():
             style: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from made_up_tuning import tuner  # noqa: F401
 from matplotlib.text import Text
 
 import normlab
+from normlab.reports import plot
 from normlab.tuning import latex
 
 
@@ -62,3 +64,15 @@ def test_the_curves_are_of_todays_winners_and_the_budget_figure_of_the_best_so_f
     best = list(tuner.figures["tune_budget"].axes[0].lines[0].get_ydata())
     assert best == sorted(best, reverse=True) and len(best) == 6
     assert best[-1] == runs.query("seed > 10**6")["final_loss"].min()
+
+
+def test_the_sensitivity_figure_marks_each_trial_once(tuner):
+    assert tuner("mine.py --lr 1e-3:5e-2", "--trials 8") == 0
+    (ax,) = tuner.figures["tune_ranges"].axes
+    marks = Counter()
+    for line in ax.lines:
+        if line.get_color() == plot.BLUE:
+            marks[line.get_marker()] += len(line.get_xdata())
+    trials = normlab.read_runs("logs").query("seed > 10**6")
+    missed, diverged = trials["censored"].sum(), (trials["status"] == "diverged").sum()
+    assert marks == {"o": 8 - missed - diverged, "^": missed, "x": diverged}
