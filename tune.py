@@ -144,9 +144,10 @@ def advance(study: Study, flags: Flags, a_job_of_each: list[Job]) -> int | None:
             worker.join_latest(a_job_of_each)
     if flags.dry_run:
         gpu = slurm.asks_for_gpu(flags.sbatch_options) if flags.slurm else False
-        lines = [worker.as_queue_line(job, gpu) for job in due_round(study)]
-        print(*lines, sep="\n", end="\n" if lines else "")
-        if not lines:
+        due = due_round(study)
+        for job in due:
+            print(worker.as_queue_line(job, gpu))
+        if not due:
             print("no runs are due; leave out --dry_run for the report", file=sys.stderr)
         return 0
     if not flags.slurm:

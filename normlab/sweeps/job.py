@@ -154,15 +154,14 @@ def job_environment() -> dict[str, str]:
     return {**os.environ, **dict.fromkeys(_THREADS, "1"), **ours}
 
 
-def wait_or_kill(processes: Sequence[warm.Process], seconds: float) -> bool:
-    """Whether they ended by themselves, in that time and before another signal to stop."""
+def wait_or_kill(processes: Sequence[warm.Process], seconds: float) -> None:
+    """Kill those that have not ended in that time, or by the next signal to stop."""
     deadline, signals = time.monotonic() + seconds, len(stop_signals)
     try:
         while any(process.poll() is None for process in processes):
             if time.monotonic() > deadline or len(stop_signals) > signals:
-                return False
+                break
             time.sleep(0.02)
-        return True
     finally:
         for process in processes:
             process.send_signal(signal.SIGKILL)
