@@ -29,7 +29,7 @@ from normlab.reports.reader import judged, set_up_columns, settings_of, table_of
 from normlab.reports.sweep_report import in_order
 from normlab.runs.logs import Log, load
 from normlab.runs.settings import Settings
-from normlab.runs.where import matching, value_text
+from normlab.runs.where import meeting, value_text
 from normlab.support.cli import Argv, UserError, command, parse_flags, require, suggestion
 
 _CLAMP = [
@@ -81,14 +81,15 @@ class Flags:
 
 
 def _panels(columns: tuple[str, ...], logs: list[Log], names: Names) -> list[Panel]:
-    """Those that were named, or a trainer's usual ones, or else one for each logged column."""
+    """A panel for each named column, or a trainer's usual panels, or else one for each column."""
     logs = [log for log in logs if len(log.rows)]
     logged = list(dict.fromkeys(name for log in logs for name in log.rows if name != "step"))
     require(logged, "these logs have no rows yet")
     is_own = any(log.record and log.record["experiment"] == Settings.experiment for log in logs)
-    for usual in () if columns or is_own else (_CLAMP, _NGPT):
-        if all(usual[0].solid in log.rows for log in logs):
-            return [one._replace(label=_label(one.solid, one.label, names)) for one in usual]
+    if not columns and not is_own:
+        for usual in (_CLAMP, _NGPT):
+            if all(usual[0].solid in log.rows for log in logs):
+                return [one._replace(label=_label(one.solid, one.label, names)) for one in usual]
     wanted = [column.lower().replace(" ", "_") for column in columns]  # as a log is read
     for name in wanted:
         require(name in logged, f"--columns: no log has `{name}`{suggestion(name, logged)}")
@@ -100,14 +101,11 @@ def _label(column: str, usual: str | None, names: Names) -> str:
     return plot.literal(names.column(column, usual))
 
 
-def _chosen(logs: list[Log], conditions: list[str]) -> list[Log]:
-    """For --where."""
+def _chosen(logs: list[Log], where: list[list[str]]) -> list[Log]:
     runs = table_of(logs)
     for cause in runs.attrs["left_out"].values():
         print(f"left out: {cause}", file=sys.stderr)
-    for condition in conditions:
-        runs = runs[matching(runs, "where", condition)[1]]
-    return list(runs["log"])
+    return list(meeting(runs, where)["log"])
 
 
 def _titles(logs: list[Log], flags: Flags, names: Names) -> pd.Series:
@@ -152,22 +150,25 @@ def main(argv: Argv = None) -> None:
     logs = [judged(load(path)) for path in flags.logs]
     names = Names(flags.rename)
     if flags.where:
-        logs = _chosen(logs, sum(flags.where, []))
-    panels, titles = _panels(flags.columns, logs, names), _titles(logs, flags, names)
+        logs = _chosen(logs, flags.where)
+    panels = _panels(flags.columns, logs, names)
+    titles = _titles(logs, flags, names)
     if flags.mean:
         _check_what_is_averaged(logs, titles)
     eps_values = set()
     for n, log in enumerate(logs):
         with contextlib.suppress(UserError):  # a renamed log still has curves
             if not log.record or log.record["experiment"] == "clamp":
-                logs[n] = replace(log, rows=complete_columns(log.rows, config := settings_of(log)))
+                config = settings_of(log)
+                logs[n] = replace(log, rows=complete_columns(log.rows, config))
                 eps_values.add(config["eps"])
 
     runs = pd.DataFrame({"log": logs, "status": [log.state for log in logs]})
     figure = curve_figure.draw(runs.loc[titles.index], panels, titles, as_means=flags.mean)
     for ax, panel in zip(figure.axes, panels, strict=True):
-        for eps in eps_values if panel.solid == "grad_rms" else ():
-            _mark_eps(ax, eps)
+        if panel.solid == "grad_rms":
+            for eps in eps_values:
+                _mark_eps(ax, eps)
     choices = {"logs": [path.name for path in flags.logs], "columns": flags.columns}
     choices |= {"by": [flags.by]} if flags.by else {}
     choices |= {name: getattr(flags, name) for name in ("mean", "where") if getattr(flags, name)}

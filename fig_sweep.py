@@ -26,14 +26,17 @@ from normlab.reports.names import Names, RenameFlag
 from normlab.reports.output import changed, output_for
 from normlab.reports.paired import unshadowed
 from normlab.reports.reader import outcome_column, run_table, set_up_columns
+from normlab.reports.repeats import is_repeat
 from normlab.reports.sweep_report import Axes
 from normlab.runs.logs import mean_share
-from normlab.runs.where import check_name, matching, value_text
+from normlab.runs.where import check_name, matching, meeting, value_text
 from normlab.support import tables
 from normlab.support.cli import Argv, command, parse_flags, require
 
 _USUAL_OUTCOMES = ["T", "converged_loss", "final_loss", "last_step"]
-_MOST_PANELS, _MOST_LINES, _MOST_ROWS = 12, 12, 40
+_MOST_PANELS = 12
+_MOST_LINES = 12
+_MOST_ROWS = 40
 _FREE_OF_EPS = 0.9  # a baseline's mean step share, under which eps has a part in it too
 
 
@@ -162,10 +165,7 @@ def _versus(runs: pd.DataFrame, y: str, condition: str, flags: Flags, names: Nam
 
 
 def _without_repeats(runs: pd.DataFrame, settings: list[str]) -> pd.DataFrame:
-    """Each seed keeps one run: one that has ended, and the longest."""
-    ranks = runs.assign(has_ended=runs["status"] != "unfinished")
-    ranks = ranks.sort_values(["has_ended", "last_step"], ascending=False, kind="stable")
-    repeats = ranks.duplicated(list({*settings, "seed"})).sort_index()
+    repeats = is_repeat(runs, [*settings, "seed"])
     return _without(runs, repeats, "repeat a run that is at least as long")
 
 
@@ -191,8 +191,7 @@ def main(argv: Argv = None) -> None:
     if bare := sum(not log.record for log in runs["log"]):
         _note(f"{bare} logs have no record, so their code is unknown, and they are kept apart.")
     require(len(runs), "no readable logs; name another --log_dir")
-    for condition in (one for group in flags.where for one in group):
-        runs = runs[matching(runs, "where", condition)[1]]
+    runs = meeting(runs, flags.where)
     require(
         runs["experiment"].nunique() == 1,
         "these logs are of several experiments; choose one, as in --where experiment=clamp",

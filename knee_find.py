@@ -26,9 +26,10 @@ from normlab.knee.search import FREE_STEPS, Changes, Condition
 from normlab.knee.sweep import DOSE_COLUMNS, finished
 from normlab.reports.output import Output
 from normlab.runs.provenance.code import Code
-from normlab.runs.settings import spell
+from normlab.runs.tags import spell
 from normlab.studies.runner import Report, Runner, Runs, Study, StudyFlags
-from normlab.support.cli import Argv, command, flag_names, parse_each_flag, parse_own_flags, require
+from normlab.support.cli import Argv, command, parse_own_flags, require
+from normlab.support.flag_by_flag import flag_names, parse_each_flag
 from normlab.sweeps.trainers import settings_class
 
 _CAP = 2  # a run stops at this many times its baseline's T, which is enough to call it slowed
@@ -92,7 +93,8 @@ def _runs(set_up: Condition, so_far: Runs) -> pd.DataFrame:
 
 def _next_runs(set_up: Condition, runs: pd.DataFrame) -> list[Changes]:
     """The pilots, and then a search from the predicted knee, or W_c, or a norm that groks."""
-    prediction, free = set_up.prediction(runs), set_up.runs(runs)[1]
+    prediction = set_up.prediction(runs)
+    free = set_up.runs(runs)[1]
     guesses = [prediction.knee, free.query("seed == 0")["wc_50"].mean()]
     guesses.append(prediction.pilots.query("censored == 0").index.max())
     guess = next((norm for norm in guesses if 0 < norm < math.inf), None)
@@ -107,7 +109,8 @@ def _next_runs(set_up: Condition, runs: pd.DataFrame) -> list[Changes]:
 
 def _report(set_up: Condition, runs: pd.DataFrame, predict_only: bool) -> Report:
     clamped, free = set_up.runs(runs)
-    own, paired = pd.concat([clamped, free]), set_up.paired(runs)
+    own = pd.concat([clamped, free])
+    paired = set_up.paired(runs)
     name = f"The set-up is {set_up.variant}, at eps {set_up.eps:g}."
     answers = [_predicted(set_up.prediction(runs))]
     if predict_only:
@@ -140,7 +143,8 @@ def _predicted(prediction: law.Prediction) -> str:
 
 
 def _measured(clamped: pd.DataFrame, by_seed: pd.DataFrame) -> str:
-    highest, lowest = by_seed["low"].max(), by_seed["high"].min()
+    highest = by_seed["low"].max()
+    lowest = by_seed["high"].min()
     if (clamped["status"] == "diverged").all():
         return "No knee, since every clamped run diverged; try a lower --lr."
     if pd.isna(highest) and pd.isna(lowest):

@@ -14,7 +14,7 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import pandas as pd
 
@@ -24,7 +24,8 @@ from normlab.reports.output import Output, output_for
 from normlab.studies.ngpt import against_gpt, best_rate, does_it_scale, reports, rival_archs
 from normlab.studies.ngpt.well_behaved import MEASURES
 from normlab.studies.runner import Changes, Runner, Runs, Study, StudyFlags
-from normlab.support.cli import Argv, command, parse_each_flag, parse_own_flags, require
+from normlab.support.cli import Argv, command, parse_own_flags, require
+from normlab.support.flag_by_flag import parse_each_flag
 
 _FOLDER = "ngpt_controls"
 
@@ -58,6 +59,11 @@ def _larger_sizes(so_far: Runs) -> list[Changes]:
     return runs
 
 
+_ALPHAS: list[dict[str, Any]] = [
+    {},  # simple, whose alpha is fixed
+    {"arch": "learned_alpha", "alpha_init": 0.05},
+    {"arch": "learned_alpha", "alpha_init": 0.3},
+]
 _STUDIES = {
     "gpt_lr": reports.study(
         "Which learning rate is fair to gpt?", reports.table_only, [_run(32, 4), *_SEARCH]
@@ -70,11 +76,7 @@ _STUDIES = {
     "alpha": reports.study(
         "Where does a learned alpha settle?",
         rival_archs.learned_alpha,
-        [
-            _run(32, depth, **changes)
-            for depth in (4, 8, 12)
-            for changes in [{}, *({"arch": "learned_alpha", "alpha_init": a} for a in (0.05, 0.3))]
-        ],
+        [_run(32, depth, **changes) for depth in (4, 8, 12) for changes in _ALPHAS],
     ),
     "seeds": reports.study(
         "Do depths differ by more than seeds do?",
@@ -93,7 +95,7 @@ _STUDIES = {
 
 
 def _on_other_texts(shakespeare: Path | None) -> dict[str, Study]:
-    """Not every machine can get their texts, so they run only when named."""
+    """The studies that run only when named, since not every machine can get their texts."""
     sizes = [_run(64, 4), _run(128, 4), _run(128, 12)]
     austen = {"dataset": "austen", "val_frac": datasets.AUSTEN_VAL_FRAC}
     return {

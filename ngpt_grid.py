@@ -19,7 +19,8 @@ from normlab.reports.sweep_report import Axes, curves
 from normlab.studies.ngpt import reports, well_behaved
 from normlab.studies.runner import Changes, Report, Runner, Runs, Study, StudyFlags
 from normlab.support import tables
-from normlab.support.cli import Argv, command, parse_each_flag, parse_own_flags, require
+from normlab.support.cli import Argv, command, parse_own_flags, require
+from normlab.support.flag_by_flag import parse_each_flag
 
 # The original study's converged losses, on a Gutenberg file with its boilerplate.
 _ORIGINAL = {(32, 4): 1.55, (128, 12): 1.34}
@@ -43,7 +44,7 @@ class Flags(StudyFlags):
 
 
 def _beside_the_original(so_far: Runs) -> list[str]:
-    """Only for the default text and schedule, which are the ones like the original's."""
+    """Our losses beside the original study's, if the text and schedule are the usual ones."""
     if not reports.is_usual(so_far.settings({})):
         return []
     runs = so_far.of({"width": w, "depth": d, "keep_boilerplate": True} for w, d in _ORIGINAL)
@@ -59,7 +60,8 @@ def _beside_the_original(so_far: Runs) -> list[str]:
 
 
 def _report(wanted: list[Changes], so_far: Runs) -> Report:
-    base, runs = so_far.settings({}), well_behaved.with_verdicts(so_far.of(wanted))
+    base = so_far.settings({})
+    runs = well_behaved.with_verdicts(so_far.of(wanted))
     names = ["arch", "heads", "head_dim", "context", "batch_size", "lr"]
     names += ["epochs", "steps_per_epoch"]
     shared = ", ".join(f"{name} {getattr(base, name)}" for name in names)
@@ -78,7 +80,8 @@ def _report(wanted: list[Changes], so_far: Runs) -> Report:
         "\n".join(judged),
         *_beside_the_original(so_far),
     ]
-    depths, widths = runs["depth"].map("depth {}".format), runs["width"].map("width {}".format)
+    depths = runs["depth"].map("depth {}".format)
+    widths = runs["width"].map("width {}".format)
     drawn = {
         "fig_ngpt_depth": curves(runs, Axes("depth", "converged_loss", by="width")),
         "fig_ngpt_curves": curve_figure.draw(runs, reports.VAL_LOSS, names=depths, titles=widths),

@@ -14,7 +14,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -24,20 +24,22 @@ from filelock import Timeout
 from normlab.reports.names import PLAIN, Names, RenameFlag
 from normlab.reports.output import output_for
 from normlab.runs.settings import check_ranges
+from normlab.runs.where import places_meeting
 from normlab.studies.runner import StudyFlags
 from normlab.support.cli import Argv, UserError, command, parse_flags, require
 from normlab.support.disk import lock, make_folder
-from normlab.sweeps import slurm, worker
+from normlab.sweeps import after_an_edit, slurm
 from normlab.sweeps.job import Job
 from normlab.sweeps.progress import Progress
+from normlab.sweeps.queue import as_queue_line
 from normlab.sweeps.rounds import train_in_rounds
 from normlab.sweeps.warm import warm_processes
-from normlab.tuning import findings, naming, report, tables
+from normlab.tuning import checks, findings, naming, report, tables
 from normlab.tuning.contenders import Contender, read_contenders
 from normlab.tuning.proposals import Proposal, Proposals
 from normlab.tuning.results import TRIES, Results
 from normlab.tuning.search import best_trial, next_points
-from normlab.tuning.study import MOST_SEEDS, Budget, Study, objective_for
+from normlab.tuning.study import MOST_SEEDS, Budget, Study
 
 USUAL_SEARCHES = 5
 MOST_TRIALS = 5_000  # of one contender, over all its searches
@@ -55,8 +57,8 @@ class Flags(slurm.SlurmFlags, StudyFlags):
     """How many points each search tries."""
     seeds: int = 10
     """Fresh seeds for each contender, shared out among its winners. Only these are reported."""
-    versus: str | None = None
-    """The baseline, as in method=adamw or script=old.py. Unless given: the first contender."""
+    versus: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
+    """The baseline, as in method=adamw. Repeat it to name two settings. Unless given: the first."""
     y: str | None = None
     """The outcome to minimise, such as val_loss. Unless given: the folder's own, or else T."""
     maximize: bool = False
@@ -81,8 +83,10 @@ class Flags(slurm.SlurmFlags, StudyFlags):
         super().__post_init__()
         self.check_slurm_flags(self.gpus)
         check_ranges(self, {"searches": (1, 100), "trials": (1, 1_000), "seeds": (2, MOST_SEEDS)})
-        is_too_many = (self.searches or USUAL_SEARCHES) * self.trials > MOST_TRIALS
-        require(not is_too_many, f"--searches times --trials must be at most {MOST_TRIALS:,}")
+        all_trials = (self.searches or USUAL_SEARCHES) * self.trials
+        require(
+            all_trials <= MOST_TRIALS, f"--searches times --trials must be at most {MOST_TRIALS:,}"
+        )
         require(not (self.maximize and self.minimize), "give --maximize or --minimize, not both")
         is_looking = self.dry_run or self.report_only
         require(not (self.force and is_looking), "--dry_run and --report_only take no --force")
@@ -101,7 +105,7 @@ def propose(study: Study) -> list[Proposal]:
             seed = search.contender.random_number(search.number)
             points = next_points(ranges, tried, costs, study.budget.trials, seed)
             proposals += study.next_trials(search, points)
-        else:
+        else:  # a winner that has been written down stays, as when --seeds is raised
             winner = study.winner(search) or tried[best_trial(ranges, tried, costs)]
             proposals += study.next_fresh_runs(search, winner)
     return proposals
@@ -109,23 +113,29 @@ def propose(study: Study) -> list[Proposal]:
 
 def due_round(study: Study) -> list[Job]:
     """The runs to train next. New ones are proposed only once every earlier trial has a result."""
-    while not study.has_trials_due() and (proposals := propose(study)):
+    while not study.has_trials_due():  # again if the script has refused all the new ones
+        proposals = propose(study)
+        if not proposals:
+            break
         study.write_down(proposals)
     return study.due()
 
 
 def train(study: Study, flags: Flags) -> int:
-    """Round after round on this machine. Returns an exit status."""
+    """Train round after round on this machine, and return an exit status."""
 
     def plan(progress: Progress) -> list[str]:
-        due, so_far = due_round(study), len(study.runs())
-        progress.done_earlier, progress.due_later = so_far - len(due), study.size - so_far
-        return [worker.as_queue_line(job, gpu=False) for job in due]
+        due = due_round(study)
+        proposed = len(study.runs())
+        progress.done_earlier = proposed - len(due)
+        progress.due_later = study.size - proposed
+        return [as_queue_line(job) for job in due]
 
+    check = checks.FirstRunCheck(study.objective.y)
     status = train_in_rounds(
-        plan, flags.jobs, flags.gpus, tries=TRIES, after_each_run=study.check_y
+        plan, flags.jobs, flags.gpus, tries=TRIES, after_each_run=check.after_run
     )
-    if status > 1:
+    if status > 1:  # it was stopped; 1 only says that some trials failed, which is a result
         return status
     if due := study.due():
         advice = "mend the cause, and the same command goes on"
@@ -134,42 +144,54 @@ def train(study: Study, flags: Flags) -> int:
     return 0
 
 
-def advance(study: Study, flags: Flags, a_job_of_each: list[Job]) -> int | None:
-    """Do as much of the study as the flags allow. Returns None if it is complete."""
+def print_round(study: Study, flags: Flags) -> None:
+    gpu = slurm.gpu_of(flags.sbatch_options) if flags.slurm else None
+    due = due_round(study)
+    for job in due:
+        print(as_queue_line(job.on(gpu)))
+    if not due:
+        print("no runs are due; leave out --dry_run for the report", file=sys.stderr)
+
+
+def apply_force_and_same_code(study: Study, flags: Flags, a_job_of_each: list[Job]) -> None:
     if flags.force:
         moved = study.start_again(study.contenders, whole_file=not flags.where)
         print(f"--force: moved {moved} runs to old/", file=sys.stderr)
     if flags.same_code:
         with contextlib.redirect_stdout(sys.stderr):
-            worker.join_latest(a_job_of_each)
-    if flags.dry_run:
-        gpu = slurm.asks_for_gpu(flags.sbatch_options) if flags.slurm else False
-        due = due_round(study)
-        for job in due:
-            print(worker.as_queue_line(job, gpu))
-        if not due:
-            print("no runs are due; leave out --dry_run for the report", file=sys.stderr)
-        return 0
-    if not flags.slurm:
-        return train(study, flags) or None
-    if due := due_round(study):
-        slurm.submit(due, flags.sbatch_options, throttle=flags.jobs)
-        print("run the same command again, without any --force, once that array has ended")
-        return 0
-    return None
+            after_an_edit.join_latest(a_job_of_each)
 
 
-def open_study(contenders: list[Contender], chosen: list[Contender], flags: Flags) -> Study:
-    """The study of the `chosen` ones, among all that the queue has."""
+def open_study(contenders: list[Contender], flags: Flags) -> Study:
     is_compared = len(contenders) > 1 and any(one.ranges for one in contenders)
     searches = flags.searches or (USUAL_SEARCHES if is_compared else 1)
-    budget = Budget(searches, flags.trials, math.ceil(flags.seeds / searches))
+    budget = Budget(searches, flags.trials, seeds=math.ceil(flags.seeds / searches))
     proposals = Proposals(flags.folder, contenders)
-    may_change = flags.force and not flags.where
+    starts_afresh = flags.force and not flags.where
     maximize = flags.maximize if flags.maximize or flags.minimize else None
-    objective = objective_for(proposals, flags.y, maximize, may_change=may_change)
+    objective = checks.objective_for(proposals, flags.y, maximize, may_change=starts_afresh)
     results = Results(flags.folder, checks_code=not flags.report_only)
-    return Study(chosen, budget, proposals, results, objective)
+    return Study(contenders, budget, objective, proposals, results)
+
+
+def why_others_are_not_ready(study: Study) -> str:
+    """After --where, the other contenders may be untrained, or may be from before an edit."""
+    try:
+        to_come = study.count_runs_to_come()
+    except UserError as error:
+        return str(error)
+    return f"{to_come} runs have yet to end; leave out --where" if to_come else ""
+
+
+def write_report(study: Study, labels: naming.Labels, names: Names, flags: Flags) -> None:
+    found = findings.gather(study, labels, flags.report)
+    # Files of a report that was made with other choices are moved to old/, and not overwritten.
+    choices = {"lines": list(map(str, study.contenders)), "versus": " ".join(flags.versus) or None}
+    choices |= study.budget._asdict() | study.objective._asdict()
+    output = output_for(flags.out_dir, [flags.folder], None, choices)
+    report.show(found, names, flags.table_format)
+    report.write(study, found, names, output, flags.columns, flags.format)
+    names.note_unused()
 
 
 @contextlib.contextmanager
@@ -192,30 +214,32 @@ def main(argv: Argv = None) -> int:
     require(flags.queue.is_file(), f"there is no queue file {flags.queue}")
     contenders, a_job_of_each = read_contenders(flags.queue, flags.folder)
     labels = naming.label(contenders, flags.versus)
-    places = worker.chosen(list(map(naming.settings_of, contenders)), sum(flags.where, []))
-
-    with contextlib.nullcontext() if flags.report_only else only_tuner_in(flags.folder):
-        study = open_study(contenders, [contenders[place] for place in places], flags)
-        if not flags.report_only:
-            titles = [labels.title(place, PLAIN) for place in places]
-            print(tables.plan(study, titles), file=sys.stderr, flush=True)
-            if (status := advance(study, flags, a_job_of_each)) is not None:
-                return status
-
-    study.contenders = contenders  # the report is of them all
-    try:
-        found = findings.gather(study, labels, flags.report)
-    except UserError as error:
-        if flags.report_only or not flags.where:
-            raise
-        print(f"note: those are tuned, but there is no table yet: {error}", file=sys.stderr)
+    places = places_meeting(list(map(naming.settings_of, contenders)), flags.where)
+    if flags.report_only:
+        write_report(open_study(contenders, flags), labels, names, flags)
         return 0
-    choices = {"lines": list(map(str, contenders)), "versus": flags.versus}
-    choices |= study.budget._asdict() | study.objective._asdict()
-    output = output_for(flags.out_dir, [flags.folder], None, choices)
-    report.show(found, names, flags.table_format)
-    report.write(study, found, names, output, flags.columns, flags.format)
-    names.note_unused()
+
+    with only_tuner_in(flags.folder):
+        study = open_study(contenders, flags)
+        chosen = replace(study, contenders=[contenders[place] for place in places])  # by --where
+        titles = [labels.title(place, PLAIN) for place in places]
+        print(tables.plan(chosen, titles), file=sys.stderr, flush=True)
+        apply_force_and_same_code(chosen, flags, a_job_of_each)
+        if flags.dry_run:
+            print_round(chosen, flags)
+            return 0
+        if flags.slurm:
+            if due := due_round(chosen):
+                slurm.submit(due, flags.sbatch_options, throttle=flags.jobs)
+                print("run the same command again, without any --force, once that array has ended")
+                return 0
+        elif status := train(chosen, flags):
+            return status
+
+    if flags.where and (reason := why_others_are_not_ready(study)):
+        print(f"note: those are tuned, but there is no table yet: {reason}", file=sys.stderr)
+    else:
+        write_report(study, labels, names, flags)
     return 0
 
 

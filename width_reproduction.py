@@ -25,8 +25,10 @@ from normlab.support.cli import Argv, command, parse_flags
 from normlab.support.tables import Row, cell
 
 _ORIGINAL = Path(clamp.__file__).parent / "original"
-_EPS, _RUN = 1e-8, ["N", "eps", "seed", "T", "censored"]
-_SLACK_STEPS, _SLACK_SHARE = 100, 0.1
+_EPS = 1e-8
+_RUN = ["N", "eps", "seed", "T", "censored"]
+_SLACK_STEPS = 100
+_SLACK_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ def _agrees(run: Any) -> bool:
 def _run_row(run: Any) -> Row:
     ran = pd.notna(run.T)
     comparable = ran and not (run.censored or run.censored_original)
+    agrees = "-"
+    if ran:
+        agrees = "yes" if _agrees(run) else "no"
     return {
         "set-up": run.variant,
         "N": cell(run.N),
@@ -58,7 +63,7 @@ def _run_row(run: Any) -> Row:
         "original T": time_cell(run.T_original, run.censored_original),
         "our T": time_cell(run.T, run.censored) if ran else "not run",
         "change": f"{run.T / run.T_original - 1:+.1%}" if comparable else "-",
-        "agrees": ("yes" if _agrees(run) else "no") if ran else "-",
+        "agrees": agrees,
     }
 
 

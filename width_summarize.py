@@ -52,7 +52,7 @@ class Flags:
 
 
 def _queue_line(like: Any, run: Changes) -> str:
-    """For one more run of the variant of the run `like`, with its script, engine and device."""
+    """A line for one more run of the variant of `like`, with its script, engine and device."""
     clamped = sweep.differences(like.config)
     clamped.pop("recipe", None)
     if like.config["device"] != "cpu":
@@ -63,7 +63,8 @@ def _queue_line(like: Any, run: Changes) -> str:
     if like.script != ClampSettings.script:
         script = [like.log.record.get("script_path") or like.script]
         # Its defaults may not be ours, so compare with its own.
-        defaults, recorded = like.log.record.get("defaults") or {}, like.log.record["config"]
+        defaults = like.log.record.get("defaults") or {}
+        recorded = like.log.record["config"]
         own_flags = defaults.keys() - sweep.WITHIN_A_VARIANT - {"clamp", "clamp_from", "wd"}
         for name in sorted(own_flags):
             clamped.pop(name, None)
@@ -89,7 +90,8 @@ def _run_rows(runs: pd.DataFrame, columns: list[str]) -> list[tables.Row]:
 
 
 def _page(runs: pd.DataFrame, knees: pd.DataFrame, notes: list[str], search: Search) -> Page:
-    clamped, free = finished(runs), finished(runs, free=True)
+    clamped = finished(runs)
+    free = finished(runs, free=True)
     early = clamped["step_test_90"]
     at_early = clamped.assign(T=early.fillna(clamped["last_step"]), censored=early.isna())
     return [

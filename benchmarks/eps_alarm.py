@@ -40,9 +40,10 @@ def _clamp(watch: Watch, folder: Path) -> None:
 
 
 def _convolutions(watch: Watch) -> None:
-    """It tells ten noisy patterns apart. A bias before a batch norm has no gradient at all."""
+    """A small net tells ten noisy patterns apart. A bias before a batch norm has no gradient."""
     torch.manual_seed(0)
-    patterns, labels = torch.randn(10, 1, 12, 12), torch.randint(10, (4_096,))
+    patterns = torch.randn(10, 1, 12, 12)
+    labels = torch.randint(10, (4_096,))
     images = patterns[labels] + 3 * torch.randn(len(labels), 1, 12, 12)
     model = nn.Sequential(
         *(nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU()),
@@ -58,7 +59,9 @@ def _convolutions(watch: Watch) -> None:
 
 
 def _row(name: str, train: Callable[[Watch], None]) -> tables.Row:
-    shares, costs, ends = list[float](), list[float](), list[float]()
+    shares = list[float]()
+    costs = list[float]()
+    ends = list[float]()
 
     def watch(optimizer: Optimizer) -> Optimizer:
         def begin(*_: object) -> None:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import optax
 
 Weights = dict[str, Any]
-_HEADS, _HEAD_DIM = 8, 8
+_HEADS = 8
+_HEAD_DIM = 8
 
 
 def _training_step(
@@ -56,7 +57,9 @@ def _norm(x: Any, axis: int = -1) -> Any:
 def _rotate(x: Any) -> Any:
     """(batch, head, position, head_dim)"""
     angles = jnp.arange(x.shape[2])[:, None] * 10_000 ** -(jnp.arange(0, _HEAD_DIM, 2) / _HEAD_DIM)
-    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
+    (a, b) = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
 
 

@@ -27,7 +27,8 @@ _LOGS = 150
 def _cost(script: str, *args: object) -> tuple[float, float]:
     """Seconds, and peak megabytes."""
     launcher = [sys.executable] if script.endswith(".py") else []
-    began, quiet = time.perf_counter(), subprocess.DEVNULL
+    began = time.perf_counter()
+    quiet = subprocess.DEVNULL
     process = subprocess.Popen(
         [*launcher, str(ROOT / script), *map(str, args)], stdout=quiet, stderr=quiet
     )
@@ -51,7 +52,9 @@ def _ngpt_run(characters: int) -> tuple[float, float]:
 
 def _finished_queue(count: int) -> tuple[str, ...]:
     """The flags for a queue of finished runs: committed ones, filed again under other seeds."""
-    queue, folder, lines = ROOT / "width_queue.txt", Path(f"sweep{count}"), []
+    queue = ROOT / "width_queue.txt"
+    folder = Path(f"sweep{count}")
+    lines = []
     jobs, _ = parse_queue(read_text(queue), queue, None)
     jobs = [job for job in jobs if (ROOT / "logs" / f"{job.name}.json").exists()]
     folder.mkdir()
@@ -81,7 +84,8 @@ def _row(job: str, work: float, unit: str, *costs: tuple[float, float]) -> dict[
 
 def _rows() -> list[dict[str, str]]:
     _clamp_step(1), _ngpt_run(5_000)  # which compile the kernels
-    ref, queues = _clamp_step(1_000), [_finished_queue(n * _LOGS) for n in (1, 10)]
+    ref = _clamp_step(1_000)
+    queues = [_finished_queue(n * _LOGS) for n in (1, 10)]
     rows = [
         _row("a clamp step, p 97 to 307", (307 / 97) ** 3, "ms", ref, _clamp_step(100, "--p=307")),
         _row("a clamp step, d_hid 256 to 2,560", 10, "ms", ref, _clamp_step(200, "--d_hid=2560")),

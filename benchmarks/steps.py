@@ -34,8 +34,11 @@ import pandas as pd
 from normlab.support import tables
 from normlab.sweeps.job import job_environment
 
-FAST, TWO_THREADS, JAX = "fast", "fast, two threads", "jax.jit"
-TEXTBOOK, COMPILED = "textbook PyTorch", "torch.compile"
+FAST = "fast"
+TWO_THREADS = "fast, two threads"
+JAX = "jax.jit"
+TEXTBOOK = "textbook PyTorch"
+COMPILED = "torch.compile"
 BUILT_IN = "fast, built-in loss"  # beside a loss of one's own
 PLAIN = "plain engine"  # where that is not the textbook's form
 _FLOOR = "floor"
@@ -133,7 +136,8 @@ def _race(name: str, without: list[str], stack: ExitStack) -> list[dict[str, str
         stack.enter_context(pool)
         return lambda *call: pool.submit(*call).result()
 
-    case, referee = CASES[name], process(1)
+    case = CASES[name]
+    referee = process(1)
     start = referee(_call, "torch_steps", f"{case.experiment}_start", *case.start)
     present = [one for one in case.contenders if one not in without]
     ask = {one: process(1 + (one == TWO_THREADS)) for one in present}

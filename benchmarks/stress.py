@@ -2,7 +2,9 @@
 
     python -m benchmarks.stress --kills 50
 
-Every log must equal its unbroken twin's, and no log may ever have two writers. Needs `pgrep`.
+The queue has runs of our trainer and of a user's loop, and a tuning goes on beside it. Every log,
+and the tuning's table, must equal an unbroken twin's. No log may ever have two writers. This needs
+`pgrep`.
 """
 
 import contextlib
@@ -16,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,96 +39,169 @@ def note(event, args):
 journal = os.open(os.environ["STRESS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
 sys.addaudithook(note)
 """
-_RUN = "--p 13 --d_hid 32 --d_emb 8 --clamp total --norm 20 --log_every 7 --steps 1000"
-_OWN_RUN = "--examples 300 --steps 1500"  # too few to grok, and so to stop early
-_OWN_EVERY = 2
-_ODDS = (45, 1, 1, 2, 1)  # of each kind of victim; all but the first cost seconds of imports
-_PATIENCE_SECONDS = 300
+_ROOT = Path(clamp_gen.__file__).parent
+_OWN_LOOP = shlex.quote(own_loop.__file__)
+_OUR_RUN = "--p 13 --d_hid 32 --d_emb 8 --clamp total --norm 20 --log_every 7 --steps 1000"
+_OWN_RUN = f"{_OWN_LOOP} --examples 300 --steps 1500"  # too few to grok, and so to stop early
+_TUNING = f"{_OWN_LOOP} --examples 300 --steps 300 --batch_size {{16,64}} --lr 1e-3:1e-1"
+_TUNING_FLAGS = ["--y", "loss", "--searches", "2", "--trials", "10", "--seeds", "4", "--jobs", "1"]
+_PATIENCE_SECONDS = 600
+_FAULTS = ("failed commands", "differing files", "logs with two writers")
+
+Process = subprocess.Popen[bytes]
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Kill workers and runs at random moments, then check every log."""
+    """Kill workers, a tuner and their runs at random moments, then check every log."""
 
     kills: int = 50
     seed: int = 0
     """Sets the victims and the waits; the machine's timing still varies."""
 
 
-def stress(kills: int, seed: int, folder: Path) -> dict[str, int]:
-    rng = random.Random(seed)
-    queue, journal, logs = folder / "queue.txt", folder / "journal", folder / "logs"
-    (folder / "sitecustomize.py").write_text(_SPY)
-    journal.touch()
-    env = os.environ | {"PYTHONPATH": str(folder), "STRESS_JOURNAL": str(journal)}
-    script = Path(clamp_gen.__file__).with_name("width_worker.sh")
-    lines: list[str] = []
+class Sweep:
+    """Two workers on a queue that grows as they finish it, and perhaps a tuner beside them."""
 
-    def start_worker() -> subprocess.Popen[bytes]:
-        words = [str(script), str(queue), "--jobs", "1", "--log_dir", str(logs)]
-        return subprocess.Popen(
-            words, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    def __init__(self, folder: Path, with_tuning: bool) -> None:
+        self.folder = folder
+        self.logs = folder / "logs"
+        self.journal = folder / "journal"
+        self.lines: list[str] = []
+        self.workers: list[Process] = []
+        self.tuner: Process | None = None
+        self.journal.touch()
+        (folder / "sitecustomize.py").write_text(_SPY)
+        if with_tuning:
+            (folder / "tuning.txt").write_text(_TUNING)
+            self.tuner = self._start(_tuning_command(folder, "tuned"))
+
+    def keep_busy(self) -> None:
+        """Keep two runs in the queue, and start again whatever has been killed."""
+        finished = sum('"finished"' in record.read_text() for record in self.logs.glob("*.json"))
+        while len(self.lines) < finished + 2:
+            seed = len(self.lines)
+            self.lines.append(f"{_OWN_RUN if seed % 2 else _OUR_RUN} --seed {seed}")
+            with (self.folder / "queue.txt").open("a") as file:
+                print(self.lines[-1], file=file)
+        self.workers = [worker for worker in self.workers if worker.poll() is None]
+        while len(self.workers) < 2:
+            self.workers.append(self._start_worker())
+        if self.tuner and self.tuner.poll():
+            self.tuner = self._start(_tuning_command(self.folder, "tuned"))
+
+    def wait_for_a_row(self) -> None:
+        """Otherwise most kills would land in imports."""
+        size = self.journal.stat().st_size
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self.journal.stat().st_size == size:
+            assert time.monotonic() < deadline, "no run is making progress"
+            self.keep_busy()
+            time.sleep(0.02)
+
+    def choose_victims(self, rng: random.Random) -> list[int]:
+        last_writer = int(self.journal.read_text().splitlines()[-1].split()[0])
+        runs = self.runs()
+        workers = _alive(self.workers)
+        one_run = [last_writer] if last_writer in runs else runs[:1]
+        warm_processes = _pgrep("-P", str(workers[0])) if workers else []
+        # All but the first kind cost seconds of imports, so they are rare.
+        odds_and_victims = [
+            (45, one_run),
+            (1, workers[:1]),
+            (1, warm_processes),
+            (2, one_run + workers[-1:]),
+            (1, runs + workers),
+        ]
+        if self.tuner:
+            odds_and_victims.append((2, _alive([self.tuner])))
+        odds, victims = zip(*odds_and_victims, strict=True)
+        return rng.choices(victims, odds)[0] or runs + workers
+
+    def finish(self) -> list[int]:
+        """Let all that is left end, and return the exit statuses of the last commands."""
+        for process in self._commands():
+            process.wait(_PATIENCE_SECONDS)
+        self.workers = [self._start_worker(), self._start_worker()]
+        if self.tuner:
+            self.tuner = self._start(_tuning_command(self.folder, "tuned"))
+        return [process.wait(_PATIENCE_SECONDS) for process in self._commands()]
+
+    def kill_all(self) -> None:
+        _kill(_alive(self._commands()) + self.runs())
+
+    def runs(self, script: str = "(clamp_gen|own_loop)", log_dir: str = "") -> list[int]:
+        """The process ids of the runs that are training."""
+        return _pgrep("-f", f"{script}.py.*{re.escape(str(self.folder / log_dir))}")
+
+    def _commands(self) -> list[Process]:
+        return [*self.workers, self.tuner] if self.tuner else self.workers
+
+    def _start_worker(self) -> Process:
+        queue = self.folder / "queue.txt"
+        return self._start(
+            [_ROOT / "width_worker.sh", queue, "--jobs", "1", "--log_dir", self.logs]
         )
 
-    def keep_busy(workers: list[subprocess.Popen[bytes]]) -> None:
-        finished = sum('"finished"' in record.read_text() for record in logs.glob("*.json"))
-        while len(lines) < finished + 2:
-            is_own = len(lines) % _OWN_EVERY == 1
-            run = f"{shlex.quote(own_loop.__file__)} {_OWN_RUN}" if is_own else _RUN
-            lines.append(f"{run} --seed {len(lines)}")
-            with queue.open("a") as file:
-                print(lines[-1], file=file)
-        workers[:] = [worker for worker in workers if worker.poll() is None]
-        workers += [start_worker() for _ in range(2 - len(workers))]
+    def _start(self, words: list[str | Path]) -> Process:
+        env = os.environ | {"PYTHONPATH": str(self.folder), "STRESS_JOURNAL": str(self.journal)}
+        quiet = subprocess.DEVNULL
+        return subprocess.Popen(words, env=env, stdout=quiet, stderr=quiet)
 
-    def trainers() -> list[int]:
-        return _pgrep("-f", f"(clamp_gen|own_loop).py.*{re.escape(str(logs))}")
 
-    workers: list[subprocess.Popen[bytes]] = []
-    runs_hit = own_hit = 0
+def stress(kills: int, seed: int, folder: Path, with_tuning: bool = True) -> dict[str, int]:
+    rng = random.Random(seed)
+    sweep = Sweep(folder, with_tuning)
+    hits: Counter[str] = Counter()
     try:
         for _ in range(kills):
-            size, deadline = journal.stat().st_size, time.monotonic() + _PATIENCE_SECONDS
-            while journal.stat().st_size == size:  # else most kills would land in imports
-                assert time.monotonic() < deadline, "no run is making progress"
-                keep_busy(workers)
-                time.sleep(0.02)
+            sweep.wait_for_a_row()
             time.sleep(rng.uniform(0, 0.6))
-            writer = int(journal.read_text().splitlines()[-1].split()[0])
-            runs, bosses = trainers(), [worker.pid for worker in workers if worker.poll() is None]
-            one_run = [writer] if writer in runs else runs[:1]
-            warm = _pgrep("-P", str(bosses[0])) if bosses else []  # which fork the runs
-            choices = [one_run, bosses[:1], warm, one_run + bosses[-1:], runs + bosses]
-            victims = rng.choices(choices, _ODDS)[0] or runs + bosses
-            own_hit += len(set(victims) & set(_pgrep("-f", "own_loop.py")))
-            _kill(victims)
-            runs_hit += len(set(victims) & set(runs))
-        for worker in workers:
-            worker.wait(_PATIENCE_SECONDS)
-        workers = [start_worker(), start_worker()]
-        statuses = [worker.wait(_PATIENCE_SECONDS) for worker in workers]
+            victims = set(sweep.choose_victims(rng))
+            hits["hits on runs"] += len(victims.intersection(sweep.runs()))
+            hits["hits on a user's loop"] += len(victims.intersection(sweep.runs("own_loop")))
+            if sweep.tuner:
+                trials = sweep.runs(log_dir="tuned")
+                hits["hits on the tuning's runs"] += len(victims.intersection(trials))
+                hits["hits on the tuner"] += sweep.tuner.pid in victims
+            _kill(list(victims))
+        statuses = sweep.finish()
     finally:
-        _kill([worker.pid for worker in workers if worker.poll() is None] + trainers())
+        sweep.kill_all()
 
-    for line in lines:
-        words = [*shlex.split(line), "--log_dir", str(folder / "twins")]
+    pairs = _train_twins(sweep)
+    return {
+        "runs": len(list(folder.glob("*twins/*.csv"))),
+        "runs of a user's loop": len(list(folder.glob("*twins/*own_loop.csv"))),
+        **hits,
+        "resumed": sum(out.read_text().count("going on") for out in folder.glob("*/*.out")),
+        "failed commands": sum(status != 0 for status in statuses),
+        "differing files": sum(twin.read_bytes() != file.read_bytes() for twin, file in pairs),
+        "logs with two writers": count_shared_logs(sweep.journal.read_text()),
+    }
+
+
+def _train_twins(sweep: Sweep) -> list[tuple[Path, Path]]:
+    """Do it all again unbroken. Returns each twin, with the file that must equal it."""
+    twins = sweep.folder / "twins"
+    for line in sweep.lines:
+        words = [*shlex.split(line), "--log_dir", str(twins)]
         if words[0] == own_loop.__file__:
             own_loop.main(words[1:])
         else:
             clamp_gen.main(words)
-    twins = sorted((folder / "twins").glob("*.csv"))
-    return {
-        "runs": len(twins),
-        "runs of a user's loop": sum("own_loop" in twin.name for twin in twins),
-        "hits on runs": runs_hit,
-        "hits on a user's loop": own_hit,
-        "resumed": sum(out.read_text().count("going on") for out in logs.glob("*.out")),
-        "failed workers": sum(status != 0 for status in statuses),
-        "differing logs": sum(
-            twin.read_bytes() != (logs / twin.name).read_bytes() for twin in twins
-        ),
-        "logs with two writers": count_shared_logs(journal.read_text()),
-    }
+    pairs = [(twin, sweep.logs / twin.name) for twin in twins.glob("*.csv")]
+    if sweep.tuner:
+        subprocess.run(_tuning_command(sweep.folder, "tuned_twins"), check=True)
+        twins = sweep.folder / "tuned_twins"
+        for twin in twins.rglob("*.csv"):  # the logs, and the tables under reports/
+            pairs.append((twin, sweep.folder / "tuned" / twin.relative_to(twins)))
+    return pairs
+
+
+def _tuning_command(folder: Path, log_dir: str) -> list[str | Path]:
+    script = [sys.executable, str(_ROOT / "tune.py")]
+    return [*script, folder / "tuning.txt", *_TUNING_FLAGS, "--log_dir", folder / log_dir]
 
 
 def count_shared_logs(journal: str) -> int:
@@ -134,6 +210,10 @@ def count_shared_logs(journal: str) -> int:
     for pid, log in map(str.split, journal.splitlines()):
         writers.setdefault(log, []).append(pid)
     return sum(len(list(itertools.groupby(pids))) > len(set(pids)) for pids in writers.values())
+
+
+def _alive(processes: list[Process]) -> list[int]:
+    return [process.pid for process in processes if process.poll() is None]
 
 
 def _pgrep(*args: str) -> list[int]:
@@ -152,8 +232,7 @@ def main(argv: Argv = None) -> int:
     with tempfile.TemporaryDirectory() as folder:
         counts = stress(flags.kills, flags.seed, Path(folder))
     print(f"{flags.kills} kills:", ", ".join(f"{count} {name}" for name, count in counts.items()))
-    faults = ("failed workers", "differing logs", "logs with two writers")
-    return int(any(counts[name] for name in faults))
+    return int(any(counts[name] for name in _FAULTS))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ _THREADS = {FAST: 1, TWO_THREADS: 2, BUILT_IN: 1}  # of those that use the kerne
 
 
 def best_flops_per_second(size: int = 1024, repeat: int = 4) -> float:
-    """Of a large float32 product, by the best of PyTorch's BLAS, its oneDNN, and NumPy's BLAS."""
+    """The best rate of a large float32 product, by PyTorch's BLAS, its oneDNN or NumPy's BLAS."""
     x, y = torch.rand(2, size, size)
     products = [lambda: x @ y, lambda: x.numpy() @ y.numpy()]
     if torch.backends.mkldnn.is_available():
@@ -74,7 +74,7 @@ def clamp_start(steps: int, flags: dict[str, Any], is_own_loop: bool = False) ->
 
 
 def _textbook_transformer(model: Any, pairs: Tensor) -> Tensor:
-    """As the literature runs it: at all three positions, of which it reads the last."""
+    """The logits as the literature computes them: at all three positions, reading the last."""
     h = model.emb(F.pad(pairs, (0, 1), value=model.p)) + model.positions.weight
     q, k, v = (
         part(h).unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in (model.q, model.k, model.v)
@@ -87,11 +87,14 @@ def _textbook_transformer(model: Any, pairs: Tensor) -> Tensor:
 
 def clamp(contender: str, start: Start) -> Callable[[], Any]:
     """Only the MLP's built-in step has to log."""
-    settings, threads = replace(_REF, **start["flags"]), _THREADS.get(contender)
+    settings = replace(_REF, **start["flags"])
+    threads = _THREADS.get(contender)
     torch.set_num_threads(threads or 1)
-    model, (train, test) = build_model(settings), make_task(settings, torch.add)
+    model = build_model(settings)
+    (train, test) = make_task(settings, torch.add)
     _load(model, start)
-    weights, count = list(model.parameters()), itertools.count()
+    weights = list(model.parameters())
+    count = itertools.count()
     optimizer = torch.optim.AdamW(
         weights, start["lr"], (0.9, 0.98), weight_decay=0, fused=contender != TEXTBOOK
     )

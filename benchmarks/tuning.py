@@ -61,7 +61,7 @@ class Searched(NamedTuple):
 
 
 def our_search(copy: Copy, seed: int, trials: int = RIVAL_RUNS) -> Searched:
-    """As in `tune.propose`, where each trial has a seed of its own."""
+    """One search as `tune.propose` makes it, in which each trial has a seed of its own."""
     tried: list[Point] = []
     costs: list[float] = []
     began = time.process_time()
@@ -111,7 +111,7 @@ def tpe_search(copy: Copy, seed: int) -> Point:
 def verdict(
     pool: list[np.ndarray], baselines: list[np.ndarray], gain: float, rng: np.random.Generator
 ) -> str:
-    """Of one study. Each list has, for each winner, the log costs that its seeds may have."""
+    """One study's verdict. Each list has, for each winner, the log costs of its seeds."""
 
     def fresh_runs(winners: list[np.ndarray]) -> np.ndarray:
         drawn = rng.choice(len(winners), SEARCHES, replace=len(winners) < SEARCHES)
@@ -135,7 +135,8 @@ def measure(name: str, flags: Flags) -> dict[str, float]:
     ]
     winners = [copy.seeds_at(found.winner) for copy, found in searched]
     later = [copy.seeds_at(found.later_winner) for copy, found in searched]
-    one, other = winners[: flags.pool], winners[flags.pool :]
+    one = winners[: flags.pool]
+    other = winners[flags.pool :]
     row = {"ours, 32": np.mean([costs.mean() for costs in winners]) - whole.least}
     row["ours, 40"] = np.mean([costs.mean() for costs in later]) - whole.least
 

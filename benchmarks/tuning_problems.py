@@ -49,7 +49,8 @@ class Copy:
 
     @staticmethod
     def of(problem: Problem, seed: int) -> "Copy":
-        rng, count = np.random.default_rng(seed), len(problem.words)
+        rng = np.random.default_rng(seed)
+        count = len(problem.words)
         return Copy(problem, rng.permutation(count).tolist(), (rng.random(count) < 0.5).tolist())
 
     @property
@@ -107,10 +108,12 @@ def _surface(name: str) -> Problem:
     """A higher rate, the first flag, helps until runs diverge. Just short of that, some do."""
     count = int(name[-1])
     rng = np.random.default_rng(0)
-    noise, tolerance = rng.normal(0, _NOISE, 200), rng.normal(0, 0.02, 200)
+    noise = rng.normal(0, _NOISE, 200)
+    tolerance = rng.normal(0, 0.02, 200)
 
     def seeds_at(positions: Sequence[float]) -> np.ndarray:
-        rate, others = positions[0], np.array(positions[1:])
+        rate = positions[0]
+        others = np.array(positions[1:])
         if name.startswith("valley"):  # as when only the product of a rate and a decay matters
             others[0] += rate - 0.7
         cost = 2.5 * (0.75 - rate) + 4 * ((others - 0.35) ** 2).sum() + noise

@@ -165,7 +165,9 @@ def judge(outcome: dict[str, Any], step: int, accuracy: float, budget: int) -> b
 
 
 def train(settings: Settings, run: normlab.Run) -> None:
-    torch.set_flush_denormal(True)  # large logits leave gradients so small that a CPU crawls
+    # Large logits leave gradients so small that a CPU crawls. This switches only the calling
+    # thread, which does all the work unless you give --threads.
+    torch.set_flush_denormal(True)
     canonical: dict[str, Any] = dict(model="transformer", d_emb=128, d_hid=512, init="width")
     canonical.update(train_frac=0.3, op=settings.op, p=settings.p)
     shape = normlab.ClampSettings(**canonical, seed=settings.seed, device=settings.device)

@@ -13,7 +13,7 @@ from normlab.ngpt.data import Vocabulary
 from normlab.ngpt.settings import NGPTSettings
 from normlab.runs import model_file, tensors
 from normlab.runs.files import FORMAT
-from normlab.support import sources
+from normlab.runs.provenance.observing import opens
 from normlab.support.cli import UserError, require
 
 
@@ -30,7 +30,7 @@ def load_weights(
         f"there is no file {path}; name our trainer's TAG.weights.pt or your loop's TAG.ckpt, "
         "which training writes and git ignores",
     )
-    sources.note(path, is_write=False)  # it is an input of any run that follows
+    opens.note_read(str(path))  # it is an input of any run that follows
     saved = tensors.load(Path(path)) or {}
     if "parts" in saved:
         return _from_checkpoint(Path(path), saved, model, part), None
@@ -38,7 +38,8 @@ def load_weights(
     is_whole = "weights" in saved and "recipe" in saved and (is_clamp or "vocabulary" in saved)
     require(is_whole, f"{path} is damaged, or is not a run's TAG.weights.pt or TAG.ckpt")
     require(saved["format"] <= FORMAT, f"{path} needs a newer normlab")
-    config, vocabulary = saved["config"], None if is_clamp else Vocabulary(saved["vocabulary"])
+    config = saved["config"]
+    vocabulary = None if is_clamp else Vocabulary(saved["vocabulary"])
     known = saved.get("probe") if model is None else None  # files of version 0.1 have none
     if model is None:
         require(

@@ -14,9 +14,10 @@ import torch
 from normlab.clamp.settings import ClampSettings
 from normlab.runs import recorder
 from normlab.runs.provenance import inputs, writers
+from normlab.runs.provenance.observing import journal, opens
 from normlab.runs.resume import proof
 from normlab.runs.run import Run
-from normlab.support import cli, journal, opens
+from normlab.support import cli
 
 ROOT = Path(__file__).parents[1]
 WORKER = str(ROOT / "width_worker.sh")

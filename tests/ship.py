@@ -18,7 +18,7 @@ import clamp_gen
 import ngpt_train
 from normlab import ClampSettings, NGPTSettings
 from normlab.runs.provenance import code
-from normlab.support.syntax import meaning_hash
+from normlab.runs.provenance.syntax import meaning_hash
 
 RELEASED = Path(__file__).parent / "format_1/0.1/numbers"
 TEXT = Path(__file__).parent / "format_1/squares.txt"

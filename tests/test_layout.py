@@ -1,6 +1,7 @@
 """Imports run one way: down the list of folders in docs/code.md."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,31 @@ def test_a_part_imports_only_from_those_below_it(part):
             assert top not in SCRIPTS, path
             if top == "normlab" and inner[0] != part:
                 assert RANK[inner[0]] > RANK[part], f"{path} imports {inner[0]}"
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    """Imports inside functions, and those only for type checkers, count too."""
+    paths = {}
+    for path in ROOT.glob("normlab/**/*.py"):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        paths[name.removesuffix(".__init__")] = path
+    graph = {}
+    for name, path in paths.items():
+        imported = [".".join(parts) for parts in imported_by(path)]
+        graph[name] = {one if one in paths else one.rpartition(".")[0] for one in imported}
+    graphlib.TopologicalSorter(graph).prepare()  # which raises at a cycle
+
+
+def test_the_docs_show_every_folder_of_the_package():
+    page = (ROOT / "docs/code.md").read_text()
+    for path in ROOT.glob("normlab/**/__init__.py"):
+        assert f"{path.parent.name}/" in page, path.parent
+
+
+def test_importing_the_package_loads_no_slow_library():
+    slow = "{'torch', 'numpy', 'pandas', 'tyro'}"
+    check = f"import sys, normlab; assert 'fast' in dir(normlab) and not {slow} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 def test_every_part_has_a_rank():

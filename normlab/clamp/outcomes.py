@@ -9,7 +9,8 @@ import pandas as pd
 
 from normlab.clamp.settings import SHORT_NAMES, ClampSettings, count_parameters
 from normlab.runs.logs import Log
-from normlab.support.cli import UserError, parse_each_flag, require
+from normlab.support.cli import UserError, require
+from normlab.support.flag_by_flag import parse_each_flag
 
 Config = dict[str, Any]  # not ClampSettings: a user's trainer may have more flags or choices
 
@@ -17,7 +18,7 @@ _MEASURED = ["norm_total", "grad_rms", "logit_std", "max_logit", "frac_sat"]
 
 
 def settings_in_tag(tag: str) -> Config:
-    """For older logs, which have no record."""
+    """The settings that a tag spells out. Older logs have no record of them."""
     problem = "has no record, and its name is not a run's tag"
     names = {short: name for name, short in SHORT_NAMES.items()} | {"T": "temp"}
     known = [field.name for field in dataclasses.fields(ClampSettings)] + list(names)
@@ -38,7 +39,9 @@ def checked(config: Config) -> Config:
     if config["wd"] is None:
         config = config | {"wd": float(is_free)}
     numbers = ["p", "d_hid", "d_emb", "seed", "eps", "wd", "log_every", "stop_acc"]
-    for name in numbers if is_free else [*numbers, "norm"]:
+    if not is_free:
+        numbers.append("norm")
+    for name in numbers:
         require(isinstance(config[name], int | float), f"has a damaged record (bad `{name}`)")
     return config
 
@@ -72,12 +75,13 @@ def complete_columns(rows: pd.DataFrame, config: Config) -> pd.DataFrame:
 
 
 def landmarks(rows: pd.DataFrame, eps: float) -> dict[str, float]:
-    """Of a finished run, with `complete_columns`."""
+    """What the knee's tables quote of a finished run, from the rows of `complete_columns`."""
 
     def first(reached: pd.Series, column: str = "step") -> float:
         return rows[column].to_numpy()[reached.argmax()] if reached.any() else np.nan
 
-    accuracy, least_grad = rows["test_acc"], rows["grad_rms"].min()
+    accuracy = rows["test_acc"]
+    least_grad = rows["grad_rms"].min()
     return {
         "min_grad_rms": least_grad,
         "logit_std_at_min_grad": first(rows["grad_rms"] == least_grad, "logit_std"),

@@ -17,7 +17,7 @@ from normlab.ngpt.archs import GPT, FullNGPT
 from normlab.ngpt.model import NGPT
 from normlab.ngpt.settings import NGPTSettings
 from normlab.runs.provenance import code
-from normlab.support import sources
+from normlab.runs.provenance.observing import sources
 from normlab.support.cli import UserError
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -29,9 +29,10 @@ def sides(pairs: pd.DataFrame, threshold: float = KNEE_RATIO) -> tuple[pd.Series
 
 
 def brackets(pairs: pd.DataFrame) -> pd.DataFrame:
-    """By seed: `high`, the smallest N known to be slowed, and `low`, the last below."""
+    """Each seed's `high`, the smallest N known to be slowed, and `low`, the last N below it."""
     below, above = sides(pairs)
-    norms, seeds = pairs["N"].astype(float), pairs["seed"]
+    norms = pairs["N"].astype(float)
+    seeds = pairs["seed"]
     high = norms.where(above).groupby(seeds).min()
     low = norms.where(below & ~(norms > seeds.map(high))).groupby(seeds).max()
     return pd.DataFrame({"low": low, "high": high})
@@ -44,12 +45,12 @@ def pooled(pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def grid_bracket(pairs: pd.DataFrame) -> pd.Series:
-    """Its `high` is the grid knee."""
+    """The bracket of the pooled seeds, whose `high` is the grid knee."""
     return brackets(pooled(pairs)).reindex([0]).iloc[0]
 
 
 def t_interval(lows: ArrayLike, highs: ArrayLike) -> Interval:
-    """95%, for the mean of values that are each known only to lie between a low and a high.
+    """The 95% interval of the mean of values that each lie somewhere from a low to a high.
 
     A value that lacks either leaves no interval: dropping it would drop the extremes.
     """
@@ -74,7 +75,8 @@ def why_none(by_seed: pd.DataFrame) -> str | None:
 
 def estimates(by_seed: pd.DataFrame, free: pd.DataFrame) -> dict[str, float]:
     """The knee, each of `SCALES`, and the knee over each, which pairs a seed with its free run."""
-    knee, free = knee_interval(by_seed), free.set_index("seed")
+    knee = knee_interval(by_seed)
+    free = free.set_index("seed")
     row = {"seeds": len(by_seed), **knee.columns("knee"), "free_seeds": len(free)}
     shared = by_seed.index.intersection(free.index if pd.notna(knee.mean) else [])
     for scale in SCALES:

@@ -14,11 +14,13 @@ from normlab.clamp.settings import ClampSettings
 from normlab.knee.knee import BASELINE_EPS
 
 # Fitted to the width sweep, and fixed before the study `law` was run. See `fit`.
-INTERCEPT, LEVEL = -2.1, 0.4
+INTERCEPT = -2.1
+LEVEL = 0.4
 FLOOR = 1e-9  # rounding keeps grad_rms near this, unless the gradient is exact
 _CLEAR_OF_FLOOR = 3 * FLOOR
 _SATURATED = 1e-6  # a run that does not grok, with a gradient under this, has too large a norm
-_PILOTS, _MOST_TRIES = 2, 6
+_PILOTS = 2
+_MOST_TRIES = 6
 
 
 class Prediction(NamedTuple):
@@ -59,7 +61,7 @@ def predict(baselines: pd.DataFrame, settings: ClampSettings) -> Prediction:
 
 
 def knee_from(pilots: pd.DataFrame, eps: float) -> float:
-    """From baseline runs that grokked, indexed by their norms."""
+    """The predicted knee, from baseline runs that grokked, indexed by their norms."""
     return _norm_at(LEVEL * eps, _slope(pilots))
 
 
@@ -81,7 +83,7 @@ def least_gradient(run: pd.Series) -> float:
 
 
 def _slope(pilots: pd.DataFrame) -> float:
-    """Of the least-squares line from `INTERCEPT`."""
+    """The slope of the least-squares line that starts at `INTERCEPT`."""
     cubes = pilots.index.to_numpy(float) ** 3
     falls = INTERCEPT - np.log10(pilots.apply(least_gradient, axis="columns").to_numpy(float))
     return cubes @ falls / (cubes @ cubes)

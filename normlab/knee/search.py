@@ -41,15 +41,16 @@ class Search:
     guess: float = math.nan  # where the search starts, if not at W_c
 
     def split(self, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Of one variant's runs, finished or not, those that count: the clamped, and the free."""
+        """The clamped and the free runs that count, among one variant's, finished or not."""
         is_free = runs["clamp"] == "none"
         is_compared = runs["eps"].isin([self.eps, self.baseline_eps]) & (runs["N"] <= self.highest)
         is_like = (runs["eps"] == self.eps) & (runs["wd"] == self.free_wd)
         return runs[~is_free & is_compared], runs[is_free & is_like]
 
     def needs(self, clamped: pd.DataFrame, free: pd.DataFrame) -> list[Changes]:
-        """From `split`. Empty at the end."""
-        by_seed, begun = knee.brackets(self.pair_up(clamped)), sorted(set(clamped["seed"]))
+        """The next runs, given the two results of `split`. There are none once it is done."""
+        by_seed = knee.brackets(self.pair_up(clamped))
+        begun = sorted(set(clamped["seed"]))
         unused = (seed for seed in itertools.count() if seed not in begun)
         new = list(itertools.islice(unused, max(0, self.seeds - len(begun))))
         if by_seed.isna().all(axis=None):  # one seed is enough to learn that nothing groks
@@ -165,7 +166,7 @@ class Condition(Search):
 
     @property
     def settings(self) -> ClampSettings:
-        """Of its clamped runs, but for their norm and seed."""
+        """The settings of the condition's clamped runs, but for their norm and seed."""
         clamped: Changes = {"clamp": "total", "norm": 1, "eps": self.eps, **self.changes}
         return self.make(**clamped)
 
@@ -175,7 +176,7 @@ class Condition(Search):
         return variant_name(like.config() | {"recipe": like.recipe}, like.script)
 
     def runs(self, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Its own: the clamped, and the free."""
+        """The condition's clamped runs, and its free runs."""
         return self.split(runs[(runs["variant"] == self.variant) & (runs["seed"] < self.seeds)])
 
     def next_runs(self, runs: pd.DataFrame) -> list[Changes]:
@@ -199,11 +200,12 @@ class Condition(Search):
         return self.pair_up(self.runs(runs)[0])
 
     def paired(self, runs: pd.DataFrame) -> pd.DataFrame:
-        """Its free runs, and those at norms with a pair. A lone pilot would pass for undecided."""
+        """The free runs, and those at norms with a pair. A lone pilot would pass for undecided."""
         clamped, free = self.runs(runs)
         return pd.concat([clamped[clamped["N"].isin(self.pairs(runs)["N"])], free])
 
     def summary(self, runs: pd.DataFrame) -> dict[str, Any]:
-        """Its knee and W_c, with their intervals."""
-        by_seed, free = knee.brackets(self.pairs(runs)), self.runs(runs)[1]
+        """The condition's knee and W_c, with their intervals."""
+        by_seed = knee.brackets(self.pairs(runs))
+        free = self.runs(runs)[1]
         return {"condition": self.name, **knee.estimates(by_seed, finished(free, free=True))}

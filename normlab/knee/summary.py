@@ -7,15 +7,17 @@ import pandas as pd
 from normlab.knee import knee
 from normlab.knee.search import Search
 from normlab.knee.sweep import FREE_COLUMNS, finished
-from normlab.runs.settings import spell
+from normlab.runs.tags import spell
 from normlab.support.tables import Row, cell
 
 
 def of_variant(runs: pd.DataFrame, search: Search) -> tuple[dict[str, Any], list[str]]:
     """The row, and notes on what its runs leave open."""
     compared, free = search.split(runs)
-    pairs, free = search.pair_up(compared), finished(free, free=True)
-    by_seed, by_norm = knee.brackets(pairs), knee.pooled(pairs).set_index("N", drop=False)
+    pairs = search.pair_up(compared)
+    free = finished(free, free=True)
+    by_seed = knee.brackets(pairs)
+    by_norm = knee.pooled(pairs).set_index("N", drop=False)
     last_below, grid_knee = knee.grid_bracket(pairs)
 
     # A smaller norm may yet turn out to be the grid knee.
@@ -43,7 +45,7 @@ def of_variant(runs: pd.DataFrame, search: Search) -> tuple[dict[str, Any], list
 
 
 def to_quote(knees: pd.DataFrame) -> pd.DataFrame:
-    """Only the means over seeds, each with its 95% interval."""
+    """The knees' table with only the means over seeds, each with its 95% interval."""
     means = knees.filter(regex="^(knee|wc_50|knee_over_wc_50)_(mean|low|high)$")
     return knees[["variant", "eps", "seeds"]].join(means)
 
@@ -53,13 +55,13 @@ def time_cell(steps: float, censored: object) -> str:
 
 
 def interval_cell(row: Any, name: str, spec: str = ".1f") -> str:
-    """From the attributes that `Interval.columns` names."""
+    """A mean and its interval, from the attributes that `Interval.columns` names."""
     mean, low, high = (getattr(row, f"{name}_{end}") for end in ("mean", "low", "high"))
     return f"{mean:{spec}} [{low:{spec}}, {high:{spec}}]" if pd.notna(mean) else "-"
 
 
 def interval_row(variant: Any) -> Row:
-    """From a row of width_knees.csv."""
+    """A variant's intervals, from its row of width_knees.csv."""
     return {
         "set-up": variant.variant,
         "seeds": variant.seeds,
@@ -73,7 +75,7 @@ def interval_row(variant: Any) -> Row:
 
 
 def grid_row(variant: Any) -> Row:
-    """From a row of width_knees.csv."""
+    """A variant's grid knee, from its row of width_knees.csv."""
     grid_knee = "none"
     if pd.notna(variant.grid_knee):
         sign = ">=" if variant.knee_bound == "lower" else ""

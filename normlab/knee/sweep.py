@@ -16,9 +16,11 @@ import pandas as pd
 from normlab.clamp import outcomes
 from normlab.clamp.outcomes import Config
 from normlab.clamp.settings import ClampSettings
+from normlab.reports.repeats import is_repeat
 from normlab.runs.logs import Log
 from normlab.runs.provenance.code import UNEDITED
-from normlab.runs.settings import MACHINE_FLAGS, spell
+from normlab.runs.settings import MACHINE_FLAGS
+from normlab.runs.tags import spell
 from normlab.support.cli import UserError, require
 from normlab.support.disk import read_text
 from normlab.support.tables import csv_lines, parse_csv
@@ -49,7 +51,8 @@ def differences(config: Config) -> Config:
 
 
 def variant_name(config: Config, script: str = ClampSettings.script) -> str:
-    d_hid, d_emb = config["d_hid"], config["d_emb"]
+    d_hid = config["d_hid"]
+    d_emb = config["d_emb"]
     name = NAMED_VARIANTS.get((d_hid, d_emb), f"h{d_hid}_e{d_emb}")
     for flag, value in differences(config).items():
         if flag not in ("d_hid", "d_emb"):
@@ -60,7 +63,7 @@ def variant_name(config: Config, script: str = ClampSettings.script) -> str:
 
 
 def by_variant(table: pd.DataFrame, eps: float | None) -> tuple[pd.DataFrame, list[str]]:
-    """From `run_table`: the runs, and notes on all that is not a finished run with a record.
+    """The clamp runs of a `run_table`, and notes on all that is not a finished run with a record.
 
     A free run has a row in each variant that it matches. A crossing is of `eps`, or the run's own.
     """
@@ -87,7 +90,8 @@ def by_variant(table: pd.DataFrame, eps: float | None) -> tuple[pd.DataFrame, li
 
 
 def _doubts(run: _Run) -> list[str]:
-    tag, record = run["tag"], run["log"].record
+    tag = run["tag"]
+    record = run["log"].record
     if run["status"] != "finished":
         return [f"{run['status']}, and left out: {tag}"]
     if run["censored"] and not record:
@@ -108,7 +112,8 @@ def _as_unfinished(path: Path) -> _Run:
 
 
 def _described(run: _Run, eps: float | None, has_edits: bool) -> _Run:
-    config, script = run["config"], run["script"]
+    config = run["config"]
+    script = run["script"]
     run = _NO_VALUES | run | config
     edit = f"_{run['code']}" if has_edits and run["code"] != UNEDITED else ""
     run["variant"] = variant_name(config, script) + edit
@@ -116,7 +121,6 @@ def _described(run: _Run, eps: float | None, has_edits: bool) -> _Run:
     run["N"] = float(config["norm"] or 0)
     recorded = run.get("nparam")  # by a run with a model of its own
     run["nparam"] = int(recorded) if pd.notna(recorded) else outcomes.nparam(config)
-    run["has_record"] = run["log"].record is not None
     if run["status"] != "finished":
         return run | {"censored": np.nan}
     run |= outcomes.landmarks(outcomes.complete_columns(run["log"].rows, config), eps or run["eps"])
@@ -136,17 +140,15 @@ def _with_free_runs_placed(runs: list[_Run]) -> list[_Run]:
 
 
 def _without_repeats(runs: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """Keep the longest of each, and sort."""
-    runs = runs.assign(done=runs["status"] == "finished")
-    runs = runs.sort_values(["done", "last_step", "has_record"], ascending=False, kind="stable")
-    repeats = runs.duplicated(["variant", "clamp", "wd", "N", "eps", "seed"])
-    for tag in runs["tag"][repeats & runs["done"]].unique():
+    """Keep one run of each, and sort them."""
+    repeats = is_repeat(runs, ["variant", "clamp", "wd", "N", "eps", "seed"])
+    for tag in runs["tag"][repeats & (runs["status"] == "finished")].unique():
         notes.append(f"left out: {tag} repeats a run at least as long")
     order = {name: rank for rank, name in enumerate(NAMED_VARIANTS.values())}
     runs["rank"] = runs["variant"].map(order).fillna(len(order))
     keys = ["rank", "variant", "N", "eps", "seed", "wd"]
     runs = runs[~repeats].sort_values(keys, ascending=[key != "eps" for key in keys])
-    return runs.drop(columns=["rank", "done"]).reset_index(drop=True)
+    return runs.drop(columns="rank").reset_index(drop=True)
 
 
 def finished(runs: pd.DataFrame, *, free: bool = False) -> pd.DataFrame:

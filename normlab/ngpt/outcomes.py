@@ -29,7 +29,8 @@ def outcome(log: Log) -> dict[str, Any]:
 def measure(rows: pd.DataFrame) -> dict[str, float]:
     """A finished run's converged loss, and how near it came to a spike."""
     late = rows[rows["step"] > 0.9 * rows["step"].max()]
-    stretches, length = _in_stretches(rows), _stretch_length(rows)
+    stretches = _in_stretches(rows)
+    length = _stretch_length(rows)
     row_gap = rows["step"].max() / len(rows)
     recent = max(1, int(_RISE_STRETCHES * min(1, length / row_gap)))
     recent_best = stretches["val_loss"].shift().rolling(recent, min_periods=1).min()
@@ -46,7 +47,8 @@ def measure(rows: pd.DataFrame) -> dict[str, float]:
 def overfitting_note(rows: pd.DataFrame) -> str:
     """Empty, unless the log's `val_loss` rose again while its training loss kept falling."""
     rows = _in_stretches(rows)
-    best, last = rows.loc[rows["val_loss"].idxmin()], rows.iloc[-1]
+    best = rows.loc[rows["val_loss"].idxmin()]
+    last = rows.iloc[-1]
     if last.val_loss <= best.val_loss + _OVERFITTED or last.train_loss >= best.train_loss:
         return ""
     return (

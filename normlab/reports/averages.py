@@ -24,12 +24,17 @@ class Interval(NamedTuple):
         return {f"{name}_{end}": value for end, value in self._asdict().items()}
 
 
+def standard_errors_in_margin(count: int) -> float:
+    """How far a 95% interval reaches to each side of the mean of this many values."""
+    return stdtrit(count - 1, 0.975)
+
+
 def mean_interval(values: ArrayLike) -> Interval:
     """The mean, with its 95% t-interval if there are two values or more."""
     numbers = np.asarray(values, dtype=float)
     if len(numbers) < 2:
         return Interval(numbers.mean() if len(numbers) else math.nan)
-    margin = stdtrit(len(numbers) - 1, 0.975) * numbers.std(ddof=1) / math.sqrt(len(numbers))
+    margin = standard_errors_in_margin(len(numbers)) * numbers.std(ddof=1) / math.sqrt(len(numbers))
     return Interval(numbers.mean(), numbers.mean() - margin, numbers.mean() + margin)
 
 
@@ -52,7 +57,7 @@ def independent(values: np.ndarray, searches: pd.Series | None) -> np.ndarray:
 
 
 def with_values(runs: pd.DataFrame, y: str) -> pd.DataFrame:
-    """Adds `value`, which for a censored run's T is its last step, and `is_bound`.
+    """The runs with each one's `value` of `y`. A censored T is its last step, and `is_bound`.
 
     `why_none` is empty, or says why a run has no value. Where no log has given a `T_spacing`, it
     is the largest that the values allow.
@@ -87,18 +92,19 @@ def unrounded(runs: pd.DataFrame, suffix: str = "") -> tuple[float, float]:
 
 
 def _divisor(numbers: Iterable[float]) -> int:
-    """Their greatest common one, or 0 unless they are whole."""
+    """The greatest common divisor of these numbers, or 0 unless they are whole."""
     known = [number for number in numbers if not math.isnan(number)]
     return 0 if any(number % 1 for number in known) else math.gcd(*map(int, known))
 
 
 def mean_of(runs: pd.DataFrame, y: str) -> dict[str, Any]:
-    """Over one arm's seeds, from `with_values`. For T it is the geometric mean.
+    """The mean over one arm's seeds, given the result of `with_values`. For T it is geometric.
 
     A censored run makes it a bound. A run with no value leaves none, since the mean of the others
     would be that of the survivors.
     """
-    values, is_bound = runs["value"].to_numpy(), runs["is_bound"].to_numpy()
+    values = runs["value"].to_numpy()
+    is_bound = runs["is_bound"].to_numpy()
     searches = searches_of(runs.filter([SEARCH]))
     mean, low, high = mean_interval(independent(values, searches))
     if y == "T":
@@ -120,7 +126,7 @@ def mean_of(runs: pd.DataFrame, y: str) -> dict[str, Any]:
 
 def means(runs: pd.DataFrame, keys: list[str], y: str) -> pd.DataFrame:
     """A row for each combination of the `keys`, with its `mean_of`."""
-    groups = runs.groupby(keys, dropna=False, sort=False)
-    return pd.DataFrame(
-        {name: own[name].iloc[0] for name in keys} | mean_of(own, y) for _, own in groups
-    )
+    rows = []
+    for _, own in runs.groupby(keys, dropna=False, sort=False):
+        rows.append({name: own[name].iloc[0] for name in keys} | mean_of(own, y))
+    return pd.DataFrame(rows)

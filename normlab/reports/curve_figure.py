@@ -35,7 +35,9 @@ def draw(
     """Each title gets all the panels. `skip` is the share of a run's start to leave out."""
     colours = dict(zip(names.unique(), plot.colours(names.nunique()), strict=True))
     groups = runs.assign(colour=names.map(colours), title=titles).groupby("title", sort=False)
-    across = len(groups) if len(groups) > 1 else 3 if len(panels) == 3 else 2
+    across = len(groups)
+    if across == 1:
+        across = 3 if len(panels) == 3 else 2
     width, height = (7.5, 2.4) if as_means else (10.5, 3)  # means are for a page's width
     size = min(4.6, width / across), height
     figure, axes = plot.panels(len(panels) * len(groups), across, size)

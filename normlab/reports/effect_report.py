@@ -24,7 +24,7 @@ def effect_heading(found: Comparison, names: Names) -> str:
 def table(
     found: Comparison, names: Names = PLAIN, more: Callable[[pd.DataFrame], Row] = lambda _: {}
 ) -> list[Row]:
-    """With the baselines too, and the columns that `more` makes of each arm's runs."""
+    """A row for each arm, baselines too, with any columns that `more` makes of its runs."""
     rows = []
     for arm, runs in zip(found.arms.to_dict("records"), found.runs, strict=True):
         row = mean_row(arm, found.keys, found.y, names) | {"pairs": arm["n"] or "-"}
@@ -50,7 +50,8 @@ def draw(found: Comparison, names: Names = PLAIN) -> Figure:
         if (searches := searches_of(pairs)) is not None:
             pairs = _by_search(pairs, searches, found.y)
         plot.key(ax, ".", "one seed's pair" if searches is None else "one search's pair")
-        more, less = pairs["is_bound"], pairs["is_bound_base"].astype(bool)
+        more = pairs["is_bound"]
+        less = pairs["is_bound_base"].astype(bool)
         for marker, some in (("o", ~more & ~less), (">", more & ~less), ("<", less & ~more)):
             effects = pairs["effect"][some]
             below = np.full(len(effects), place + 0.22)

@@ -2,14 +2,13 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
-from normlab.reports.averages import searches_of
+from normlab.reports.averages import searches_of, standard_errors_in_margin
 from normlab.runs.logs import Log
 
 
 def mean_curve(runs: pd.DataFrame, column: str) -> pd.DataFrame:
-    """By step: the `mean` of a logged column, and its 95% interval from `low` to `high`.
+    """The `mean` of a logged column by step, and its 95% interval from `low` to `high`.
 
     `runs` has each one's `log` and `status`. Past its end, a run that has finished counts at its
     last value, which `is_held` marks. A run that has not finished ends the curve, since from there
@@ -20,14 +19,16 @@ def mean_curve(runs: pd.DataFrame, column: str) -> pd.DataFrame:
         return pd.DataFrame()
     ends = np.array([curve.index[-1] for curve in curves])
     has_stopped = (runs["status"].notna() & (runs["status"] != "finished")).to_numpy()
-    first, last = max(curve.index[0] for curve in curves), min([ends.max(), *ends[has_stopped]])
+    first = max(curve.index[0] for curve in curves)
+    last = min([ends.max(), *ends[has_stopped]])
     steps = np.unique(np.concatenate([curve.index for curve in curves]))
     steps = steps[(first <= steps) & (steps <= last)]
 
     values = pd.DataFrame([np.interp(steps, one.index, one) for one in curves], runs.index, steps)
     if (searches := searches_of(runs)) is not None:
         values = values.groupby(searches).mean()
-    mean, margin = values.mean(), stdtrit(len(values) - 1, 0.975) * values.sem()
+    mean = values.mean()
+    margin = standard_errors_in_margin(len(values)) * values.sem()
     ends_of_interval = {"low": mean - margin, "high": mean + margin}
     return pd.DataFrame({"mean": mean, **ends_of_interval, "is_held": steps > ends.min()})
 

@@ -1,5 +1,6 @@
 """The names that --rename gives to columns and values, in tables and figures."""
 
+import itertools
 import sys
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -19,7 +20,7 @@ RenameFlag = Annotated[
 class Names:
     def __init__(self, flag: Iterable[Iterable[str]] = ()) -> None:
         self._new: dict[str, str] = {}
-        for pair in (one for group in flag for one in group):
+        for pair in itertools.chain(*flag):
             old, _, new = pair.partition("=")
             advice = "such as adamw=AdamW; quote a name that has spaces"
             require(old and new.strip(), f"--rename takes OLD=NEW, {advice}, not `{pair}`")
@@ -37,8 +38,9 @@ class Names:
         return self._find(text) or ", ".join(pieces)
 
     def setting(self, name: str, value: Any) -> str:
-        """As in `method adamw`. A value that has been given a name stands alone."""
-        flags, values = name.split(", "), value_text(value).split(", ")
+        """A setting in words, as in `method adamw`. A value that has been renamed stands alone."""
+        flags = name.split(", ")
+        values = value_text(value).split(", ")
         if len(flags) == len(values) > 1 and not self._find(value_text(value)):
             return ", ".join(map(self.setting, flags, values))
         shown = self.value(value)
@@ -57,7 +59,7 @@ class Names:
 
 
 def _as_number(word: str) -> str | None:
-    """As tables spell it, so that 1e-8 finds 1e-08."""
+    """The word as tables spell that number, so that 1e-8 finds 1e-08."""
     try:
         return value_text(float(word))
     except ValueError:

@@ -51,13 +51,13 @@ class Output:
         write_atomically(self._claim(name), text.encode(errors="replace"))
 
     def save(self, figure: Figure, stem: str, file_format: plot.Format) -> None:
-        """In this format, and in each that is there already, which would be stale."""
+        """Save the figure in this format, and in each that is there already and would be stale."""
         for one in get_args(plot.Format):
             if one == file_format or (self.folder / f"{stem}.{one}").exists():
                 plot.save(figure, self._claim(f"{stem}.{one}"))
 
     def set_aside(self, patterns: Iterable[str], *, even_if_ours: bool) -> None:
-        """Files of this script's that it is not about to write."""
+        """Move to old/ the files of this script's that it is not about to write."""
         for path in [path for pattern in patterns for path in self.folder.glob(pattern)]:
             is_stale = even_if_ours or _recorded(self.folder).get(path.name) != self._inputs
             if is_stale and path.suffix[1:] in ("csv", "md", *get_args(plot.Format)):
@@ -108,7 +108,7 @@ def output_for(
 
 
 def changed(flags: Any, names: Iterable[str]) -> dict[str, Any]:
-    """Those of these flags that are not their defaults."""
+    """The values of the named flags that are not at their defaults."""
     usual = type(flags)()
     return {
         name: getattr(flags, name) for name in names if getattr(flags, name) != getattr(usual, name)
@@ -116,9 +116,9 @@ def changed(flags: Any, names: Iterable[str]) -> dict[str, Any]:
 
 
 def beside(table: str, out_dir: Path | None, log_dirs: Sequence[Path]) -> tuple[Path, Output]:
-    """For a script that reads another's table: its folder, and where its own files go.
+    """The folder of another script's table, and the output of a script that reads that table.
 
-    They have that table's inputs.
+    The output has the same inputs as the table.
     """
     source = output_for(None, log_dirs or [Path("logs")], Path("logs"), {}).folder
     if out_dir and (not log_dirs or _logs_of(out_dir, table) == [x.resolve() for x in log_dirs]):
@@ -142,7 +142,8 @@ def _recorded(folder: Path) -> dict[str, Any]:
 
 
 def _move_to_old(path: Path) -> None:
-    make_folder(old := path.parent / "old", "--out_dir")
+    old = path.parent / "old"
+    make_folder(old, "--out_dir")
     names = (f"{path.stem}.{n}{path.suffix}" if n else path.name for n in itertools.count())
     free = next(old / name for name in names if not (old / name).exists())
     path.replace(free)

@@ -18,7 +18,7 @@ from normlab.reports.averages import (
     with_values,
 )
 from normlab.reports.reader import SETTING, doubtful_columns, outcome_column, set_up_columns
-from normlab.support.cli import require, suggestion
+from normlab.support.cli import UserError, require, suggestion
 
 _EFFECT = ["n", "effect", "low", "high", "bound", "verdict"]
 # Columns that this folder adds to a table of runs. A user's flag may have any of these names.
@@ -69,26 +69,30 @@ def compare(
 def comparison(
     runs: pd.DataFrame, by: str, baseline: Any, y: str, within: Sequence[str] | str | None
 ) -> Comparison:
-    """As `compare`, with each arm's own outcome and its runs too, in the order of `runs`."""
+    """What `compare` finds, with each arm's own outcome and its runs, in the order of `runs`."""
     names = _set_up(runs, by, y, within)
     _check_censoring(runs, y)
     # As plain objects, since pandas would group by categories that no run has.
     runs = runs.assign(**{unshadowed(name): runs[name].astype(object) for name in (*names, by)})
-    names, by = list(map(unshadowed, names)), unshadowed(by)
+    names = list(map(unshadowed, names))
+    by = unshadowed(by)
     runs = with_values(runs, y).reset_index(drop=True)
-    if (repeats := runs.duplicated([*names, by, "seed"])).any():
+    repeats = runs.duplicated([*names, by, "seed"])
+    if repeats.any():
         run = runs[repeats].iloc[0]
         message = f"seed {run['seed']} occurs twice with {by} {run[by]} in one set-up"
-        require(False, f"{message}; drop one run, or name what sets them apart in `within`")
+        raise UserError(f"{message}; drop one run, or name what sets them apart in `within`")
     is_baseline = runs[by].map(lambda value: _is_same(value, baseline)).astype(bool)
     require(is_baseline.any(), f"no run has {by} {baseline}, to compare the others with")
 
-    shared, values = [*names, "seed"], ["value", "is_bound", "why_none", "T_spacing"]
+    shared = [*names, "seed"]
+    values = ["value", "is_bound", "why_none", "T_spacing"]
     baselines = runs[is_baseline][[*shared, *values, *runs.filter([SEARCH])]]
     runs = runs.merge(baselines, "left", shared, suffixes=("", "_base"))
     with np.errstate(all="ignore"):
         runs["effect"] = (np.divide if y == "T" else np.subtract)(runs["value"], runs["value_base"])
-    arms, groups = [], [own for _, own in runs.groupby([*names, by], dropna=False, sort=False)]
+    arms = []
+    groups = [own for _, own in runs.groupby([*names, by], dropna=False, sort=False)]
     for own in groups:
         arm = {name: own[name].iloc[0] for name in (*names, by)} | mean_of(own, y)
         if is_baseline[own.index[0]]:
@@ -105,7 +109,8 @@ def comparison(
 def _set_up(runs: pd.DataFrame, by: str, y: str, within: Sequence[str] | str | None) -> list[str]:
     """The columns in which the two runs of a pair must agree."""
     within = [within] if isinstance(within, str) else within
-    for name in (by, y, "seed", *(() if within is None else within)):
+    named = [] if within is None else list(within)
+    for name in (by, y, "seed", *named):
         known = map(str, runs.columns)
         require(name in runs, f"these runs have no column `{name}`{suggestion(name, known)}")
     require(by not in ("seed", y), f"{by} cannot be compared with itself; name a setting")
@@ -139,28 +144,35 @@ def _is_same(value: Any, wanted: Any) -> bool:
 
 
 def effect_of(pairs: pd.DataFrame, y: str) -> dict[str, Any]:
-    """From the columns of `with_values`, and the baselines' with `_base` after their names."""
-    values, baselines = pairs["value"].to_numpy(), pairs["value_base"].to_numpy()
-    may_be_larger, may_be_smaller = pairs["is_bound"].any(), pairs["is_bound_base"].any()
+    """An arm's effect and verdict, from the columns of `with_values` and the baselines' `_base`."""
+    values = pairs["value"].to_numpy()
+    baselines = pairs["value_base"].to_numpy()
+    may_be_larger = pairs["is_bound"].any()
+    may_be_smaller = pairs["is_bound_base"].any()
     with np.errstate(all="ignore"):
         gaps = np.log(values / baselines) if y == "T" else values - baselines
     searches = searches_of(pairs)
     gaps = independent(gaps, searches)
     # Dropping a pair that has no value would drop the extremes.
     has_values = len(gaps) > 0 and np.isfinite(gaps).all()
-    found, bound = Interval(), "undecided"
+    found = Interval()
+    bound = "undecided"
     if has_values and not (may_be_larger and may_be_smaller):
-        found, bound = mean_interval(gaps), "exact"
+        found = mean_interval(gaps)
+        bound = "exact"
         if y == "T":
             # Seeds that round alike show no spread, so allow for all that rounding could do.
-            (early, late), (early_base, late_base) = unrounded(pairs), unrounded(pairs, "_base")
+            (early, late) = unrounded(pairs)
+            (early_base, late_base) = unrounded(pairs, "_base")
             low = np.minimum(found.low, early - late_base)
             high = np.maximum(found.high, late - early_base)
             found = Interval(found.mean, low, high)
         if may_be_larger:
-            found, bound = found._replace(high=math.inf), "lower"
+            found = found._replace(high=math.inf)
+            bound = "lower"
         if may_be_smaller:
-            found, bound = found._replace(low=-math.inf), "upper"
+            found = found._replace(low=-math.inf)
+            bound = "upper"
 
     if len(pairs) < 2:
         verdict = "undecided: it needs two seeds that have both runs"
@@ -189,7 +201,7 @@ def _verdict(gap: Interval, bound: str, y: str) -> str:
 
 
 def effect_text(row: Mapping[str, Any]) -> str:
-    """Of one of `compare`'s rows, as in `1.52 [1.31, 1.76]`."""
+    """The effect in one of `compare`'s rows, as in `1.52 [1.31, 1.76]`."""
     if pd.isna(row["effect"]):
         return "-"
     sign = {"lower": ">= ", "upper": "<= "}.get(row["bound"], "")

@@ -21,7 +21,11 @@ from normlab.support.disk import write_atomically
 Format = Literal["png", "pdf", "svg"]
 
 # After Okabe and Ito's colour-blind-safe palette.
-BLUE, ORANGE, YELLOW, AQUA, GREY = "#0072B2", "#E66100", "#D9B800", "#40C4C4", "#555555"
+BLUE = "#0072B2"
+ORANGE = "#E66100"
+YELLOW = "#D9B800"
+AQUA = "#40C4C4"
+GREY = "#555555"
 PALETTE = (BLUE, ORANGE, "#009E73", "#CC79A7", "#56B4E9", "#E69F00", "#000000")
 
 _STYLE = {
@@ -41,7 +45,7 @@ _NO_DATE = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
 def colours(count: int) -> list[str]:
-    """One for each of `count` lines, no two alike."""
+    """A colour for each of `count` lines, no two alike."""
     if count <= len(PALETTE):
         return list(PALETTE[:count])
     return [to_hex(colormaps["turbo"](n / (count - 1))) for n in range(count)]
@@ -112,7 +116,8 @@ def marks(
 
     Lines often share a budget, or all diverge, so a `rank` from 0 to 1 keeps such marks apart.
     """
-    values, is_bound = runs["value"], runs["is_bound"]
+    values = runs["value"]
+    is_bound = runs["is_bound"]
     style: dict[str, Any] = {"color": colour, "alpha": alpha}
     ax.plot(values[~is_bound], "o", markersize=size, markeredgewidth=0, **style)
     if is_bound.any():
@@ -137,7 +142,8 @@ def legend(figure: Figure) -> None:
         entries |= {str(one.get_label()): one for one in ax.get_legend_handles_labels()[0]}
     if entries:
         inches = 0.6 + 0.06 * max(map(len, entries))  # of the widest one
-        ncols, handles = max(1, int(figure.get_figwidth() / inches)), list(entries.values())
+        ncols = max(1, int(figure.get_figwidth() / inches))
+        handles = list(entries.values())
         figure.legend(handles=handles, ncols=ncols, loc="upper center", bbox_to_anchor=(0.5, 0))
 
 
@@ -153,7 +159,8 @@ def wrapped(text: str, width: int) -> str:
 
 
 def save(figure: Figure, path: Path) -> None:
-    image, file_format = io.BytesIO(), path.suffix.removeprefix(".")
+    image = io.BytesIO()
+    file_format = path.suffix.removeprefix(".")
     metadata = _NO_DATE[file_format]
     figure.savefig(image, format=file_format, dpi=160, metadata=metadata, bbox_inches="tight")
     write_atomically(path, image.getvalue())

@@ -15,6 +15,7 @@ from normlab.clamp import outcomes as clamp_outcomes
 from normlab.clamp.settings import ClampSettings
 from normlab.ngpt import outcomes as ngpt_outcomes
 from normlab.ngpt.settings import TEXT_FLAGS, NGPTSettings
+from normlab.reports.repeats import is_repeat
 from normlab.runs.files import UNKNOWN
 from normlab.runs.logs import Log, scan
 from normlab.runs.provenance import versions
@@ -46,7 +47,7 @@ def read_runs(*folders: str | Path) -> pd.DataFrame:
 
 
 def run_table(folders: Iterable[Path]) -> pd.DataFrame:
-    """As `read_runs`, and for reports also each run's `log` and its `config`, as a dict.
+    """The table of `read_runs`, with each run's `log` and its `config`, as a dict, for reports.
 
     `attrs["left_out"]` is by path.
     """
@@ -57,7 +58,7 @@ def run_table(folders: Iterable[Path]) -> pd.DataFrame:
 
 
 def table_of(logs: list[Log]) -> pd.DataFrame:
-    """As `run_table`, of logs that have been loaded."""
+    """The table of `run_table`, for logs that have been loaded."""
     left_out = {}
     labels = _code_labels(logs)
     # A run from before its script gained a flag means the default, if that edit changed no number.
@@ -76,10 +77,10 @@ def table_of(logs: list[Log]) -> pd.DataFrame:
             left_out[log.path] = f"{log.path.name} {error}"
     # Over all the runs, so that no column holds a setting of some and an outcome of others.
     taken = {name for about, _ in described for name in about}
-    rows = [
-        about | {name + OUTCOME if name in taken else name: value for name, value in found.items()}
-        for about, found in described
-    ]
+    rows = []
+    for about, found in described:
+        outcomes = {name + OUTCOME if name in taken else name: found[name] for name in found}
+        rows.append(about | outcomes)
     settings: dict[str, None] = {}
     for row in rows:
         settings |= dict.fromkeys(_telling(_KINDS.get(row["experiment"], Settings), row["config"]))
@@ -103,7 +104,7 @@ def outcome_column(runs: pd.DataFrame, name: str) -> str:
 
 
 def setting_names(runs: pd.DataFrame) -> set[str]:
-    """As far as a frame of runs still tells."""
+    """The names of the runs' settings, as far as a frame of them still tells."""
     configs = runs["config"].dropna() if "config" in runs else []
     listed = {name for config in configs if isinstance(config, dict) for name in config}
     return listed.union(runs.attrs.get("settings", []))
@@ -115,7 +116,7 @@ def plain_name(column: str) -> str:
 
 
 def set_up_columns(runs: pd.DataFrame, y: str) -> list[str]:
-    """Those of its columns in which two runs must agree, for their `y` to be seeds of one thing."""
+    """The columns in which two runs must agree, for their `y` to be seeds of one thing."""
     ours = [name for kind in _KINDS.values() for name in _telling(kind, kind.__dataclass_fields__)]
     names = [*runs.attrs.get("settings", []), *ours, "text_sha256", "held_out_sha256", "recipe"]
     names += ["script", "code"]
@@ -130,7 +131,7 @@ def set_up_columns(runs: pd.DataFrame, y: str) -> list[str]:
 
 
 def doubtful_columns(runs: pd.DataFrame, y: str) -> list[str]:
-    """Those that vary and may be a user's flags, in a frame that does not list its settings."""
+    """The columns that vary and may be a user's flags, if the frame does not list its settings."""
     trainers = [kind.script for kind in _KINDS.values()]
     if "settings" in runs.attrs or ("script" in runs and runs["script"].isin(trainers).all()):
         return []
@@ -142,15 +143,14 @@ def _has_uneven_budgets(runs: pd.DataFrame, names: list[str]) -> bool:
     """Whether a budget cut one seed off before the step that another reached."""
     if not names or not {"steps", "last_step", "status"} <= set(runs.columns):
         return False
-    ended = runs[runs["status"] == "finished"]
+    ended = runs[runs["status"] == "finished"].reset_index(drop=True)
     longest = ended.groupby(names, dropna=False, sort=False)["last_step"].transform("max")
-    is_repeat = ended.sort_values("last_step").duplicated([*names, "seed"], keep="last")
-    was_cut = (ended["last_step"] == ended["steps"]) & ~is_repeat
+    was_cut = (ended["last_step"] == ended["steps"]) & ~is_repeat(ended, [*names, "seed"])
     return bool((was_cut & (ended["last_step"] < longest)).any())
 
 
 def _telling(kind: type[Settings], names: Iterable[str]) -> list[str]:
-    """Of these settings, all but the seed, the machine's, and those that only end a run."""
+    """These settings without the seed, the machine's, and those that only end a run."""
     others = {"seed", *kind.machine_flags, *(("steps", "stop_after") if kind.can_extend else ())}
     return [name for name in names if name not in others]
 
@@ -184,7 +184,8 @@ def _describe(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """What a run is, with its settings, and what it has found."""
     record = log.record or {"experiment": ClampSettings.experiment, "outcome": {}}
-    kind, config = _KINDS.get(record["experiment"]), settings_of(log)
+    kind = _KINDS.get(record["experiment"])
+    config = settings_of(log)
     config |= {name: value for name, value in script_defaults.items() if name not in config}
     measured: dict[str, Any] = {"status": log.state}
     if kind is ClampSettings:
@@ -222,7 +223,7 @@ def _last_values(rows: pd.DataFrame) -> dict[str, float]:
 
 
 def judged(log: Log) -> Log:
-    """It has diverged if a loss ends non-finite, unless that is one which the run never used."""
+    """The log, marked as diverged if a loss ends non-finite. A loss never used does not count."""
     if log.state in ("finished", None):
         for name, value in _last_values(log.rows).items():
             if "loss" not in name or math.isfinite(value):
@@ -234,13 +235,16 @@ def judged(log: Log) -> Log:
 
 
 def _time_to_goal(rows: pd.DataFrame, outcome: dict[str, Any]) -> dict[str, Any]:
-    """Of a user's loop that has finished."""
+    """The T of a user's loop that has finished, or that it is censored."""
     steps = outcome.get("T")
     if outcome.get("censored") or not isinstance(steps, int | float) or not 0 <= steps < np.inf:
         return {"censored": True}
     # The goal is often checked less often than the loss is logged.
     rows = rows[rows["step"] <= steps]
-    gaps = [gap for name in rows for gap in np.diff(rows["step"][rows[name].notna()])[-1:]]
+    gaps: list[float] = []
+    for name in rows:
+        logged_at = rows["step"][rows[name].notna()]
+        gaps.extend(np.diff(logged_at)[-1:])
     return {"T": steps, "T_spacing": max(gaps, default=np.nan)}
 
 
@@ -251,7 +255,8 @@ def read_logs(*folders: str | Path) -> pd.DataFrame:
     """
     logs, unreadable = scan(Path(folder) for folder in folders or ["logs"])
     require(logs, "; ".join(["no readable logs", *unreadable.values()]))
-    frames, labels = [], _code_labels(logs)
+    frames = []
+    labels = _code_labels(logs)
     logged = {name for log in logs for name in log.rows}
     for log in logs:
         config = {}

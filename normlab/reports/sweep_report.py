@@ -65,7 +65,7 @@ def _mean_name(y: str) -> str:
 
 
 def _mean_text(point: Mapping[str, Any]) -> str:
-    """Of a row of `means`."""
+    """The mean in a row of `means`, or why there is none."""
     return point["why_none"] or (">" if point["is_bound"] else "") + _number(point["value"])
 
 
@@ -97,10 +97,10 @@ def curves(runs: pd.DataFrame, axes: Axes) -> Figure:
     groups = _by_panel(runs, axes)
     figure, panels = plot.panels(len(groups), size=(max(4.6, 1.1 * len(words)), 3.2))
     first = panels[0]
-    for line in lines if axes.by else []:
-        plot.key(
-            first, "o-", plot.wrapped(axes.names.setting(axes.by or "", line), 30), colours[line]
-        )
+    if axes.by:
+        for line in lines:
+            name = plot.wrapped(axes.names.setting(axes.by, line), 30)
+            plot.key(first, "o-", name, colours[line])
     if runs["seed"].nunique() > 1:
         plot.key(first, "o-", f"{_mean_name(axes.y)} over seeds")
         plot.key(first, ".", "one seed", alpha=0.5)
@@ -128,14 +128,16 @@ def _draw_line(panel: Panel, runs: pd.DataFrame, axes: Axes, colour: str, rank: 
     panel.plot(mean["value"][mean.index.isin(numbers)], color=colour)
     plot.marks(panel, runs.set_index("place"), colour, rank, size=3, alpha=0.5)
     plot.marks(panel, mean.dropna(subset="value"), colour, rank, size=5.5)
-    if len(enough := mean[mean["seeds"] >= _LEAST_SEEDS].dropna(subset="value_low")):
+    enough = mean[mean["seeds"] >= _LEAST_SEEDS].dropna(subset="value_low")
+    if len(enough):
         ends = enough["value_low"], enough["value_high"]
         panel.vlines(enough.index, *ends, colour, alpha=0.35, linewidth=3)
         plot.key(panel, "|", "95% interval of the mean", alpha=0.35, markeredgewidth=3)
 
 
 def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
-    runs, by = with_values(runs, axes.y), axes.by or ""
+    runs = with_values(runs, axes.y)
+    by = axes.by or ""
     rows = _distinct(runs[by])
     every = means(runs, axes.settings, axes.y)["value"].dropna()
     is_log = plot.wants_log(every, is_outcome=True) and every.min() > 0
@@ -176,7 +178,8 @@ def heat_maps(runs: pd.DataFrame, axes: Axes) -> Figure:
 
 def _by_panel(runs: pd.DataFrame, axes: Axes) -> list[tuple[str, pd.DataFrame]]:
     """Each panel's title and runs."""
-    if not (names := list(axes.panels)):
+    names = list(axes.panels)
+    if not names:
         return [("", runs)]
     groups = runs.sort_values(names, key=in_order).groupby(names, dropna=False, sort=False)
     return [(title(own.iloc[0], names, axes.names), own) for _, own in groups]

@@ -1,5 +1,6 @@
 """A run's files: its record, its log and its lock. Free of torch."""
 
+import contextlib
 import csv
 import fcntl
 import glob
@@ -22,7 +23,6 @@ WEIGHTS = ".weights.pt"  # the suffix of a run's final weights, if it keeps them
 TRAINERS = ("clamp_gen.py", "ngpt_train.py")
 UNKNOWN = "unknown"  # the code of a user's run that is older than the record of it
 TRY_AGAIN = 75  # an exit status: another process has the run, or it needs a new one
-RECEIPT = "NORMLAB_RECEIPT"  # set by the worker: any file in which a line is to list its runs
 
 Record = dict[str, Any]
 State = Literal["new", "unfinished", "finished", "diverged"]
@@ -61,7 +61,8 @@ def read_record(path: Path) -> Record:
         raise UserError(f"{damaged} ({error})") from None
     require(isinstance(record, dict), damaged)
     record = {"outcome": {}, "wall_seconds": 0} | record  # reports can do without these
-    record.setdefault("code", UNEDITED if record.get("script") in (None, *TRAINERS) else UNKNOWN)
+    is_our_trainers = record.get("script") in (None, *TRAINERS)
+    record.setdefault("code", UNEDITED if is_our_trainers else UNKNOWN)  # version 0.1 had none
     for name, kind in _RECORD_FIELDS.items():
         require(isinstance(record.get(name), kind), f"{damaged} (bad `{name}`)")
         require(record["format"] <= FORMAT, f"the record {path} needs a newer normlab")
@@ -69,6 +70,17 @@ def read_record(path: Path) -> Record:
     require(record["code"].isalnum(), f"{damaged} (bad `code`)")
     require(record["status"] in ("running", "finished", "diverged"), f"{damaged} (bad `status`)")
     return record
+
+
+def records_of(folder: Path, script: str) -> list[Record]:
+    """A script's records in a folder, the latest first. Damaged ones are left out."""
+    found = []
+    for path in folder.glob("*.json"):
+        with contextlib.suppress(UserError):
+            record = read_record(path)
+            if (record.get("script") or script) == script:  # the oldest records name no script
+                found.append(record)
+    return sorted(found, key=lambda record: -record.get("began", 0))
 
 
 def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
@@ -83,7 +95,8 @@ def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
         rows.attrs = {"cut": bool(text), "count": 0, "ends_in_nan": []}
         return rows
     lines, separator = csv_lines(text, "step", path)
-    last, as_written = lines[-1], (record or {}).get("last_row") or ""
+    last = lines[-1]
+    as_written = (record or {}).get("last_row") or ""
     lacks_cells = last.count(separator) < lines[0].count(separator)
     lacks_digits = as_written.startswith(last) and as_written != last
     # A missing line end alone is no cut: editors and spreadsheets drop it.
@@ -99,6 +112,7 @@ def read_log(path: Path, record: Record | None = None) -> pd.DataFrame:
 
 
 def _ending_in_nan(lines: list[str], separator: str) -> list[str]:
+    """The columns whose last filled cell says `nan`. pandas reads an empty cell as NaN too."""
     if not any("nan" in line.lower() for line in lines[1:]):
         return []
     columns = itertools.zip_longest(*csv.reader(lines, delimiter=separator), fillvalue="")
@@ -113,36 +127,41 @@ def _ending_in_nan(lines: list[str], separator: str) -> list[str]:
 def _numbers(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     """The table as floats, without its columns of notes. Text among numbers is refused."""
     for name, column in table.select_dtypes(exclude="number").items():
-        if (cells := column.dropna().astype(str)).size:
-            plain = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").notna()
-            if name == "step" or plain.any():
-                odd = [*cells[~plain], *cells[cells.str.contains(",")], *cells][0]
-                raise UserError(f"{path}: `{odd}` in column {name} is not a plain number")
-            table = table.drop(columns=name)
+        cells = column.dropna().astype(str)
+        if cells.empty:
+            continue
+        is_number = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").notna()
+        if name == "step" or is_number.any():
+            oddest_first = [*cells[~is_number], *cells[cells.str.contains(",")], *cells]
+            raise UserError(f"{path}: `{oddest_first[0]}` in column {name} is not a plain number")
+        table = table.drop(columns=name)
     return table.astype(float)
 
 
 def state_of(record: Record, rows: pd.DataFrame) -> State:
+    """The record's status, unless the log has lost some of the rows that the record counted."""
     if record.get("rows") is None:  # version 0.1 always logged a run's last step
         is_long_enough = rows["step"].max() >= record["last_step"]
     else:
         is_long_enough = rows.attrs["count"] >= record["rows"]
-    whole = is_long_enough and not rows.attrs["cut"]
-    return record["status"] if whole and record["status"] != "running" else "unfinished"
+    is_whole = is_long_enough and not rows.attrs["cut"]
+    return record["status"] if is_whole and record["status"] != "running" else "unfinished"
 
 
 def set_aside(log: Path) -> None:
     """Move whatever an earlier run left into old/, under a name that is free."""
-    tag, old = log.stem, log.parent / "old"
+    tag = log.stem
+    old = log.parent / "old"
     snapshots = log.parent.glob(f"{glob.escape(tag)}.step*{WEIGHTS}")
-    suffixes = [".csv", ".json", WEIGHTS, ".ckpt"]  # without its log, a run is simply new
+    suffixes = [".csv", ".json", WEIGHTS, ".ckpt"]  # the log goes first, so a stop leaves a new run
     suffixes += [path.name.removeprefix(tag) for path in snapshots]
     for number in itertools.count():
         name = f"{tag}.{number}" if number else tag
         if not any((old / (name + suffix)).exists() for suffix in suffixes):
             break
     for suffix in suffixes:
-        if (path := log.with_name(tag + suffix)).exists():
+        path = log.with_name(tag + suffix)
+        if path.exists():
             make_folder(old, "--log_dir")
             path.replace(old / (name + suffix))
 
@@ -151,11 +170,6 @@ def keep_as_snapshot(settings: Settings, step: int) -> None:
     """Once a finished run is extended, its weights are no longer the final ones."""
     if run_file(settings, WEIGHTS).exists():
         run_file(settings, WEIGHTS).replace(run_file(settings, f".step{step}{WEIGHTS}"))
-
-
-def receipt_of(log: Path) -> Path:
-    """The file in which the queue line that names this run lists all the runs that it trains."""
-    return log.parent / "code/lines" / log.with_suffix(".txt").name
 
 
 def run_lock(log: Path) -> FileLock:

@@ -1,7 +1,8 @@
 """The public `parse_flags`, which is where a user's script first names its log folder."""
 
 from normlab.runs.provenance import code, writers
-from normlab.runs.settings import Settings, users_script
+from normlab.runs.script import users_script
+from normlab.runs.settings import Settings
 from normlab.support import cli
 from normlab.support.cli import Argv, Flags
 
@@ -11,6 +12,6 @@ def parse_flags(kind: type[Flags], argv: Argv = None) -> Flags:
     flags = cli.parse_flags(kind, argv)
     script = users_script()
     if isinstance(flags, Settings) and script.is_file():
-        # It may fill a cache long before `execute`, and other runs must not take that for an edit.
+        # The script may fill a cache long before `execute`, which no run must take for an edit.
         writers.join_study(flags.log_dir, code.loaded(script, type(flags)))
     return flags

@@ -29,19 +29,22 @@ def load(path: Path) -> Log:
 
 
 def mean_share(log: Log, grok_step: float) -> float:
-    """Its step share up to T, or throughout if T is NaN. NaN for a log without that column."""
+    """A run's mean step share up to T, or throughout if T is NaN. NaN if it logged none."""
     rows = log.rows.reindex(columns=["step", "step_share"])
     return rows["step_share"][~(rows["step"] > grok_step)].mean()
 
 
 def scan(folders: Iterable[Path]) -> tuple[list[Log], dict[Path, str]]:
     """The logs in these folders (not their subfolders), and why other CSV files were left out."""
-    logs, unreadable = [], {}
-    for folder in {folder.resolve(): folder for folder in folders}.values():
+    logs = []
+    unreadable = {}
+    distinct = {folder.resolve(): folder for folder in folders}
+    for folder in distinct.values():
         require(folder.is_dir(), f"--log_dir {folder} is not a folder")
         with trying_to("read", folder):
             paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv")
-        if not paths and folder.name not in ("code", "old", "reports", "slurm"):  # as in logs/*/
+        is_bookkeeping = folder.name in ("code", "old", "reports", "slurm")  # as logs/*/ matches
+        if not paths and not is_bookkeeping:
             advice = "train some runs first, or name another --log_dir"
             if any(folder.glob("*/*.csv")):
                 advice = f"to read the folders in it, name them, as in {folder}/*/"

@@ -15,7 +15,10 @@ _TOLERANCE = 1e-3  # far above another processor's rounding
 def save_weights(
     settings: Settings, model: nn.Module, probe: Tensor | None, infix: str = "", **more: str
 ) -> Path:
-    """`probe` holds inputs, but not for a user's own model, which only the user can build again."""
+    """Save the model's weights, with its logits on the inputs `probe`.
+
+    A user's own model has no probe, since only the user can build that model again.
+    """
     content = {
         "experiment": settings.experiment,
         "recipe": settings.recipe,
@@ -23,7 +26,8 @@ def save_weights(
         "weights": {name: weight.cpu() for name, weight in model.state_dict().items()},
         "probe": None if probe is None else (probe.to("cpu", copy=True), _logits(model, probe)),
     }
-    tensors.save(path := run_file(settings, infix + WEIGHTS), content | more)
+    path = run_file(settings, infix + WEIGHTS)
+    tensors.save(path, content | more)
     return path
 
 

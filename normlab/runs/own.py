@@ -1,4 +1,7 @@
-"""Hand a user's own parts to one of our trainers, in a form that cannot log a wrong number."""
+"""Hand a user's functions, such as an extra loss, to one of our trainers, and check their results.
+
+Each function is a part of the trainer that the user replaces. These are not a checkpoint's parts.
+"""
 
 import contextlib
 import dataclasses
@@ -13,7 +16,7 @@ from torch import Tensor, nn
 
 from normlab.adam import has_step_share, step_share
 from normlab.runs.execute import execute_with
-from normlab.runs.resume.parts import random_state, set_random_state
+from normlab.runs.resume.randomness import random_state, set_random_state
 from normlab.runs.run import Run
 from normlab.runs.settings import Settings
 from normlab.support.cli import UserError, require
@@ -38,7 +41,10 @@ def execute_with_parts(
     own: Parts,
     checks: Mapping[str, Callable[[Any, Any], None]],
 ) -> int:
-    """Each of `checks` is given the settings, and what the part of its name has returned."""
+    """Train `loop` with the user's functions, and return an exit status.
+
+    Each of `checks` is given the settings, and what the function of its name has returned.
+    """
     parts = {name: part for name, part in vars(own).items() if part is not None}
     for name, part in parts.items():
         is_function = callable(part) and not isinstance(part, nn.Module)
@@ -63,7 +69,7 @@ def _ready(part: Any, check: Part, settings: Settings, run: Run) -> Callable[...
     except ValueError:  # one of torch's own, such as torch.sub
         parameters = {}
 
-    place = [*parameters, "step"].index("step")  # among the positional arguments
+    place = list(parameters).index("step") if "step" in parameters else 0
 
     @functools.wraps(part)
     def call(*arguments: Any) -> Any:

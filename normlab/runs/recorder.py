@@ -8,21 +8,20 @@ import subprocess
 import time
 from collections.abc import Mapping
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 from llvmlite import binding
 
-from normlab.runs import files
+from normlab.runs import files, receipts
 from normlab.runs.files import Record
 from normlab.runs.provenance import versions
 from normlab.runs.provenance.code import ROOT, SHIPPED, Code
 from normlab.runs.provenance.inputs import Inputs
+from normlab.runs.provenance.syntax import meaning_hash
 from normlab.runs.settings import Settings, stored_defaults
 from normlab.support.cli import require
 from normlab.support.disk import write_atomically
-from normlab.support.syntax import meaning_hash
 
 
 class Recorder:
@@ -30,16 +29,21 @@ class Recorder:
         self, settings: Settings, code: Code, inputs: Inputs, engine: str | None, earlier: Record
     ) -> None:
         """`earlier` is the record of a run to go on with, or empty."""
-        self.engine, self.earlier = engine, earlier
+        self.engine = engine
+        self.earlier = earlier
         earlier_budget = earlier.get("config", {}).get("steps", settings.steps)
         self.budget = max(settings.steps, earlier_budget)
         self.has_another_budget = settings.steps != earlier_budget
-        self.resumed_anyway: list[int] = []  # the steps
-        self._settings, self._code, self._inputs = settings, code, inputs
+        self.resumed_anyway: list[int] = []  # the steps at which it went on without a proof
+        self._settings = settings
+        self._code = code
+        self._inputs = inputs
         self._began = time.monotonic()
 
-        config, as_run = settings.config(), {"steps": self.budget, "engine": engine}
-        config |= {name: as_run[name] for name in as_run.keys() & config.keys()}
+        config = settings.config()
+        for name, as_run in (("steps", self.budget), ("engine", engine)):
+            if name in config:
+                config[name] = as_run
         libraries = {name: version(name) for name in ("torch", "numpy", "numba")}
         self._about: Record = {
             "format": files.FORMAT,
@@ -53,17 +57,19 @@ class Recorder:
             "versions": {"python": platform.python_version(), **libraries},
             "commit": _commit(),
         }
-        if code.script != type(settings).script:  # so that a queue line can name it again
+        is_users_script = code.script != type(settings).script
+        if is_users_script:  # with these, a queue line can name the run again
             self._about["script_path"] = os.path.relpath(code.folder / code.script)
             self._about["defaults"] = stored_defaults(settings)
-        line = Path(os.environ.get(files.RECEIPT, "")).stem  # the tag that its queue line names
+        line = receipts.tag_of_line()
         if line and line != settings.tag:
             self._about["line"] = line
 
         # While all this is the same, so is the rounding of every sum.
         processor = binding.get_host_cpu_name(), torch.backends.cpu.get_cpu_capability()
         self.arithmetic = [*processor, settings.threads, libraries, code.version]
-        if code.files.keys() - code.own_files.keys():
+        uses_our_training_files = code.files.keys() - code.own_files.keys()
+        if uses_our_training_files:
             self.arithmetic.append(meaning_hash(SHIPPED.read_bytes()))
 
     def note_optimizers(self, parts: Mapping[str, Any]) -> None:
@@ -86,7 +92,7 @@ class Recorder:
         return time.monotonic() - self._began
 
     def write(self, status: str, step: int, outcome: dict[str, Any], lines: list[str]) -> None:
-        """`lines` are the log's, with its header."""
+        """Write the record as it stands. `lines` are the log's, with its header."""
         if self._about["code"] != files.UNKNOWN:
             self._code = self._code.as_loaded()
             self._about["code"] = self._code.version
@@ -116,7 +122,7 @@ def _real_settings(optimizer: torch.optim.Optimizer) -> Record:
         if "initial_lr" in group:
             settings["lr"] = float(group["initial_lr"])
         groups.append(settings)
-    groups = json.loads(json.dumps(groups, default=str))
+    groups = json.loads(json.dumps(groups, default=str))  # a tuple may hold tensors
     return {"class": type(optimizer).__name__, "groups": groups}
 
 
@@ -130,9 +136,9 @@ def _commit() -> str | None:
     git = ["git", "--no-optional-locks", "-C", str(ROOT)]
     if not (ROOT / ".git").exists() or not shutil.which("git"):
         return None
-    status = ["status", "--porcelain", "--", "*.py", ":!logs"]
-    head, edits = (
-        subprocess.run([*git, *question], capture_output=True, text=True)
-        for question in (["rev-parse", "HEAD"], status)
-    )
-    return None if head.returncode else head.stdout.strip() + ("-dirty" if edits.stdout else "")
+    head = subprocess.run([*git, "rev-parse", "HEAD"], capture_output=True, text=True)
+    if head.returncode:
+        return None
+    status = [*git, "status", "--porcelain", "--", "*.py", ":!logs"]
+    edits = subprocess.run(status, capture_output=True, text=True)
+    return head.stdout.strip() + ("-dirty" if edits.stdout else "")

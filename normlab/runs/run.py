@@ -22,7 +22,7 @@ class Run:
     made so far.
     """
 
-    def __init__(self, settings: Settings, recorder: Recorder, is_fixed: bool) -> None:
+    def __init__(self, settings: Settings, recorder: Recorder, may_have_schedule: bool) -> None:
         self.outcome: dict[str, Any] = {}
         self.step = 0
         self.has_diverged = False
@@ -30,7 +30,7 @@ class Run:
         self.engine = recorder.engine
         self._settings = settings
         self._log = LogWriter(run_file(settings, ".csv"))
-        self.checkpoints = Checkpoints(self, settings, recorder, self._log, is_fixed)
+        self.checkpoints = Checkpoints(self, settings, recorder, self._log, may_have_schedule)
         self._has_begun = False
         self._bar: Any = None
 

@@ -1,30 +1,27 @@
-"""The flags that all runs have, their checks, and how flags become a tag. Free of torch."""
+"""The flags that all runs have, and their checks. Free of torch."""
 
 import dataclasses
-import functools
-import hashlib
 import inspect
 import json
 import re
 import sys
-import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
-from normlab.support.cli import command_file, require
+from normlab.runs.tags import make_tag, spell
+from normlab.support.cli import require
+from normlab.support.fields import values_of
 
 # How and where a run is computed and kept. They are in no tag.
 NOT_RECORDED = ("log_dir", "force", "same_code", "resume_anyway")
 _OF_ANY_RUN = frozenset({"device", "threads", *NOT_RECORDED})
 MACHINE_FLAGS = _OF_ANY_RUN | {"engine", "save_every"}  # with those of our trainers
 
-# `read_runs` has columns of these names.
+# No flag may have one of these names, since `read_runs` has columns of them.
 _TAKEN = ["tag", "folder", "experiment", "script", "code", "status", "log", "config", "recipe"]
 _TAKEN += ["T", "T_spacing", "censored", "last_step"]
-_MODULES = ("normlab", "clamp_gen", "ngpt_train")  # that are ours
-_LONGEST_TAG = 210  # file names end at 255 bytes, and suffixes follow
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +29,7 @@ class Settings:
     """The flags that say how and where a run is computed, and what a run needs of the others."""
 
     experiment: ClassVar[str] = "own"
-    recipe: ClassVar[int] = 1
+    recipe: ClassVar[int] = 1  # the version of the experiment's maths
     script: ClassVar[str] = ""  # our trainer's file name; see `belong_to`
     machine_flags: ClassVar[frozenset[str]] = _OF_ANY_RUN
     size_flags: ClassVar[str] = "the size of the model or of its batches"
@@ -83,8 +80,8 @@ class Settings:
         """Download what the run needs, for a machine that cannot."""
 
     def config(self) -> dict[str, Any]:
-        """As the record holds them: without the folder, or the flags that act once."""
-        flags = {name: v for name, v in _by_name(self).items() if name not in NOT_RECORDED}
+        """The settings as the record holds them: without the folder, or flags that act once."""
+        flags = {name: v for name, v in values_of(self).items() if name not in NOT_RECORDED}
         for name, value in flags.items():
             if type(value) not in (str, int, float, bool, type(None)):
                 flags[name] = json.loads(json.dumps(value, default=_as_stored))
@@ -111,32 +108,17 @@ class RunSettings(Settings):
 
 def _check_declared_flags(settings: Settings) -> None:
     for kind in type(settings).__mro__:
-        if "__dataclass_fields__" not in vars(kind):
-            is_fine = all("ClassVar" in str(one) for one in inspect.get_annotations(kind).values())
+        is_decorated = "__dataclass_fields__" in vars(kind)
+        if not is_decorated:
+            annotations = inspect.get_annotations(kind).values()
+            has_fields = any("ClassVar" not in str(one) for one in annotations)
             decorator = "@dataclass(frozen=True, kw_only=True)"
-            require(is_fine, f"{kind.__name__} needs {decorator} for its fields to be flags")
-    for name, value in _by_name(settings).items():
+            require(not has_fields, f"{kind.__name__} needs {decorator} for its fields to be flags")
+    for name, value in values_of(settings).items():
         is_nested = dataclasses.is_dataclass(value) or isinstance(value, dict)
         require(not is_nested, f"--{name} holds other settings; give each a flag of its own")
         is_taken = name in _TAKEN or (hasattr(Settings, name) and name not in _OF_ANY_RUN)
         require(not is_taken, f"normlab uses the name `{name}`; call your flag something else")
-
-
-def users_script() -> Path:
-    """The file whose `@command` is running, or else the one that has called into normlab."""
-    if running := command_file.get():
-        return running
-    callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
-    names = next(one for one in callers if one.get("__name__", "").split(".")[0] not in _MODULES)
-    return Path(names["__file__"]).resolve() if "__file__" in names else Path("notebook")
-
-
-def spell(value: object) -> str:
-    """A value as tags write it: `%g` where that loses nothing."""
-    if isinstance(value, float):
-        short = f"{value + 0.0:g}"  # -0.0 + 0.0 is 0.0
-        return short if float(short) == value else repr(value)
-    return str(value)
 
 
 def as_words(flags: Mapping[str, Any]) -> list[str]:
@@ -156,7 +138,8 @@ def as_words(flags: Mapping[str, Any]) -> list[str]:
 
 def check_ranges(settings: object, limits: Mapping[str, tuple[float, float]]) -> None:
     for name, (low, high) in limits.items():
-        if isinstance(value := getattr(settings, name), int | float):
+        value = getattr(settings, name)
+        if isinstance(value, int | float):
             message = f"--{name} must be from {spell(low)} to {spell(high)}, not {spell(value)}"
             require(low <= value <= high, message)
 
@@ -167,84 +150,38 @@ def check_trainer_flags(settings: Any, limits: Mapping[str, tuple[float, float]]
         value = getattr(settings, field.name)
         if field.type in (float, float | None) and value is not None:
             object.__setattr__(settings, field.name, float(value))
-        # A Literal's values, and the types that it is in a union with.
-        parts = [one for part in get_args(field.type) for one in get_args(part) or [part]]
-        if choices := [part for part in parts if isinstance(part, str)]:
+        allowed = _alternatives(field.type)
+        choices = [one for one in allowed if isinstance(one, str)]
+        if choices:
             message = f"--{field.name} {value} is unknown; use {' or '.join(choices)}"
-            require(value in choices or type(value) in (*parts, tuple), message)
+            require(value in choices or type(value) in (*allowed, tuple), message)
     check_ranges(settings, limits)
     message = f"--engine fast needs --device cpu; use --engine plain on {settings.device}"
     require(settings.engine != "fast" or settings.device == "cpu", message)
 
 
+def _alternatives(annotation: Any) -> list[Any]:
+    """For example, `Literal["a", "b"] | int` gives "a", "b" and `int`."""
+    found: list[Any] = []
+    for member in get_args(annotation):
+        found += get_args(member) or [member]
+    return found
+
+
 def stored_defaults(settings: Settings) -> dict[str, Any]:
-    """Of the flags that a record holds. A user's subclass may have others than ours."""
-    stored, defaults = settings.config(), {}
+    """The defaults of the flags that a record holds. A user's subclass may change ours."""
+    stored = settings.config()
+    defaults = {}
     for field in dataclasses.fields(settings):
         if field.name in stored and field.default is not dataclasses.MISSING:
             defaults[field.name] = field.default
     return json.loads(json.dumps(defaults, default=_as_stored))
 
 
-def _by_name(settings: Any) -> dict[str, Any]:
-    """`dataclasses.asdict` would copy each value, which fails for some enums in Python 3.11.2."""
-    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-
-
 def _as_stored(value: Any) -> Any:
-    """Of a user's own flag: a NumPy number as a number, and a path or the like as text."""
+    """A user's flag as JSON can hold it: a NumPy number as a number, and a path as text."""
     if isinstance(value, Enum):
         return value.name
     if dataclasses.is_dataclass(value):
-        return _by_name(value)
+        return values_of(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _safely(value: object) -> str:
-    """Spelled for a file's name: a hash stands for what is long, or has other characters."""
-    text = ",".join(map(spell, value)) if isinstance(value, list | tuple) else spell(value)
-    if re.fullmatch(r"[\w.,+-]{1,40}", text, re.ASCII):
-        return text
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:12]
-
-
-def make_tag(prefix: str, settings: Settings, leave_out: Collection[str]) -> str:
-    """The prefix, then `_{flag}{value}` for each other setting that is not the default.
-
-    A user's own script adds its name. A hash ends a tag that is too long, or could be misread.
-    """
-    script = settings.script or users_script().name
-    is_ours, pieces = script == type(settings).script, {}
-    for field in sorted(dataclasses.fields(settings), key=lambda field: field.name):
-        value = getattr(settings, field.name)
-        if field.name not in {*settings.machine_flags, *leave_out} and value != field.default:
-            pieces[field.name] = f"_{field.name}{spell(value) if is_ours else _safely(value)}"
-    ending = "" if is_ours else f"_{_safely(Path(script).stem)}"
-    tag = prefix + "".join(pieces.values())
-    if len(tag + ending) <= _LONGEST_TAG:
-        if is_ours or not any(_reads_as_another(settings, *one) for one in pieces.items()):
-            return tag + ending
-        config = json.dumps({name: settings.config()[name] for name in pieces})
-        if _has_named(settings.log_dir.absolute() / f"{tag}{ending}.json", config):
-            return tag + ending
-    digest = hashlib.sha256(repr([prefix, *pieces.items()]).encode()).hexdigest()[:10]
-    return f"{tag[: _LONGEST_TAG - len(ending) - 11]}_{digest}{ending}"
-
-
-def _reads_as_another(settings: Settings, name: str, piece: str) -> bool:
-    """As `_n_embd232` may be --n_embd 232 or --n_embd2 32. Text could be anything, so it yields."""
-    for other, value in _by_name(settings).items():
-        if other != name and other not in settings.machine_flags:
-            is_text = isinstance(value, str | Path) and not name.startswith(other)
-            if re.search(f"_{other}" + ("[^_]" if is_text else r"(-?\d|True|False|None)"), piece):
-                return True
-    return False
-
-
-@functools.cache  # so that a run keeps its tag when --force has moved its record
-def _has_named(record: Path, config: str) -> bool:
-    """Whether an earlier release has given this tag to a run with these settings."""
-    try:
-        return json.loads(config).items() <= json.loads(record.read_bytes())["config"].items()
-    except (OSError, ValueError, KeyError, TypeError):
-        return False

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normlab.runs.files import Record, State, read_log, read_record, run_file, state_of
-from normlab.runs.provenance import versions
+from normlab.runs.provenance import edits
 from normlab.runs.provenance.code import Code
 from normlab.runs.settings import Settings
 from normlab.support.cli import UserError, require
@@ -20,7 +20,7 @@ class Wanted(NamedTuple):
     origin: dict[str, Any]  # its experiment, recipe and script
     steps: int
     config: dict[str, Any]
-    may_differ: frozenset[str]  # between two starts of one run
+    may_differ: frozenset[str]  # the settings that may differ between two starts of one run
 
     @staticmethod
     def of(settings: Settings) -> "Wanted":
@@ -30,10 +30,12 @@ class Wanted(NamedTuple):
         config = json.loads(json.dumps(settings.config()))
         return Wanted(log, origin, int(settings.steps), config, may_differ)
 
-    def extends(self, outcome: Mapping[str, Any], last_step: int) -> bool:
-        """Whether these settings ask for more of a run that has finished."""
+    def is_met_by(self, state: str | None, outcome: Mapping[str, Any], last_step: int) -> bool:
+        """Whether a run needs no more training. A larger --steps may extend one that finished."""
+        if state != "finished":
+            return state == "diverged"
         is_open_ended = outcome.get("censored") or self.config.get("stop_after") == "never"
-        return bool("steps" in self.may_differ and is_open_ended and self.steps > last_step)
+        return not ("steps" in self.may_differ and is_open_ended and self.steps > last_step)
 
     def check(self, record: Record, log: Path) -> None:
         """Refuse a record of other settings. Two defaults of a flag share one tag."""
@@ -52,8 +54,9 @@ def inspect(log: Path, code: Code, wanted: Wanted | None = None) -> tuple[State,
     try:
         require(log.with_suffix(".json").exists(), f"{log} has no record")
         record = read_record(log.with_suffix(".json"))
-        if wanted or record.get("script") == code.script:  # a line may start other scripts
-            versions.check(log.parent, record, code)
+        # With no `wanted`, the run is in a line's receipt, and the line may have run other scripts.
+        if wanted or record.get("script") == code.script:
+            edits.check(log.parent, record, code)
         if wanted:
             wanted.check(record, log)
         if record["status"] == "running":
@@ -61,10 +64,10 @@ def inspect(log: Path, code: Code, wanted: Wanted | None = None) -> tuple[State,
         # Parsing takes 5 ms a log, and is needed only for one that is not as its run left it.
         as_left = read_text(log).endswith(f"\n{record.get('last_row')}\n")
         state = record["status"] if as_left else state_of(record, read_log(log, record))
-    except versions.CodeHasChanged as error:
+    except edits.CodeHasChanged as error:
         raise UserError(f"{error}; to start again, use --force") from None
     except UserError as error:
         raise UserError(f"{error}; to start again, use --force or another --log_dir") from None
-    if state == "finished" and wanted and wanted.extends(record["outcome"], record["last_step"]):
+    if wanted and not wanted.is_met_by(state, record["outcome"], record["last_step"]):
         return "unfinished", record
     return state, record

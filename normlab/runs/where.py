@@ -1,15 +1,30 @@
 """Choose runs by NAME=VALUE, as --where does in the worker and in the reports."""
 
+import itertools
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from normlab.runs.settings import spell
+from normlab.runs.tags import spell
 from normlab.support.cli import require, suggestion
 
 _SPELLED_OUT = {"learning_rate": "lr", "weight_decay": "wd", "N": "norm"}
+
+
+def meeting(runs: pd.DataFrame, where: list[list[str]]) -> pd.DataFrame:
+    """The rows that meet every condition of every --where."""
+    for condition in itertools.chain(*where):
+        _, matches = matching(runs, "where", condition)
+        runs = runs[matches]
+    return runs
+
+
+def places_meeting(settings: Sequence[Mapping[str, Any]], where: list[list[str]]) -> list[int]:
+    """The places in the list of the settings that meet every condition."""
+    return list(meeting(pd.DataFrame(settings), where).index)
 
 
 def check_name(flag: str, name: str, known: list[str]) -> None:
@@ -54,7 +69,7 @@ def value_text(value: Any) -> str:
 
 
 def frozen(value: Any) -> Any:
-    """With tuples, which JSON has made lists, and which pandas can group by."""
+    """The value with tuples for its lists. JSON has made them lists, which pandas cannot group."""
     if isinstance(value, dict):
         return {name: frozen(one) for name, one in value.items()}
     return tuple(map(frozen, value)) if isinstance(value, list) else value

@@ -36,7 +36,7 @@ class LogWriter:
             earlier = [old + "," * len(new) for old in self.lines[1:]]
             self.lines = [",".join(columns + new), *earlier]
         self.lines.append(",".join(_cell(numbers.get(name)) for name in columns + new))
-        if self._bytes_written is None:
+        if self._bytes_written is None:  # a resume writes nothing until it has been proved
             return numbers
         if new or not self.path.exists() or self.path.stat().st_size != self._bytes_written:
             self.sync()  # it may have been replaced or deleted, as by `git stash`
@@ -73,7 +73,10 @@ class LogWriter:
         return {"log_bytes": len(content), "log_sha256": hashlib.sha256(content).hexdigest()}
 
     def marked_lines(self, mark: Mapping[str, Any]) -> list[str] | None:
-        """The lines up to a mark, if the file still holds them. It may have gained columns."""
+        """The lines up to a mark, or None if the file no longer holds them.
+
+        The log may have gained columns since, so each narrower form of it is tried too.
+        """
         lines = self.path.read_text(encoding="utf-8", errors="replace").split("\n")
         rows = [line.split(",") for line in lines]
         for width in range(len(rows[0]), 0, -1):

@@ -16,8 +16,9 @@ from normlab.knee.sweep import by_variant
 from normlab.reports import plot
 from normlab.reports.output import Output, Page
 from normlab.reports.reader import run_table
+from normlab.reports.repeats import is_repeat
 from normlab.runs.files import UNKNOWN
-from normlab.runs.provenance import code, versions
+from normlab.runs.provenance import code, edits, same_code, versions
 from normlab.runs.provenance.code import Code
 from normlab.runs.settings import Settings, as_words
 from normlab.runs.standing import Wanted
@@ -31,7 +32,7 @@ Changes = Mapping[str, Any]  # a run's settings by name, where they are not the 
 
 @dataclass(frozen=True)
 class StudyFlags:
-    """Those of every script that runs studies."""
+    """The flags of every script that runs studies."""
 
     dry_run: bool = False
     """Only print the queue lines of the runs that are due next."""
@@ -71,12 +72,6 @@ def scored(predictions: Sequence[str], holds: Sequence[bool | None]) -> str:
     return "\n".join(f"- {prediction} **It {words[result]}.**" for prediction, result in pairs)
 
 
-def has_ended(run: Mapping[str, Any], wanted: Wanted) -> bool:
-    if run["status"] == "finished":
-        return not wanted.extends(run, run["last_step"])
-    return run["status"] == "diverged"
-
-
 def have_ended(runs: pd.DataFrame) -> bool:
     return bool(runs["status"].isin(["finished", "diverged"]).all())
 
@@ -103,9 +98,10 @@ class Runner:
         """Return an exit status. `then` writes what concerns several studies."""
         known = names and set(names) <= set(self.studies)
         require(known, f"--studies takes one or more of {', '.join(self.studies)}")
-        for folder in filter(Path.is_dir, self._folders) if self.flags.same_code else ():
+        if self.flags.same_code:
             with contextlib.redirect_stdout(sys.stderr):
-                versions.join_latest(folder, self._code())
+                for folder in filter(Path.is_dir, self._folders):
+                    same_code.join_latest(folder, self._code())
         if self.flags.dry_run:
             for line in self._plan(names, self._read(names)):
                 print(line)
@@ -148,7 +144,8 @@ class Runner:
     def _read(self, names: Sequence[str]) -> "Runs":
         """The runs of one version of the code."""
         table = run_table(folder for folder in self._folders if any(folder.glob("*.csv")))
-        today, joins = self._code(), versions.joins(self._folders[0], self._folders)
+        today = self._code()
+        joins = versions.joins(self._folders[0], self._folders)
 
         def of(version: str) -> Runs:
             return Runs(self, table, today.script, versions.same_as(today.script, version, joins))
@@ -171,15 +168,17 @@ class Runner:
                 require(not is_overruled, f"the study {name} sets --{flag} itself")
             for changes in needed:
                 settings = runs.settings(changes)
-                tag, found = settings.tag, runs.find(settings)
+                tag = settings.tag
+                found = runs.find(settings)
                 if tag in runs.of_other_code and not found["folder"] and not self.flags.report_only:
                     other = runs.of_other_code[tag].log
                     record = other.record or {"code": UNKNOWN}
-                    raise versions.refusal(other.path.parent, record, self._code())
+                    raise edits.refusal(other.path.parent, record, self._code())
                 if self.trainer and found["log"] and not self.flags.report_only:
-                    versions.check(Path(found["folder"]), found["log"].record, self._code())
+                    edits.check(Path(found["folder"]), found["log"].record, self._code())
                 is_planned = tag in plan and plan[tag][1] >= settings.steps
-                if is_planned or has_ended(found, Wanted.of(settings)):
+                last_step = found.get("last_step", 0)
+                if is_planned or Wanted.of(settings).is_met_by(found["status"], found, last_step):
                     continue
                 flags = {**changes, **self.base, **changes, "log_dir": self.log_dir / name}
                 plan[tag] = self._queue_line(flags), settings.steps
@@ -214,24 +213,23 @@ class Runner:
 
 
 class Runs:
-    """Those so far. `table` has a row for each, as `read_runs` gives it, and its `log`."""
+    """A study's runs so far. `table` has each one's row of `read_runs`, and its `log`."""
 
     def __init__(self, runner: Runner, table: pd.DataFrame, script: str, same: set[str]) -> None:
         """`same` holds the versions of the script's code that count."""
         is_other = (table["script"] == script) & ~table["code"].isin(same)
         self.of_other_code = {run.tag: run for run in table[is_other].itertuples()}
         table = table[~is_other]
-        # A run that was trained in two folders counts in the first.
-        table = table[~table.filter(["tag", "steps", "stop_after", "status"]).duplicated()]
-        self.table, self.has_gpu = table, bool(runner.flags.gpus)
+        table = table[~is_repeat(table, table.filter(["tag", "steps", "stop_after"]))]
+        self.table = table
+        self.has_gpu = bool(runner.flags.gpus)
         self.notes = [f"left out: {cause}" for cause in table.attrs["left_out"].values()]
         if is_other.any():
             self.notes.append(f"left out: {is_other.sum()} runs of other versions of the code")
-        self._runner, self._script = runner, script
-        # Of runs with one tag, the last counts.
-        ranked = table.assign(ended=table["status"] != "unfinished")
-        ranked = ranked.sort_values(["ended", "last_step"], kind="stable")
-        self._by_tag = {run["tag"]: run for run in ranked.to_dict("records")}
+        self._runner = runner
+        self._script = script
+        one_of_each_tag = table[~is_repeat(table, ["tag"])]
+        self._by_tag = {run["tag"]: run for run in one_of_each_tag.to_dict("records")}
         self._unreadable = {path.stem: path for path in table.attrs["left_out"]}
 
     @functools.cached_property

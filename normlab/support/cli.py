@@ -1,34 +1,30 @@
 """Flags from dataclasses, and one way to tell users of their mistakes."""
 
 import atexit
-import contextlib
 import contextvars
-import copy
-import dataclasses
 import difflib
 import functools
 import inspect
 import io
-import itertools
 import os
 import re
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Any, TypeVar
 
-import docstring_parser
 import tyro
 
 from normlab.support import exiting, terminal
+from normlab.support.fields import in_groups
 
 Argv = Sequence[str] | None
 Flags = TypeVar("Flags")
 
 # The file of the `main` that is running.
 command_file = contextvars.ContextVar[Path | None]("command_file", default=None)
-# Whether the script is run only to learn its flags, and must not train.
+# Whether the worker is running the script only to learn its flags, so that it must not train.
 is_asked = contextvars.ContextVar("is_asked", default=False)
 # `sys.path` as the flags were parsed, so that the worker and the run find the same modules.
 search_path: list[str] = []
@@ -50,7 +46,7 @@ def require(condition: object, message: str) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocators, and a thread with no room for its stack, say so only in words."""
+    """Whether memory ran out. torch's allocators, and a thread that cannot start, only say so."""
     words = "out of memory|allocate memory|not enough memory|bad_alloc|start new thread"
     words += "|STATUS_ALLOC_FAILED|Invalid buffer size"  # of cuBLAS and cuDNN, and of MPS
     return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
@@ -67,103 +63,22 @@ def parse_flags(kind: type[Flags], argv: Argv = None) -> Flags:
     search_path[:] = sys.path
     if is_asked.get():
         raise Asked(kind, list(map(str, sys.argv[1:] if argv is None else argv)))
-    return _call_tyro(kind, argv)
+    return call_tyro(kind, argv)
 
 
 def parse_own_flags(kind: type[Flags], argv: Argv) -> tuple[Flags, list[str]]:
     """An instance of this dataclass, and the words that are not its flags, to be passed on."""
-    return _call_tyro(kind, argv, return_unknown_args=True)
+    return call_tyro(kind, argv, return_unknown_args=True)
 
 
-def parse_each_flag(kind: Any, argv: Sequence[str]) -> dict[str, Any]:
-    """The values given, by name. tyro is slow, so it sees each distinct flag once."""
-    try:
-        return dict(_parse_one_flag(kind, words) for words in _by_flag(argv))
-    except UserError:
-        if not any("tyro" in repr(annotation) for annotation, _ in _fields(kind).values()):
-            raise
-    try:  # tyro's own markers may have renamed a flag, or made it positional
-        parsed = _call_tyro(kind, argv, add_help=False, console_outputs=False)
-    except SystemExit:
-        raise UserError("its script does not take these flags; see --help") from None
-    return {name: getattr(parsed, name) for name in _fields(kind)}
-
-
-def flag_names(argv: Sequence[str]) -> set[str]:
-    return {_name(word) for word in argv} - {""}
-
-
-def _call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
+def call_tyro(kind: Any, argv: Argv, **options: Any) -> Any:
     """Parse the words. tyro reports a mistake itself, and exits 2."""
     argv = sys.argv[1:] if argv is None else [str(word) for word in argv]
     if hasattr(kind, "help_groups") and {"-h", "--help"} & set(argv):
-        kind, argv = _in_groups(kind), ["--help"]
+        kind = in_groups(kind)
+        argv = ["--help"]
     config = (tyro.conf.FlagCreatePairsOff,)
     return tyro.cli(kind, args=argv, use_underscores=True, config=config, **options)
-
-
-@functools.cache
-def _parse_one_flag(kind: Any, words: tuple[str, ...]) -> tuple[str, Any]:
-    name, flag = _name(words[0]), words[0].partition("=")[0]
-    name = name if name in _fields(kind) else name.removeprefix("no_")
-    if name not in _fields(kind):
-        raise UserError(f"{flag} is not a flag{suggestion(flag.lstrip('-'), _fields(kind), '--')}")
-    annotation, field = _fields(kind)[name]
-    value = " ".join([*words[0].split("=", 1)[1:], *words[1:]])
-    is_plain = name == _name(flag) and re.fullmatch(r"\d\S*", value)
-    for number in (int, float):  # a queue may hold thousands of seeds or norms
-        if is_plain and annotation in (number, number | None):
-            with contextlib.suppress(ValueError):
-                return name, number(value)
-    alone = dataclasses.make_dataclass("Flag", [(name, annotation, copy.copy(field))])
-    with contextlib.suppress(SystemExit):  # tyro's box of many lines could not name the queue's
-        return name, getattr(_call_tyro(alone, words, add_help=False, console_outputs=False), name)
-    require(value, f"{flag} needs a value")
-    has_comma = re.search(r"\d,\d", value)
-    advice = "a number takes no comma, and a list takes {}" if has_comma else "see --help"
-    raise UserError(f"{flag} cannot be `{value}`; {advice}")
-
-
-def _by_flag(argv: Sequence[str]) -> list[tuple[str, ...]]:
-    """Each flag with its values."""
-    starts = [n for n, word in enumerate(argv) if n == 0 or word.startswith("--")]
-    return [tuple(argv[start:end]) for start, end in itertools.pairwise([*starts, len(argv)])]
-
-
-def _name(word: str) -> str:
-    return word.partition("=")[0][2:].replace("-", "_") if word.startswith("--") else ""
-
-
-@functools.cache
-def _fields(kind: Any) -> dict[Any, tuple[Any, Any]]:
-    """A dataclass's fields by name, each after its annotation."""
-    hints = get_type_hints(kind, include_extras=True)
-    return {field.name: (hints[field.name], field) for field in dataclasses.fields(kind)}
-
-
-def _in_groups(kind: Any) -> Any:
-    """The same flags in nested dataclasses, since tyro's --help draws a box for each of those.
-
-    `help_groups` maps the first field of each group to the group's title.
-    """
-    about = {}
-    for ancestor in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
-        with contextlib.suppress(TypeError, OSError):  # a class that has no source file
-            for one in docstring_parser.parse_from_object(ancestor).params:
-                about[one.arg_name] = one.description
-    base = next(one for one in kind.__mro__ if "help_groups" in vars(one))
-    groups: dict[str, list[Any]] = {title: [] for title in base.help_groups.values()}
-    title = ""
-    for name, (annotation, field) in _fields(kind).items():
-        title = base.help_groups.get(name, title) if name in _fields(base) else "your_own"
-        help_text = tyro.conf.arg(help=about.get(name), prefix_name=False)
-        described = Annotated[annotation, help_text]  # type: ignore[valid-type]
-        groups.setdefault(title, []).append((name, described, copy.copy(field)))
-    nested = [
-        (title, dataclasses.make_dataclass(title, own, namespace={"__doc__": " "}))
-        for title, own in groups.items()
-    ]
-    return dataclasses.make_dataclass("Help", nested, namespace={"__doc__": kind.__doc__})
 
 
 def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
@@ -187,7 +102,8 @@ def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
         finally:
             for callback in after_each_command:
                 callback()
-        if status == terminal.INTERRUPTED and argv is None and os.isatty(0):
+        is_from_a_shell = argv is None and os.isatty(0)
+        if status == terminal.INTERRUPTED and is_from_a_shell:
             atexit.register(terminal.end_interrupted)
             atexit.register(exiting.flush_open_files)  # which runs first
         return status
@@ -197,10 +113,10 @@ def command(main: Callable[[Any], int | None]) -> Callable[..., int]:
 
 def _status_of(main: Callable[[Argv], int | None], argv: Argv) -> int:
     try:
-        return main(argv) or next((128 + number for number in terminal.stop_signals), 0)
+        return main(argv) or terminal.status_of_stop()
     except BrokenPipeError:  # piped into `head`; Python would complain again as it exits
         terminal.discard_output(sys.stdout)
-        return 141
+        return 128 + signal.SIGPIPE
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -14,7 +14,7 @@ from normlab.support.cli import UserError, require
 
 @contextlib.contextmanager
 def trying_to(verb: str, path: Path) -> Iterator[None]:
-    """Around our own use of a file. An OSError anywhere else keeps its traceback."""
+    """Report a failure of our own use of a file plainly. Any other OSError keeps its traceback."""
     try:
         yield
     except OSError as error:
@@ -54,7 +54,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def lock(path: Path, mend: str) -> FileLock:
-    """One that the operating system drops when its process dies."""
+    """A lock that the operating system drops when its process dies."""
     # Without flock, filelock would fail obscurely, or use a lock file that outlives a kill.
     with trying_to("write to", path.parent), tempfile.TemporaryFile(dir=path.parent) as probe:
         try:

@@ -13,14 +13,18 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 after_the_scripts_handlers: list[Callable[[], None]] = []
 
 
-@atexit.register  # as normlab is imported, so that it runs after the handlers of the script
+def register() -> None:
+    """Python runs its exit handlers in reverse order, so the first to be registered runs last."""
+    atexit.register(_last_of_all)
+
+
 def _last_of_all() -> None:
-    let_go_of_the_script()
+    _let_go_of_the_script()
     for callback in after_the_scripts_handlers:
         callback()
 
 
-def let_go_of_the_script() -> None:
+def _let_go_of_the_script() -> None:
     """Python closes a script's files as it frees the script's globals.
 
     Parsing flags leaves the script's settings class, and so its globals, in the caches of `typing`.

@@ -17,7 +17,8 @@ from normlab.support.terminal import end_interrupted
 def _importer_is_the_command() -> bool:
     """Whether our importer runs as a script or an installed command, and not inside a program."""
     files = [frame.filename for frame in traceback.extract_stack()]
-    importer = [name for name in files if name != __file__ and not name.startswith("<frozen")][-1]
+    outside = [name for name in files if name != __file__ and not name.startswith("<frozen")]
+    importer = outside[-1]
     command = Path(sys.argv[0]).stem
     return command in (Path(importer).stem, f"width_{Path(importer).stem}")
 

@@ -29,14 +29,15 @@ def csv_lines(text: str, column: str, source: object) -> tuple[list[str], str]:
 
 
 def parse_csv(lines: list[str], separator: str, source: object) -> pd.DataFrame:
-    """With column names in lower case and with underscores."""
+    """A table from these lines, with its column names in lower case and with underscores."""
     decimal_comma = '"0,' if separator == "," else ","  # between commas it has to be quoted
     has_decimal_comma = any(decimal_comma in line for line in lines[1:])
     has_decimal_comma &= not any(re.search(r"\d\.\d", line) for line in lines[1:])
     width = len(next(csv.reader(lines, delimiter=separator)))
-    if any(line.count(separator) >= width for line in lines):  # empty cells at the end are harmless
-        beyond = [cell for row in csv.reader(lines, delimiter=separator) for cell in row[width:]]
-        require(not "".join(beyond).strip(), f"{source} has more cells than column names")
+    if any(line.count(separator) >= width for line in lines):
+        for row in csv.reader(lines, delimiter=separator):
+            beyond = "".join(row[width:]).strip()  # empty cells at the end are harmless
+            require(not beyond, f"{source} has more cells than column names")
     try:
         table = pd.read_csv(
             io.StringIO("\n".join(lines)),
@@ -61,8 +62,9 @@ def cell(value: Any, spec: str = ".10g") -> str:
 
 
 def render(rows: Iterable[Mapping[str, object]], table_format: str = "pipe") -> str:
-    """The first column to the left and the others to the right, every cell as it is given."""
-    if not (rows := list(rows)):
+    """A text table, with its first column to the left, and every cell as it is given."""
+    rows = list(rows)
+    if not rows:
         return "None."
     align = ["left"] + ["right"] * (len(rows[0]) - 1)
     text = tabulate(rows, "keys", tablefmt=table_format, disable_numparse=True, colalign=align)
@@ -83,5 +85,5 @@ def bullets(notes: Iterable[str]) -> str:
 
 
 def _as_text(words: str) -> str:
-    """So that Markdown shows a file's name as it is."""
+    """Escape the words, so that Markdown shows a file's name as it is."""
     return re.sub(r"[\\`*<\[|]|\b_|_\b", r"\\\g<0>", " ".join(words.split()))

@@ -19,7 +19,12 @@ INTERRUPTED = 128 + signal.SIGINT
 _ECHO_SECONDS = 0.25  # a signal to a group comes again from a parent that passes it on
 _FIRST_FOLDER = os.getcwd()
 
-stop_signals: list[int] = []  # since the command began
+stop_signals: list[int] = []  # the numbers of those that have come since the command began
+
+
+def status_of_stop() -> int:
+    """The exit status that shells use for the first signal to stop, or 0 if none has come."""
+    return 128 + stop_signals[0] if stop_signals else 0
 
 
 def end_interrupted(*_: object) -> None:
@@ -62,7 +67,8 @@ def stopping_at_once() -> Iterator[None]:
         if not first_at:
             first_at = time.monotonic()
             if "torch" in getattr(signal.getsignal(signal.SIGCHLD), "__module__", ""):
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # which raises as its workers end
+                # A DataLoader's handler would raise an error as the same signal ends its workers.
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             raise KeyboardInterrupt
         if time.monotonic() - first_at > _ECHO_SECONDS:
             signal.signal(number, signal.SIG_DFL)
@@ -81,8 +87,8 @@ def raise_if_stopping() -> None:
 
 def restart(script: Path) -> None:
     """Become a new process with the same command, if that command is Python and this script."""
-    first = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
-    if Path(_FIRST_FOLDER, first).resolve() == Path(_FIRST_FOLDER, script).resolve():
+    started = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+    if Path(_FIRST_FOLDER, started).resolve() == Path(_FIRST_FOLDER, script).resolve():
         for child in multiprocessing.active_children():
             child.terminate()
         sys.stdout.flush()
@@ -119,6 +125,7 @@ def discard_output(stream: TextIO) -> None:
 
 @contextlib.contextmanager
 def outliving_the_terminal() -> Iterator[None]:
+    """Meanwhile, to print to a terminal that has closed is no error."""
     stop_signals.clear()
     # A terminal that has closed already is no longer `isatty`, so files are wrapped as well.
     stdout: Any = _Output(sys.stdout)

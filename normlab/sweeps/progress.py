@@ -22,18 +22,23 @@ def longest_silence(silences: Mapping[str, float]) -> str:
 
 
 class Progress:
-    """A study of several rounds keeps one for them all, and sets `done_earlier` and `due_later`."""
+    """A whole command's progress. A study in rounds sets `done_earlier` and `due_later`."""
 
     def __init__(self) -> None:
-        self.done_earlier, self.due_later = 0, 0
+        self.done_earlier = 0
+        self.due_later = 0
         self.trained = 0  # runs that this command has ended, which set its pace
-        self._done, self._running, self._waiting = 0, 0, 0
-        self._began, self._drawn = time.monotonic(), 0.0
+        self._done = 0
+        self._running = 0
+        self._waiting = 0
+        self._began = time.monotonic()
+        self._drawn = 0.0
         self._lines: list[tqdm] = []  # the bar, and the line under it
 
     def count(self, done: int, running: int, waiting: int) -> None:
         """Take in the state of the queue that is being trained."""
-        self._done, self._running = self.done_earlier + done, running
+        self._done = self.done_earlier + done
+        self._running = running
         self._waiting = waiting + self.due_later
 
     @property
@@ -47,13 +52,14 @@ class Progress:
                 tqdm(total=1, bar_format=form, leave=False, dynamic_ncols=True) for form in forms
             ]
         bar, below = self._lines
-        bar.n, bar.total = self._done, max(1, self._done + self._running + self._waiting)
-        bar.set_postfix_str(self._time_left and f"{self._time_left} left")
+        bar.n = self._done
+        bar.total = max(1, self._done + self._running + self._waiting)
+        bar.set_postfix_str(f"{self._time_left} left" if self._time_left else "")
         below.set_description_str(longest_silence(silences) if silences else "")
         self._drawn = time.monotonic()
 
     def say(self, message: str, *, is_error: bool = False, is_routine: bool = False) -> None:
-        """A routine message is left out where the bar stands for it."""
+        """Print a message after the counts. On a terminal, the bar stands for routine ones."""
         stream = sys.stderr if is_error else sys.stdout
         if is_routine and stream.isatty() and sys.stderr.isatty():
             return
@@ -70,8 +76,9 @@ class Progress:
 
     @property
     def _time_left(self) -> str:
-        """If the runs to come take as long as those so far."""
+        """The time left in words, if the runs to come take as long as those so far."""
         to_come = self._running + self._waiting
         if not self.trained or not to_come:
             return ""
-        return f"about {duration((time.monotonic() - self._began) / self.trained * to_come)}"
+        seconds_each = (time.monotonic() - self._began) / self.trained
+        return f"about {duration(seconds_each * to_come)}"

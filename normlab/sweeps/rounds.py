@@ -19,12 +19,13 @@ def train_in_rounds(
 ) -> int:
     """Train the queue lines that `plan` gives, and ask again, until it gives none.
 
-    It also ends once the very same lines have been tried `tries` times in a row, and at a signal.
+    The loop also ends at a signal, and once the same lines have been tried `tries` times in a row.
     Returns the worst of the rounds' exit statuses.
     """
-    status, rounds = 0, list[list[str]]()
+    status = 0
+    rounds: list[list[str]] = []
     with warm_processes(), contextlib.closing(Progress()) as progress:
-        while status <= 1:
+        while status <= 1:  # 1 is for failed runs, which do not stop the others
             lines = plan(progress)
             if not lines or rounds[-tries:] == [lines] * tries:
                 break

@@ -17,11 +17,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from normlab.support.cli import UserError, parse_each_flag, require
+from normlab.support.cli import UserError, require
 from normlab.support.disk import lock, make_folder, write_atomically
+from normlab.support.flag_by_flag import parse_each_flag
 from normlab.support.terminal import on_stop_signal
 from normlab.sweeps import failures
-from normlab.sweeps.job import Job, job_environment
+from normlab.sweeps.job import ANY_GPU, Job, job_environment
 from normlab.sweeps.trainers import OURS
 
 # With exec, the SIGTERM that Slurm sends at a cancel or a time limit reaches the task itself.
@@ -60,7 +61,7 @@ class SlurmFlags:
 
 
 def _requests(options: Sequence[str]) -> dict[str, str]:
-    """Of the options that matter here, what sbatch will take from these and from its variables."""
+    """The values that sbatch will take from these options and its variables, where they matter."""
     parser = argparse.ArgumentParser("--sbatch", usage=argparse.SUPPRESS, add_help=False)
     parser.add_argument("--ntasks")  # or argparse would take it for short for --ntasks-per-gpu
     spellings = {"gpus": ["-G"], "clusters": ["-M"]}
@@ -70,18 +71,21 @@ def _requests(options: Sequence[str]) -> dict[str, str]:
     return vars(parser.parse_known_args(options)[0])
 
 
-def asks_for_gpu(options: Sequence[str]) -> bool:
+def gpu_of(options: Sequence[str]) -> str | None:
+    """ANY_GPU if sbatch will ask for one with these options, and otherwise None."""
     asked = _requests(options)
     resources = f"{asked['gres']},{asked['tres_per_task']}".split(",")
     gpus = [one for one in resources if re.match(r"(gres[/:])?(gpu|mps|shard)\b", one)]
-    gpus += [one for name in _GPU_COUNTS for one in asked[name].split(",") if one]
-    return any(re.split("[:=]", one)[-1] != "0" for one in gpus)  # each ends in its count, if any
+    for name in _GPU_COUNTS:
+        gpus += filter(None, asked[name].split(","))
+    counts = [re.split("[:=]", one)[-1] for one in gpus]  # each ends in its count, if it has one
+    return ANY_GPU if any(count != "0" for count in counts) else None
 
 
 def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None) -> None:
-    asked, gpu = _requests(options), asks_for_gpu(options)
+    """Submit an array for each log folder, unless squeue still lists an earlier one for it."""
     require(
-        not asked["clusters"],
+        not _requests(options)["clusters"],
         "with --clusters or SBATCH_CLUSTERS, squeue would not see the array, and runs could be "
         "submitted twice; log in to that cluster and submit there",
     )
@@ -90,38 +94,49 @@ def submit(jobs: Sequence[Job], options: Sequence[str], *, throttle: int | None)
     for job in jobs:
         if kind := OURS.get(job.script):
             kind(**parse_each_flag(kind, job.args)).fetch()  # compute nodes are often offline
+    gpu = gpu_of(options)
     for log_dir in dict.fromkeys(job.log_dir for job in jobs):
-        own = [job for job in jobs if job.log_dir == log_dir]
+        own = [job.on(gpu) for job in jobs if job.log_dir == log_dir]
         folder = log_dir / "slurm"
-        # Slurm reads % in this path as a pattern, and drops backslashes.
+        # Slurm drops the backslashes in the path of its output.
         require("\\" not in str(folder), f"Slurm cannot write to {folder}; use a path without \\")
-        output = str(folder).replace("%", "%%") + "/%A_%a.out"
         make_folder(folder, "--log_dir")
         with lock(folder / "submit.lock", "use a --log_dir"):
             if array := live_array(log_dir):
                 print(f"submitted nothing for {log_dir}: squeue still lists its array {array}")
-                continue
-            task_file = folder / "tasks.pickle"  # which no earlier array can still need
-            write_atomically(task_file, pickle.dumps((os.getcwd(), own, gpu)))
-            write_atomically(folder / "task.sh", _JOB_SCRIPT)
-            threads = max(job.config.get("threads", 1) for job in own)
-            cpus = [f"--cpus-per-task={threads}"]
-            if asked["cpus_per_gpu"] or re.search(r"\bcpu[:=]", asked["tres_per_task"]):
-                cpus = []  # sbatch takes only one of them
-            # The user's options may override the first three, but not those that the tasks need.
-            answer = _call(
-                [
-                    *("sbatch", *cpus, f"--output={output}", "--export=ALL"),
-                    *options,
-                    *("--parsable", f"--job-name={_job_name(log_dir)}"),
-                    f"--array=0-{len(own) - 1}" + (f"%{throttle}" if throttle else ""),
-                    *(str(folder / "task.sh"), sys.executable, "-Pm", __name__, str(task_file)),
-                ]
-            )
-            print(f"submitted {len(own)} runs for {log_dir} as array {answer.split(';')[0]}")
+            else:
+                array = _submit_array(own, folder, options, throttle)
+                print(f"submitted {len(own)} runs for {log_dir} as array {array}")
+
+
+def _submit_array(
+    jobs: list[Job], folder: Path, options: Sequence[str], throttle: int | None
+) -> str:
+    """Returns the array's id. `folder` is the log folder's `slurm/`."""
+    task_file = folder / "tasks.pickle"  # which no earlier array can still need
+    write_atomically(task_file, pickle.dumps((os.getcwd(), jobs)))
+    write_atomically(folder / "task.sh", _JOB_SCRIPT)
+
+    output = str(folder).replace("%", "%%") + "/%A_%a.out"  # Slurm reads % as a pattern
+    defaults = [*_cpu_options(jobs, options), f"--output={output}", "--export=ALL"]
+    tasks = f"0-{len(jobs) - 1}" + (f"%{throttle}" if throttle else "")
+    needed = ["--parsable", f"--job-name={_job_name(folder.parent)}", f"--array={tasks}"]
+    task = [str(folder / "task.sh"), sys.executable, "-Pm", __name__, str(task_file)]
+    # A later option wins, so the user's override our defaults, but not what the tasks need.
+    answer = _call(["sbatch", *defaults, *options, *needed, *task])
+    return answer.partition(";")[0]
+
+
+def _cpu_options(jobs: list[Job], options: Sequence[str]) -> list[str]:
+    asked = _requests(options)
+    if asked["cpus_per_gpu"] or re.search(r"\bcpu[:=]", asked["tres_per_task"]):
+        return []  # sbatch refuses --cpus-per-task beside either
+    threads = max(job.config.get("threads", 1) for job in jobs)
+    return [f"--cpus-per-task={threads}"]
 
 
 def live_array(log_dir: Path) -> str | None:
+    """The id of the folder's array, if squeue still lists one."""
     if not (log_dir / "slurm").is_dir() or not shutil.which("squeue"):
         return None
     listed = _call(["squeue", "--all", "--noheader", f"--name={_job_name(log_dir)}", "--format=%F"])
@@ -142,15 +157,15 @@ def _call(command: list[str]) -> str:
 
 
 def _run_task(task_file: Path) -> int:
-    folder, jobs, gpu = pickle.loads(task_file.read_bytes())
+    folder, jobs = pickle.loads(task_file.read_bytes())
     job = jobs[int(os.environ["SLURM_ARRAY_TASK_ID"])]
     os.chdir(folder)
     console_start = job.output_size()
-    process = job.start(gpu=gpu)
+    process = job.start()
     with on_stop_signal(lambda _: process.send_signal(signal.SIGTERM)):
         status = job.conclude(process.wait())
     failures.note(job, status, job.output(console_start))
-    return status if status >= 0 else 128 - status
+    return status if status >= 0 else 128 - status  # a negative one is a signal's number
 
 
 if __name__ == "__main__":

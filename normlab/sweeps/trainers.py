@@ -1,9 +1,11 @@
 """Learn from a script's real settings which runs its lines stand for.
 
-A user's script runs as far as `parse_flags`, in a process of its own, which is this module.
+To **ask** a user's script is to run it as far as its `parse_flags`, which then hands us its class
+of settings. That happens in a process of its own, which runs this module.
 """
 
 import contextlib
+import itertools
 import os
 import pickle
 import runpy
@@ -11,30 +13,42 @@ import signal
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from normlab.clamp.settings import ClampSettings
 from normlab.ngpt.settings import NGPTSettings
-from normlab.runs.provenance import code, writers
+from normlab.runs.provenance import code, syntax, writers
 from normlab.runs.provenance.code import Code
+from normlab.runs.provenance.observing import journal
 from normlab.runs.settings import Settings
 from normlab.runs.standing import Wanted
-from normlab.support import cli, journal, syntax, terminal
+from normlab.support import cli, terminal
 from normlab.support.cli import UserError, require
+from normlab.support.flag_by_flag import parse_each_flag
 from normlab.sweeps import warm
 from normlab.sweeps.job import Job, job_environment
 
 OURS = {code.ROOT / kind.script: kind for kind in (ClampSettings, NGPTSettings)}
 PATIENCE_SECONDS = 30.0  # after this long, the user is told what we are waiting for
 
+Command = tuple[Path, list[str]]  # a script, and the words that it is given
 Lines = Sequence[Sequence[str]]
 Answers = list[Job | str]  # for each line, its job or what is wrong with it
 
 
-def jobs_of(script: Path, lines: Lines) -> Answers:
-    """The job that each of these lists of flags makes of a script."""
+def jobs_of(commands: Sequence[Command]) -> Answers:
+    """An answer for each command, in order. Each script is asked once, about all its lines."""
+    by_script = defaultdict(list)
+    for script, args in commands:
+        by_script[script].append(args)
+    answers = {script: iter(_jobs_of_script(script, lines)) for script, lines in by_script.items()}
+    return [next(answers[script]) for script, _ in commands]
+
+
+def _jobs_of_script(script: Path, lines: Lines) -> Answers:
     if script in OURS:
         today = code.on_disk(script, OURS[script].experiment)
         return [_job(script, OURS[script], today, args) for args in lines]
@@ -54,7 +68,7 @@ def can_be_asked(source: bytes) -> bool:
 def _log_dir_in(args: Sequence[str]) -> Path:
     """The last --log_dir among the flags of a script that cannot be asked."""
     folder = "logs"
-    for word, following in zip(args, [*args[1:], ""], strict=False):
+    for word, following in itertools.pairwise([*args, ""]):
         flag, has_value, value = word.partition("=")
         if flag in ("--log_dir", "--log-dir"):
             folder = (value if has_value else following) or folder
@@ -63,18 +77,20 @@ def _log_dir_in(args: Sequence[str]) -> Path:
 
 def _job(script: Path, kind: Any, today: Code, args: Sequence[str]) -> Job | str:
     try:
-        given = cli.parse_each_flag(kind, args)
+        given = parse_each_flag(kind, args)
         wanted = Wanted.of(kind(**given))
     except Exception as error:  # a user's own check may raise anything
         return str(error) or repr(error)
-    machine = {name: given[name] for name in given.keys() & kind.machine_flags - {"log_dir"}}
+    machine_flags = kind.machine_flags - {"log_dir"}
+    machine = {name: value for name, value in given.items() if name in machine_flags}
     return Job(script, tuple(args), wanted.log.parent, wanted, today, machine)
 
 
 def settings_class(script: Path, args: Sequence[str]) -> tuple[Any, Code]:
     """A script's class of settings and its code, from running it here as far as `parse_flags`."""
     require(script.is_file(), f"there is no script {script}")
-    before, sys.argv = sys.argv, [str(script), *args]
+    before = sys.argv
+    sys.argv = [str(script), *args]
     sys.path.insert(0, str(script.resolve().parent))
     token = cli.is_asked.set(True)
     kind: Any = None
@@ -90,6 +106,7 @@ def settings_class(script: Path, args: Sequence[str]) -> tuple[Any, Code]:
     require(is_plain, f"{script.name} does not start by giving its command line to parse_flags")
 
     def bind(settings: Any) -> None:
+        """`execute` would do this, and so put the script's name in the tag."""
         kind.__post_init__(settings)
         settings.belong_to(script.name)
 
@@ -110,8 +127,9 @@ def _ask(script: Path, lines: Lines) -> Answers:
 
 
 def _wait_for(process: warm.Process, script: Path) -> None:
-    """However long it takes, since a script may load its data before it parses its flags."""
-    began, has_said_so = time.monotonic(), False
+    """Wait however long it takes, since a script may load its data before it parses its flags."""
+    began = time.monotonic()
+    has_said_so = False
     try:
         while process.poll() is None:
             terminal.raise_if_stopping()
@@ -127,6 +145,7 @@ def _wait_for(process: warm.Process, script: Path) -> None:
 
 @cli.command
 def _answer(_: cli.Argv) -> None:
+    """The other end of `_ask`, in the process that it has started."""
     question, answer = map(Path, sys.argv[1:])
     script, lines = pickle.loads(question.read_bytes())
     kind, today = settings_class(script, lines[0])

@@ -47,13 +47,15 @@ def best_so_far(findings: Findings, names: Names) -> Figure:
     if y == "T":  # as in the table
         trials["value"] = trials["value"].mask(trials["is_bound"]).fillna(trials["steps"])
     figure, (ax,) = plot.panels(1, size=(5.5, 3.4))
-    colours, drawn = plot.colours(len(findings.tuned)), []
+    colours = plot.colours(len(findings.tuned))
+    drawn = []
     has_bands = findings.budget.searches > 1 and trials[CONTENDER].nunique() <= _MOST_BANDS
     for place, own in trials.groupby(CONTENDER):
         by_search = pd.DataFrame({n: one.to_numpy() for n, one in own.groupby(SEARCH)["value"]})
         best = (by_search.cummax() if findings.objective.maximize else by_search.cummin()).ffill()
         best = best.set_axis(best.index + 1).dropna()
-        title, colour = plot.literal(findings.labels.title(place, names)), colours[place]
+        title = plot.literal(findings.labels.title(place, names))
+        colour = colours[place]
         ax.plot(best.median(axis=1), drawstyle="steps-post", color=colour, label=title)
         if has_bands:
             band = best.index, best.min(axis=1), best.max(axis=1)
@@ -109,10 +111,11 @@ def _outcome(findings: Findings, names: Names) -> str:
 
 
 def _is_blown_up(values: pd.Series, maximize: bool) -> pd.Series:
-    """So far on the bad side that an axis which held them would flatten the others."""
+    """Which values are so bad that an axis which held them would flatten the others."""
     costs = np.log(values) if (values > 0).all() and not maximize else values
     costs = -costs if maximize else costs
-    best, most = costs.min(), costs.quantile(0.75)
+    best = costs.min()
+    most = costs.quantile(0.75)
     return (costs > most + 2 * (most - best)) & (most > best)
 
 
@@ -131,7 +134,8 @@ def _draw_trials(ax: Axes, trials: pd.DataFrame, tuned: Tuned, flag: str, colour
     own = tuned.contender.ranges[flag]
     x = trials[POINT].map(lambda point: own.position(point[flag]))
     low, high = ax.get_ylim()
-    values, at_the_edge = trials["value"].mask(trials["is_bound"]), ax.get_xaxis_transform()
+    values = trials["value"].mask(trials["is_bound"])
+    at_the_edge = ax.get_xaxis_transform()
     is_inside = values.between(low, high)
     ax.plot(x[is_inside], values[is_inside], "o", color=colour, markersize=3, alpha=0.5, mew=0)
     plot.key(ax, "o", "a trial", alpha=0.5, markeredgewidth=0)

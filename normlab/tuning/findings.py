@@ -40,17 +40,18 @@ class Findings(NamedTuple):
 
 
 def gather(study: Study, labels: Labels, reported: Sequence[str]) -> Findings:
-    runs = study.runs()
-    to_come = len(study.due()) + study.size - len(runs)
+    """`reported` names the outcomes of --report. Refuses a study that is not complete."""
+    to_come = study.count_runs_to_come()
     advice = "leave out --report_only"
     if not study.proposals.path.exists() and any(study.folder.glob("*.csv")):
         advice += ". Its logs are not from these searches, and fig_sweep.py can report on them"
     require(not to_come, f"{to_come} runs have yet to end in {study.folder}; {advice}")
 
+    runs = study.runs()
     table = study.table(runs)
-    study.check_results(table)
     is_fresh = pd.Series([run.role == WINNER for run in runs])
-    trials, fresh = table[~is_fresh], table[is_fresh]
+    trials = table[~is_fresh]
+    fresh = table[is_fresh]
     columns = [column_for(table, "y", study.objective.y)]
     columns += [column_for(table, "report", name) for name in reported]
     comparisons = [verdicts.compare(fresh, labels, column) for column in dict.fromkeys(columns)]
@@ -58,13 +59,14 @@ def gather(study: Study, labels: Labels, reported: Sequence[str]) -> Findings:
     tuned = []
     for place, contender in enumerate(study.contenders):
         own = trials[trials[CONTENDER] == place]
-        searches = [search for search in study.searches if search.contender is contender]
+        searches = study.searches_of(contender)
         winners = [study.winner(search) or {} for search in searches]
         recommended = {}
         if contender.ranges:
             points = list(own[POINT])
             recommended = points[best_trial(contender.ranges, points, costs(own, study.objective))]
-        failed = (table["status"][table[CONTENDER] == place] != "finished").sum()
+        statuses = table["status"][table[CONTENDER] == place]
+        failed = (statuses != "finished").sum()
         notes = _notes(study, searches, winners, own, comparisons[0], place)
         tuned.append(Tuned(contender, winners, recommended, failed, notes))
     return Findings(labels, study.budget, study.objective, trials, fresh, comparisons, tuned)
@@ -82,7 +84,8 @@ def _notes(
     missed = "never reached the goal" if found.y == "T" else f"never had a value of {found.y}"
     if trials.empty:
         return [] if found.arms["reached"][place] else [missed]
-    if trials[found.y][trials["status"] == "finished"].isna().all():  # its winners mean nothing
+    finished = trials[trials["status"] == "finished"]
+    if finished[found.y].isna().all():  # then its winners mean nothing
         return [f"{missed} in its trials"]
     if any(study.trials(search)[-1].is_of_narrower_ranges for search in searches):
         return ["its ranges were widened after its last trial, so give more --trials"]
@@ -93,17 +96,19 @@ def edges(contender: Contender, winners: list[Point]) -> list[str]:
     """Name each end that most of the winners lie at, if it could be moved."""
     notes = []
     for flag, own in contender.ranges.items():
-        for side, end, place in (("low", own.ends[0], 0), ("high", own.ends[-1], 1)):
-            near = [one for one in winners if abs(own.position(one[flag]) - place) <= _EDGE]
-            if 2 * len(near) > len(winners) and _can_move(contender, near[0], flag, end):
+        for side, end, position in (("low", own.ends[0], 0), ("high", own.ends[-1], 1)):
+            near = [one for one in winners if abs(own.position(one[flag]) - position) <= _EDGE]
+            is_most = len(near) > len(winners) / 2
+            if is_most and _can_move(contender, near[0], flag, end):
                 count = f" in {len(near)} of {len(winners)} searches" if len(winners) > 1 else ""
                 notes.append(f"{flag} at its {side} edge{count}")
     return notes
 
 
 def _can_move(contender: Contender, winner: Point, flag: str, end: Value) -> bool:
+    """Whether the range could be widened at this end."""
     own: Range | Choice = contender.ranges[flag]
-    if isinstance(own, Choice):  # of two numbers, one must win
+    if isinstance(own, Choice):  # of only two numbers, the winner is always at an edge
         return own.is_ordered and len(own.options) > 2 and float(end) != 0
     beyond = own.beyond(end)
     return beyond is not None and contender.accepts(winner | {flag: beyond})

@@ -13,43 +13,82 @@ from normlab.reports.reader import plain_name
 from normlab.tuning.findings import Findings, Tuned
 from normlab.tuning.tables import counted, effort
 
+_BOOKTABS_RULES = (r"\toprule", r"\midrule", r"\bottomrule")
+_PLAIN_RULES = (r"\hline", r"\hline", r"\hline")
 _CLEAR = ("faster", "slower", "higher", "lower")
 _ENCODER = UnicodeToLatexEncoder(unknown_char_policy="keep", unknown_char_warning=False)
 
 
 def table(findings: Findings, names: Names, *, booktabs: bool = True) -> str:
-    """With one outcome its effect stands beside it. Several have theirs below, to fit a page."""
-    top, middle, bottom = (
-        (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
-    )
-    first, order = findings.comparisons[0], _baselines_first(findings.comparisons[0])
-    header = [text(names.column(key)) for key in first.keys]
-    rows = {n: [text(names.value(first.arms[key][n])) for key in first.keys] for n in order}
-    effects = {n: list(rows[n]) for n in order if n in first.effects.index}
-    for found in findings.comparisons:
-        header += [_outcome(found, names), *(["reached"] if found.y == "T" else [])]
-        for n, arm in zip(order, found.arms.loc[order].to_dict("records"), strict=True):
-            rows[n].append(_mean(arm))
-            if n in effects:
-                effects[n].append(_effect(arm, found.y))
-            if found.y == "T":
-                rows[n].append(f"{arm['reached']}/{arm['seeds']}")
-                effects.get(n, []).append("")
+    """The whole `table`. One outcome has its effect beside it, and several have theirs below."""
+    top, middle, bottom = _BOOKTABS_RULES if booktabs else _PLAIN_RULES
+    first = findings.comparisons[0]
+    order = _baselines_first(first)
+    baseline = text(names.value(first.baseline))
+    compared = [place for place in order if place in first.effects.index]
 
-    baseline, below = text(names.value(first.baseline)), []
-    if effects and len(findings.comparisons) == 1:
+    header = [text(names.column(key)) for key in first.keys]
+    for found in findings.comparisons:
+        header.append(_outcome(found, names))
+        if found.y == "T":
+            header.append("reached")
+    rows = {place: _label(first, place, names) + _means(findings, place) for place in order}
+
+    below = []
+    if compared and len(findings.comparisons) == 1:
         header.append(f"{'ratio to' if first.y == 'T' else 'difference from'} {baseline}")
-        for n in order:
-            rows[n].append(effects[n][len(first.keys)] if n in effects else "")
-    elif effects:
+        for place in order:
+            rows[place].append(_effects(findings, place)[0] if place in compared else "")
+    elif compared:
         heading = rf"\multicolumn{{{len(header)}}}{{l}}{{\emph{{Effect against {baseline}}}}}"
-        below = [middle, _row([heading]), *map(_row, effects.values())]
+        below = [middle, _row([heading])]
+        for place in compared:
+            below.append(_row(_label(first, place, names) + _effects(findings, place)))
+
     columns = "l" * len(first.keys) + "c" * (len(header) - len(first.keys))
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{_caption(findings, names)}}}"]
-    lines += [r"\smallskip", r"\small" if len(header) < 4 else r"\footnotesize"]
-    lines += [r"\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{columns}}}"]
-    lines += [top, _row(header), middle, *map(_row, rows.values()), *below, bottom]
-    return "\n".join([*lines, r"\end{tabular}", r"\end{table}"]) + "\n"
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_caption(findings, names)}}}",
+        r"\smallskip",
+        r"\small" if len(header) < 4 else r"\footnotesize",
+        r"\setlength{\tabcolsep}{4pt}",
+        rf"\begin{{tabular}}{{{columns}}}",
+        top,
+        _row(header),
+        middle,
+        *map(_row, rows.values()),
+        *below,
+        bottom,
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _label(found: Comparison, place: int, names: Names) -> list[str]:
+    return [text(names.value(found.arms[key][place])) for key in found.keys]
+
+
+def _means(findings: Findings, place: int) -> list[str]:
+    """A contender's cell for each outcome. T also has one for how many runs reached the goal."""
+    cells = []
+    for found in findings.comparisons:
+        arm = found.arms.to_dict("index")[place]
+        cells.append(_mean(arm))
+        if found.y == "T":
+            cells.append(f"{arm['reached']}/{arm['seeds']}")
+    return cells
+
+
+def _effects(findings: Findings, place: int) -> list[str]:
+    """A contender's effects, in the same columns as its `_means`."""
+    cells = []
+    for found in findings.comparisons:
+        cells.append(_effect(found.arms.to_dict("index")[place], found.y))
+        if found.y == "T":
+            cells.append("")
+    return cells
 
 
 def text(words: str) -> str:
@@ -61,7 +100,7 @@ def text(words: str) -> str:
 def with_interval(
     value: float, low: float, high: float, sign: str = "", none: float = math.nan
 ) -> str:
-    """In maths, with the digits that give the interval's half-width two significant ones.
+    """A value and its interval in maths, with two significant digits of the half-width.
 
     `none` is the value of no effect. An end near it gets the digits that show on which side it is.
     """
@@ -126,13 +165,14 @@ def _effect(arm: Mapping[str, Any], y: str) -> str:
 
 
 def _note(note: str, tuned: Tuned, names: Names) -> str:
-    """Without its advice, and with the new name of a flag that it starts with."""
+    """A note for the caption: without its advice, and with its flag renamed."""
     first, _, rest = note.partition(", so give")[0].partition(" ")
     return text(f"{names.column(first) if first in tuned.contender.ranges else first} {rest}")
 
 
 def _caption(findings: Findings, names: Names) -> str:
-    first, budget = findings.comparisons[0], findings.budget
+    first = findings.comparisons[0]
+    budget = findings.budget
     titles = [text(names.value(one)) for one in first.arms[first.keys[-1]]]
     if len(first.keys) > 1:
         titles = [text(findings.labels.title(n, names)) for n in first.arms.index]

@@ -16,7 +16,9 @@ from normlab.tuning.contenders import Contender
 class Labels(NamedTuple):
     """A row of text for each contender, in the queue's order.
 
-    The last column names it. Any others are its set-up, such as a width that has its own baseline.
+    The last column names the contender. Any others are its **set-up**: the settings in which the
+    baselines differ from each other. With `--method {old,new} --width {64,128}` and `--versus
+    method=old`, the set-up is the width, and each width's `new` is compared with its own `old`.
     """
 
     table: pd.DataFrame
@@ -27,44 +29,62 @@ class Labels(NamedTuple):
 
 
 def settings_of(contender: Contender) -> dict[str, object]:
-    """With each range as text, in place of a value."""
+    """A contender's settings, with each range as text in place of a value."""
     return contender.settings | {flag: str(own) for flag, own in contender.ranges.items()}
 
 
-def label(contenders: Sequence[Contender], versus: str | None) -> Labels:
+def label(contenders: Sequence[Contender], versus: Sequence[str]) -> Labels:
+    """A baseline is a contender that meets every condition of `versus`, or else the first."""
     settings = pd.DataFrame(map(settings_of, contenders))
-    flags, is_baseline = [], pd.Series(settings.index == 0)
-    if versus:
-        flag, is_baseline = matching(settings, "versus", versus)
-        require(settings[flag][is_baseline].nunique(dropna=False) == 1, "--versus takes one value")
-        require(not is_baseline.all(), f"every contender has {versus}; add one that has not")
-        flags.append(flag)
+    versus_flags, is_baseline = _baselines(settings, versus)
     texts = settings.map(value_text)
-    flags = _flags_that_differ(contenders, texts, flags)
+    flags = _flags_that_differ(contenders, texts, versus_flags)
 
-    set_up = [flag for flag in flags if texts[flag][is_baseline].nunique() > 1]
-    own = [flag for flag in flags if flag not in set_up]
-    labels = texts[own].agg(", ".join, axis=1)
-    if set_up:
-        set_ups = texts[set_up].agg(", ".join, axis=1)
-        lone = "; ".join(labels[~set_ups.isin(set_ups[is_baseline])])
-        advice = "let --versus name one contender, or one for each set-up"
-        require(not lone, f"no baseline has the {', '.join(set_up)} of {lone}; {advice}")
-    table = texts[set_up].assign(**{", ".join(own): labels}).rename(columns=unshadowed)
-    return Labels(table, labels[is_baseline].iloc[0])
+    set_up_flags = [flag for flag in flags if texts[flag][is_baseline].nunique() > 1]
+    name_flags = [flag for flag in flags if flag not in set_up_flags]
+    names = texts[name_flags].agg(", ".join, axis=1)
+    if set_up_flags:
+        set_ups = texts[set_up_flags].agg(", ".join, axis=1)
+        has_a_baseline = set_ups.isin(set_ups[is_baseline])
+        without = "; ".join(names[~has_a_baseline])
+        require(
+            has_a_baseline.all(),
+            f"no baseline has the {', '.join(set_up_flags)} of {without}; "
+            "let --versus name one contender, or one for each set-up",
+        )
+    table = texts[set_up_flags].assign(**{", ".join(name_flags): names})
+    return Labels(table.rename(columns=unshadowed), names[is_baseline].iloc[0])
+
+
+def _baselines(settings: pd.DataFrame, versus: Sequence[str]) -> tuple[list[str], pd.Series]:
+    """The flags that `versus` names, and which contenders are baselines."""
+    if not versus:
+        return [], pd.Series(settings.index == 0)
+    flags = []
+    is_baseline = pd.Series(True, settings.index)
+    for condition in versus:
+        flag, matches = matching(settings, "versus", condition)
+        require(settings[flag][matches].nunique(dropna=False) == 1, "--versus takes one value")
+        flags.append(flag)
+        is_baseline &= matches
+    conditions = " and ".join(versus)
+    require(is_baseline.any(), f"no contender has {conditions}")
+    require(not is_baseline.all(), f"every contender has {conditions}; add one that has not")
+    return flags, is_baseline
 
 
 def _flags_that_differ(
     contenders: Sequence[Contender], texts: pd.DataFrame, first: list[str]
 ) -> list[str]:
+    """The flags that tell the contenders apart, after the `first` ones."""
     flags = list(first)
     for flag in texts.columns.drop([*MACHINE_FLAGS, *first], errors="ignore"):
         is_fixed = [flag in one.settings and flag not in one.ranges for one in contenders]
         if texts[flag][is_fixed].nunique() > 1:
             flags.append(flag)
     if not flags or texts.duplicated(flags).any():  # a range names a contender only where it must
-        tuned = [flag for one in contenders for flag in one.ranges]
-        flags += [flag for flag in tuned if texts[flag].nunique() > 1]
+        for contender in contenders:
+            flags += [flag for flag in contender.ranges if texts[flag].nunique() > 1]
     flags = list(dict.fromkeys(flags)) or ["script"]
     require(not texts.duplicated(flags).any(), "two contenders are the same; remove one of them")
     return flags

@@ -6,6 +6,10 @@ processor, orphans no run. The file is a queue, in which a comment gives each li
     # objective: minimise T
     mine.py --lr 0.02 --seed 5170321 --log_dir mine  # search 1, trial 9, from --lr=0.001:0.1
     mine.py --lr 0.02 --seed 100 --log_dir mine  # search 1, winner of 32, from --lr=0.001:0.1
+
+The user may edit their queue between two commands, and no line is dropped for that. A line belongs
+to the contender with the same fixed flags whose ranges include the line's. So a range can be
+widened, and its trials still count.
 """
 
 import json
@@ -18,7 +22,7 @@ from typing import NamedTuple
 
 from normlab.support.cli import UserError
 from normlab.support.disk import read_text, write_atomically
-from normlab.sweeps.queue import QUOTED
+from normlab.sweeps.lines import QUOTED
 from normlab.tuning.contenders import (
     Contender,
     fixed_values,
@@ -29,7 +33,8 @@ from normlab.tuning.contenders import (
 from normlab.tuning.ranges import Point, Ranges
 from normlab.tuning.search import FIRST_ROUND
 
-TRIAL, WINNER = "trial", "winner of"
+TRIAL = "trial"
+WINNER = "winner of"
 
 _OBJECTIVE = re.compile(r"# objective: (minimise|maximise) (.+)")
 _PROPOSAL = re.compile(
@@ -40,7 +45,7 @@ _PROPOSAL = re.compile(
 
 
 class Objective(NamedTuple):
-    y: str
+    y: str  # the outcome that chooses the winners
     maximize: bool
 
     def __str__(self) -> str:
@@ -75,10 +80,12 @@ class Proposal:
 class _Line(NamedTuple):
     text: str
     owner: Contender | None  # None for a comment, or a contender that has left the queue
-    depends_on_results: bool = False
+    depends_on_results: bool = False  # it was chosen from earlier trials
 
 
 class Proposals:
+    """The file, as these contenders see it."""
+
     def __init__(self, folder: Path, contenders: Sequence[Contender]) -> None:
         self.path = folder / "proposals.txt"
         self.objective: Objective | None = None
@@ -95,7 +102,7 @@ class Proposals:
 
     @property
     def has_used_the_objective(self) -> bool:
-        """A search's first round is the same for any objective, so until then it may change."""
+        """Whether any proposal depends on it. A first round is the same for every objective."""
         return any(line.depends_on_results for line in self._lines)
 
     def of(self, search: Search) -> list[Proposal]:
@@ -108,25 +115,36 @@ class Proposals:
     def trials(self, search: Search) -> list[Proposal]:
         """The search's trials in order, through any widenings of its ranges.
 
-        The file may also hold an abandoned search of narrower ranges, which is passed over.
+        If the user once narrowed a range and later widened it again, the file holds two searches
+        of this number. The wider one counts.
         """
         own = [one for one in self.of(search) if one.role == TRIAL]
-        trials: list[Proposal] = []
-        for first in (one for one in own if one.number == 1):
-            if not trials or _covers(first.ranges, trials[0].ranges):
-                trials = [first]
+        first_trials = [one for one in own if one.number == 1]
+        if not first_trials:
+            return []
+        widest = first_trials[0]
+        for first in first_trials:
+            if _covers(first.ranges, widest.ranges):
+                widest = first
+
+        trials = [widest]
         for one in own:
-            if trials and one.number == len(trials) + 1 and _covers(one.ranges, trials[-1].ranges):
+            is_next = one.number == len(trials) + 1
+            if is_next and _covers(one.ranges, trials[-1].ranges):
                 trials.append(one)
         return trials
 
     def winners_runs(self, search: Search, trials: int) -> list[Proposal]:
         """The fresh runs of the point that was chosen after this many trials, if one has been."""
-        last = self.trials(search)[trials - 1 : trials]
-        own = [one for one in self.of(search) if (one.role, one.number) == (WINNER, trials)]
-        return [one for one in own if last and _covers(one.ranges, last[0].ranges)]
+        so_far = self.trials(search)
+        if len(so_far) < trials:
+            return []
+        last_ranges = so_far[trials - 1].ranges
+        own = [one for one in self.of(search) if one.role == WINNER and one.number == trials]
+        return [one for one in own if _covers(one.ranges, last_ranges)]  # not a narrower search's
 
     def add(self, proposals: Sequence[Proposal]) -> None:
+        """Write them down. Each is read back from its text, just as a later command would."""
         for one in proposals:
             refused = f"# refused {json.dumps(one.refusal)}: " if one.refusal else ""
             origin = f"search {one.search.number}, {one.role} {one.number}"
@@ -136,17 +154,22 @@ class Proposals:
 
     def forget(self, contenders: Collection[Contender] | None) -> None:
         """Drop these contenders' lines, or with None the whole file's. old/ keeps them."""
-        is_kept = [contenders is not None and one.owner not in contenders for one in self._lines]
-        pairs = list(zip(self._lines, is_kept, strict=True))
-        if dropped := [line.text for line, keep in pairs if not keep]:
+        kept = []
+        dropped = []
+        for line in self._lines:
+            if contenders is None or line.owner in contenders:
+                dropped.append(line.text)
+            else:
+                kept.append(line.text)
+        if dropped:
             old = self.path.parent / "old" / self.path.name
             old.parent.mkdir(exist_ok=True)
             earlier = read_text(old) if old.exists() else ""
             write_atomically(old, (earlier + "\n".join(dropped) + "\n").encode())
-        self._lines, self._by_search = [], {}
-        for line, keep in pairs:
-            if keep:
-                self._read(line.text)
+        self._lines = []
+        self._by_search = {}
+        for text in kept:
+            self._read(text)
         self.save()
 
     def save(self) -> None:
@@ -168,12 +191,15 @@ class Proposals:
         script, *words = shlex.split(match["command"])
         _, searched = split_off_ranges(typed_words(match["ranges"]))
         owner = self._owner(Path(script).name, words, searched)
-        role, number = match["role"], int(match["number"])
-        self._lines.append(_Line(match[0], owner, role == WINNER or number > FIRST_ROUND))
+        role = match["role"]
+        number = int(match["number"])
+        depends_on_results = role == WINNER or number > FIRST_ROUND
+        self._lines.append(_Line(match[0], owner, depends_on_results))
         if owner:
             values = dict(flags_in(words))
             point = {flag: own.value_of(values[flag][0]) for flag, own in owner.ranges.items()}
-            search, seed = Search(owner, int(match["search"])), int(values["seed"][0])
+            search = Search(owner, int(match["search"]))
+            seed = int(values["seed"][0])
             refusal = json.loads(match["refusal"] or '""')
             proposal = Proposal(search, role, number, point, seed, refusal, searched)
             self._by_search.setdefault(search, []).append(proposal)

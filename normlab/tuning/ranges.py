@@ -8,9 +8,9 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from normlab.runs.settings import spell
+from normlab.runs.tags import spell
 from normlab.support.cli import require
-from normlab.sweeps.queue import QUOTED
+from normlab.sweeps.lines import QUOTED
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _ROUNDING = 0.002  # how far a value may move, in position, to get by with fewer digits
@@ -43,12 +43,14 @@ class Range:
         return self.low, self.high
 
     def position(self, value: Value) -> float:
-        low, high = self._stretched(self.low), self._stretched(self.high)
+        low = self._stretched(self.low)
+        high = self._stretched(self.high)
         return (self._stretched(float(value)) - low) / (high - low)
 
     def at(self, position: float, slack: float = _ROUNDING) -> Value:
-        """The value with the fewest digits within `slack` of there. It can be either end."""
-        low, high = self._stretched(self.low), self._stretched(self.high)
+        """The value at a position, or a rounder one within `slack` of it. The ends come first."""
+        low = self._stretched(self.low)
+        high = self._stretched(self.high)
         exact = self._unstretched(low + position * (high - low))
         if self.is_integer:
             return round(exact)
@@ -59,7 +61,7 @@ class Range:
         return min(max(exact, self.low), self.high)
 
     def beyond(self, end: Value) -> Value | None:
-        """A value just past this end, or None if a setting seldom goes past it."""
+        """A value just past this end. None at 0, or at a count of 1, which are natural limits."""
         if end == 0 or (self.is_integer and end == self.low == 1):
             return None
         if self.is_integer:
@@ -75,7 +77,7 @@ class Range:
         return int(word) if self.is_integer else float(word)
 
     def _stretched(self, value: float) -> float:
-        """Onto the axis along which the range is searched evenly."""
+        """A value's place on the axis along which the range is searched evenly."""
         if self.scale == "equal steps":
             return value
         return math.log(value) if self.scale == "logs" else -math.log1p(-value)
@@ -132,7 +134,7 @@ def parse(flag: str, typed: str) -> Range | Choice | None:
         require(is_sound, f"--{flag} {typed} must be LOW:HIGH, with LOW smaller")
         return Range(low, high)
 
-    pieces = [""]
+    pieces = [""]  # split at each | that is outside quotes
     for token in re.findall(f"{QUOTED}|.", typed):
         if token == "|":
             pieces.append("")
@@ -153,7 +155,7 @@ def is_number(word: str) -> bool:
 
 
 def meaning(word: str) -> Value:
-    """The same for 1e-3 as for 0.001."""
+    """A word's value, which is the same for 1e-3 as for 0.001."""
     return float(word) if is_number(word) else word
 
 

@@ -24,7 +24,8 @@ from threadpoolctl import threadpool_limits
 
 from normlab.tuning.ranges import Choice, Point, Range, Ranges, Value
 
-FIRST_ROUND, LATER_ROUNDS = 8, 4  # trials in each
+FIRST_ROUND = 8  # trials
+LATER_ROUNDS = 4  # trials in each
 _MOST_TO_FIT = 200  # trials from which a kernel is fitted, since the time grows as their cube
 
 
@@ -34,7 +35,8 @@ def next_points(
     """The next round of a search that is to have `trials` trials in all."""
     if len(tried) < FIRST_ROUND:
         return _spread_evenly(ranges, seed)[len(tried) : trials]
-    count = min(LATER_ROUNDS - len(tried) % LATER_ROUNDS, trials - len(tried))
+    left_in_round = LATER_ROUNDS - len(tried) % LATER_ROUNDS
+    count = min(left_in_round, trials - len(tried))
     with threadpool_limits(1):  # so that the number of cores changes no proposal
         return _ask_optuna(ranges, tried, costs, count, seed + len(tried))
 
@@ -52,6 +54,7 @@ def best_trial(ranges: Ranges, tried: Sequence[Point], costs: ArrayLike) -> int:
 
 def tamed(costs: ArrayLike) -> NDArray[np.float64]:
     """The costs' ranks as normal scores, so that a few blown-up trials cannot flatten the rest."""
+    # An infinite cost becomes the largest float, so that NaN can rank behind it as infinity.
     numbers = np.minimum(np.asarray(costs, float), np.finfo(float).max)
     ranks = stats.rankdata(np.where(np.isnan(numbers), np.inf, numbers))
     return stats.norm.ppf((ranks - 0.5) / len(ranks))
@@ -59,16 +62,17 @@ def tamed(costs: ArrayLike) -> NDArray[np.float64]:
 
 def _spread_evenly(ranges: Ranges, seed: int) -> list[Point]:
     sobol = stats.qmc.Sobol(len(ranges), scramble=True, seed=seed)
-    return [
-        {flag: ranges[flag].at(position) for flag, position in zip(ranges, row, strict=True)}
-        for row in sobol.random(FIRST_ROUND).tolist()
-    ]
+    points = []
+    for positions in sobol.random(FIRST_ROUND).tolist():
+        pairs = zip(ranges, positions, strict=True)
+        points.append({flag: ranges[flag].at(position) for flag, position in pairs})
+    return points
 
 
 def _ask_optuna(
     ranges: Ranges, tried: Sequence[Point], costs: ArrayLike, count: int, seed: int
 ) -> list[Point]:
-    """A new study is told the whole history, since each new cost changes the others' `tamed`."""
+    """Ask a new Optuna study each time, since each new cost changes the others' ranks."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     space = {flag: _distribution(own) for flag, own in ranges.items()}
     sampler = optuna.samplers.GPSampler(seed=seed, n_startup_trials=FIRST_ROUND)
@@ -76,16 +80,20 @@ def _ask_optuna(
     for point, cost in zip(tried, tamed(costs), strict=True):
         study.enqueue_trial({flag: _for_optuna(ranges[flag], point[flag]) for flag in ranges})
         study.tell(study.ask(space), cost)
-    asked = [study.ask(space).params for _ in range(count)]
-    return [{flag: _from_optuna(ranges[flag], one[flag]) for flag in ranges} for one in asked]
+    points = []
+    for _ in range(count):
+        asked = study.ask(space).params
+        points.append({flag: _from_optuna(ranges[flag], asked[flag]) for flag in ranges})
+    return points
 
 
 def _distribution(own: Range | Choice) -> BaseDistribution:
+    """Optuna sees a choice as its options' numbers, and a range of floats as positions."""
     if isinstance(own, Choice):
         numbers = range(len(own.options))
-        return (
-            IntDistribution(0, numbers[-1]) if own.is_ordered else CategoricalDistribution(numbers)
-        )
+        if own.is_ordered:
+            return IntDistribution(0, numbers[-1])
+        return CategoricalDistribution(numbers)
     if own.is_integer:
         return IntDistribution(int(own.low), int(own.high), log=own.scale == "logs")
     return FloatDistribution(0, 1)

@@ -31,7 +31,8 @@ def plan(study: Study, titles: list[str]) -> str:
 def effort(budget: Budget, *, is_tuned: bool) -> str:
     if not is_tuned:
         return f"no tuning, and {counted(budget.searches * budget.seeds, 'seed')}"
-    searches, trials = counted(budget.searches, "search"), counted(budget.trials, "trial")
+    searches = counted(budget.searches, "search")
+    trials = counted(budget.trials, "trial")
     whose = "each winner" if budget.searches > 1 else "the winner"
     return f"{searches} of {trials}, and {counted(budget.seeds, 'fresh seed')} for {whose}"
 
@@ -66,20 +67,22 @@ def _outcome_rows(found: Comparison, names: Names) -> list[Row]:
             row["reached"] = f"{arm['reached']}{within}"
         if len(found.arms) > 1:
             row[effect_heading(found, names)] = effect_text(arm)
-            row["verdict"] = arm["verdict"] + _advice(arm, runs, found.y, "; {}")
+            advice = _advice(arm, runs, found.y)
+            row["verdict"] = f"{arm['verdict']}; {advice}" if advice else arm["verdict"]
         rows.append(row)
     return rows
 
 
-def _advice(arm: Mapping[str, Any], runs: pd.DataFrame, y: str, form: str = "{}") -> str:
+def _advice(arm: Mapping[str, Any], runs: pd.DataFrame, y: str) -> str:
     if arm["verdict"] != "no clear effect" or arm["low"] == arm["high"]:
         return ""
-    return form.format(f"more {what_would_narrow(runs, y)} would narrow it")
+    return f"more {what_would_narrow(runs, y)} would narrow it"
 
 
 def _spread(tuned: Tuned, flag: str, names: Names) -> str:
-    """As in `lr 0.011 to 0.03`, or `act relu (4) or silu (1)`."""
-    own, won = tuned.contender.ranges[flag], [winner[flag] for winner in tuned.winners]
+    """Where the winners lie, as in `lr 0.011 to 0.03`, or `act relu (4) or silu (1)`."""
+    own = tuned.contender.ranges[flag]
+    won = [winner[flag] for winner in tuned.winners]
     if isinstance(own, Choice):
         counts = [f"{names.value(one)} ({won.count(one)})" for one in own.options if one in won]
         return f"{names.column(flag)} {' or '.join(counts)}"
@@ -87,7 +90,7 @@ def _spread(tuned: Tuned, flag: str, names: Names) -> str:
 
 
 def by_contender(findings: Findings) -> pd.DataFrame:
-    """For tune.csv."""
+    """The table of tune.csv, with a row for each contender."""
     first, *others = findings.comparisons
     rows = []
     for arm, runs, tuned in zip(
@@ -95,8 +98,11 @@ def by_contender(findings: Findings) -> pd.DataFrame:
     ):
         is_tuned = bool(tuned.contender.ranges)
         notes = filter(None, [*tuned.notes, _advice(arm, runs, first.y)])
-        row = arm | {"trials": findings.budget.trials * is_tuned, "note": "; ".join(notes)}
-        row |= {"searches": findings.budget.searches * is_tuned, "failed": tuned.failed}
+        row = dict(arm)
+        row["trials"] = findings.budget.trials if is_tuned else 0
+        row["note"] = "; ".join(notes)
+        row["searches"] = findings.budget.searches if is_tuned else 0
+        row["failed"] = tuned.failed
         row |= _as_columns("best", tuned.recommended)
         for flag, own in tuned.contender.ranges.items():
             if not isinstance(own, Choice) or own.is_ordered:
@@ -111,7 +117,7 @@ def by_contender(findings: Findings) -> pd.DataFrame:
 
 
 def by_search(findings: Findings) -> pd.DataFrame:
-    """For tune_searches.csv: each search's winner, and its means over its fresh seeds."""
+    """The table of tune_searches.csv: each search's winner, and its means over its fresh seeds."""
     rows = []
     for (place, number), trials in findings.trials.groupby([CONTENDER, SEARCH]):
         row = findings.labels.table.iloc[place].to_dict()
@@ -133,11 +139,10 @@ def _as_columns(prefix: str, point: Point) -> dict[str, Any]:
 
 
 def winners_queue(study: Study, labels: Labels) -> str:
-    """For winners.txt."""
+    """The text of winners.txt."""
     lines = ["# The fresh runs of each search's winner. Edit a copy to try them on another task."]
     for place, contender in enumerate(study.contenders):
         lines += ["", f"# {' '.join(labels.title(place, PLAIN).split())}"]
-        searches = [search for search in study.searches if search.contender is contender]
-        runs = [run for search in searches for run in study.fresh_runs(search)]
-        lines += [run.line(study.folder) for run in runs if not run.refusal]
+        for search in study.searches_of(contender):
+            lines += [run.line(study.folder) for run in study.fresh_runs(search) if not run.refusal]
     return "\n".join(lines) + "\n"

@@ -12,46 +12,63 @@ _NEEDED = ["seed", "steps", "status", "T", "T_spacing", "censored", "last_step",
 
 
 def compare(fresh: pd.DataFrame, labels: Labels, y: str) -> paired.Comparison:
-    """The result has an arm for each contender, in the queue's order.
+    """Compare the fresh runs on `y`. The result has an arm for each contender, in order.
 
-    Its column `within` is the budget at which a run that missed its goal was counted, if one is.
+    Each arm also has `reached`, its runs that have a value, and `within`, the budget at which it
+    counted any runs that missed their goal.
     """
-    *set_up, by = labels.table
+    *set_up, by = labels.table.columns
     runs = fresh.reindex(columns=list(dict.fromkeys([*_NEEDED, y])))
-    runs = runs.assign(**labels.table.loc[fresh[CONTENDER]].set_axis(fresh.index))
+    label_of_each_run = labels.table.loc[fresh[CONTENDER]].set_axis(fresh.index)
+    runs = runs.assign(**label_of_each_run)
     runs["has_reached"] = (runs["status"] == "finished") & runs[y].notna()
     runs["within"] = np.nan
     if y == "T":
-        # A set-up's name is taken from the labels, since `steps` may be one of its settings.
-        budgets = fresh["steps"].groupby([runs[name] for name in set_up] or np.zeros(len(runs)))
-        runs["within"] = fresh["steps"].where(budgets.transform("nunique") == 1)
-        at_budget = runs["within"].notna() & ~runs["has_reached"]
-        runs["T"] = runs["T"].mask(at_budget, runs["within"])
-        runs["censored"] = runs["censored"].mask(at_budget, False)
-        runs["status"] = runs["status"].mask(at_budget, "finished")
+        runs = _counting_misses_at_the_budget(runs, fresh["steps"], set_up)
 
     found = paired.comparison(runs, by, labels.baseline, y, set_up)
     arms = found.arms.assign(
         reached=[own["has_reached"].sum() for own in found.runs],
         within=[own["within"].iloc[0] for own in found.runs],
     )
-    for place, arm in arms.iterrows():
-        is_its_baseline = (arms[set_up] == arm[set_up]).all(axis=1) & (arms[by] == labels.baseline)
-        neither_reached = not arm["reached"] and not arms["reached"][is_its_baseline].any()
-        if y == "T" and neither_reached and arm["verdict"] != "baseline":
-            arms.loc[place, ["effect", "low", "high"]] = np.nan
-            arms.loc[place, ["bound", "verdict"]] = (
-                "undecided",
-                "undecided: neither reached the goal",
-            )
+    if y == "T":
+        _undecide_where_neither_reached(arms, set_up)
     return found._replace(arms=arms)
 
 
+def _counting_misses_at_the_budget(
+    runs: pd.DataFrame, steps: pd.Series, set_up: list[str]
+) -> pd.DataFrame:
+    """A run that missed its goal gets its budget as T, if its whole set-up has that budget."""
+    groups = [runs[name] for name in set_up] or np.zeros(len(runs))
+    has_shared_budget = steps.groupby(groups).transform("nunique") == 1
+    is_counted = has_shared_budget & ~runs["has_reached"]
+    return runs.assign(
+        within=steps.where(has_shared_budget),
+        T=runs["T"].mask(is_counted, steps),
+        censored=runs["censored"].mask(is_counted, False),
+        status=runs["status"].mask(is_counted, "finished"),
+    )
+
+
+def _undecide_where_neither_reached(arms: pd.DataFrame, set_up: list[str]) -> None:
+    """If an arm and its baseline both count only budgets, their ratio of 1 means nothing."""
+    baselines = arms[arms["verdict"] == "baseline"]
+    for place, arm in arms.drop(baselines.index).iterrows():
+        its_baseline = baselines[(baselines[set_up] == arm[set_up]).all(axis=1)]
+        if not arm["reached"] and not its_baseline["reached"].any():
+            arms.loc[place, ["effect", "low", "high"]] = np.nan
+            arms.loc[place, "bound"] = "undecided"
+            arms.loc[place, "verdict"] = "undecided: neither reached the goal"
+
+
 def what_would_narrow(pairs: pd.DataFrame, y: str) -> str:
-    """`--seeds` if their noise makes most of the variance between the searches' effects."""
+    """The flag to raise: `--seeds` if their noise makes most of the spread between searches."""
     searches = searches_of(pairs)
     if searches is None:
         return "--seeds"
-    effects = (np.log(pairs["effect"]) if y == "T" else pairs["effect"]).groupby(searches)
-    from_seeds = (effects.var() / effects.size()).mean()  # NaN with one seed for each search
-    return "--seeds" if from_seeds > effects.mean().var() / 2 else "--searches"
+    effects = np.log(pairs["effect"]) if y == "T" else pairs["effect"]
+    by_search = effects.groupby(searches)
+    variance = by_search.mean().var()
+    from_seeds = (by_search.var() / by_search.size()).mean()  # NaN with one seed for each search
+    return "--seeds" if from_seeds > variance / 2 else "--searches"

@@ -12,7 +12,8 @@ from conftest import TINY
 import clamp_gen
 from normlab.clamp.settings import ClampSettings
 from normlab.runs import recorder
-from normlab.support.cli import parse_each_flag, parse_flags
+from normlab.support.cli import parse_flags
+from normlab.support.flag_by_flag import parse_each_flag
 
 NEW_MATHS = "the maths changed: if that is meant, raise `recipe` in normlab/clamp/settings.py"
 GROKS = "--p 7 --op mul --train_frac 0.98 --d_hid 32 --d_emb 8 --lr 0.01 --log_every 10"

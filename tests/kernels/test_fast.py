@@ -16,7 +16,7 @@ from normlab.clamp.model import PlainEngine, Split
 from normlab.kernels import clamp, ngpt, threads
 from normlab.kernels.wrapper import fast
 from normlab.ngpt import model as ngpt_model
-from normlab.support import sources
+from normlab.runs.provenance.observing import sources
 
 KINDS = [*CLAMP_MODELS, "simple"]
 

@@ -19,7 +19,7 @@ from normlab.clamp.settings import ClampSettings
 from normlab.knee.knee import brackets, t_interval, why_none
 from normlab.knee.search import Condition, Search, complete
 from normlab.studies.clamp import original_claims
-from normlab.support.cli import parse_each_flag
+from normlab.support.flag_by_flag import parse_each_flag
 from normlab.sweeps import worker
 
 NO_RUNS = pd.DataFrame(

@@ -14,7 +14,7 @@ import knee_find
 from examples import own_task
 from normlab import ClampSettings, read_runs
 from normlab.knee import law
-from normlab.support.cli import parse_each_flag
+from normlab.support.flag_by_flag import parse_each_flag
 from normlab.sweeps import worker
 
 

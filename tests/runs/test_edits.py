@@ -23,8 +23,8 @@ import width_summarize
 from examples import own_task
 from normlab import read_runs
 from normlab.runs.provenance import code
+from normlab.runs.provenance.syntax import meaning_hash
 from normlab.support.cli import UserError
-from normlab.support.syntax import meaning_hash
 from normlab.sweeps import worker
 
 CLAMP = f"{TINY} --clamp total --norm 9 --steps 40"

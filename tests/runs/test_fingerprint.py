@@ -18,14 +18,16 @@ import pytest
 import scipy.sparse
 import torch
 
-from normlab.runs.resume import clocks, fingerprint
+from normlab.runs.resume import clocks, contents, fingerprint
 from normlab.runs.resume.objects import is_users_module
-from normlab.runs.resume.parts import Saved
+from normlab.runs.resume.saved import Saved
 from normlab.sweeps.job import job_environment
 
 
 def of(value):
-    taker = fingerprint.Fingerprinter(Saved({}), clocks.Readings(), is_users_module, lambda _: {})
+    taker = fingerprint.Fingerprinter(
+        Saved({}, {}, {}), clocks.Readings(), is_users_module, lambda _: {}
+    )
     return taker.of(value)
 
 
@@ -89,7 +91,7 @@ def test_equal_values_have_one_fingerprint_and_others_another(name):
 
 @pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
 def test_every_number_of_a_value_in_chunks_counts(zeros, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_CHUNK", 4)
+    monkeypatch.setattr(contents, "_CHUNK", 4)
     seen = set()
     for index in np.ndindex(3, 1, 11):
         value = zeros((3, 1, 22))[..., ::2]

@@ -21,7 +21,7 @@ import ngpt_train
 from normlab import read_runs
 from normlab.runs import standing
 from normlab.runs.provenance import code
-from normlab.support import activity, sights
+from normlab.runs.provenance.observing import activity, sights
 
 SCRIPT = """
 import normlab

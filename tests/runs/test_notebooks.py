@@ -109,7 +109,8 @@ def found(tmp_path_factory):
 @pytest.mark.parametrize("name", [*EDITS, "file", "repeated"])
 def test_an_edit_is_refused_and_other_cells_are_none(name, found):
     first, again, edited = found[name]
-    assert first == again == "0" and "code has changed" in edited
+    what = "an input" if name in ("config", "file") else "the code"
+    assert first == again == "0" and f"{what} has changed" in edited
 
 
 def test_a_statement_that_never_ran_is_no_edit(found):

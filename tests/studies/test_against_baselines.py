@@ -12,7 +12,7 @@ from normlab.clamp.settings import ClampSettings
 from normlab.reports import plot
 from normlab.studies.clamp import canonical_run, minibatches, where_the_knee_exists
 from normlab.studies.clamp.where_the_knee_exists import SetUp
-from normlab.support.cli import parse_each_flag
+from normlab.support.flag_by_flag import parse_each_flag
 from normlab.sweeps import worker
 
 

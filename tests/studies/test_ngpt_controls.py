@@ -18,7 +18,7 @@ from normlab.ngpt.settings import NGPTSettings
 from normlab.ngpt.text import corpus, datasets
 from normlab.reports import plot
 from normlab.studies.ngpt import does_it_scale, reports
-from normlab.support.cli import parse_each_flag
+from normlab.support.flag_by_flag import parse_each_flag
 from normlab.sweeps import worker
 
 

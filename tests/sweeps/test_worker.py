@@ -179,11 +179,11 @@ def test_an_interrupt_leaves_no_orphans(kill):
 
 def test_two_workers_survive_sigkill(tmp_path):
     assert stress.count_shared_logs("1 a\n2 a\n1 a\n1 b\n1 b\n2 b\n") == 1
-    counts = stress.stress(kills=4, seed=2, folder=tmp_path)
+    counts = stress.stress(kills=4, seed=2, folder=tmp_path, with_tuning=False)
     assert counts.pop("runs") >= 2 and counts.pop("hits on runs") >= 1
     assert counts.pop("runs of a user's loop") >= 1
     del counts["resumed"], counts["hits on a user's loop"]
-    assert counts == {"failed workers": 0, "differing logs": 0, "logs with two writers": 0}
+    assert counts == {"failed commands": 0, "differing files": 0, "logs with two writers": 0}
 
 
 def test_the_default_number_of_jobs_is_that_of_the_quota(monkeypatch):

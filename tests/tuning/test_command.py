@@ -219,6 +219,24 @@ def test_force_redoes_one_method_after_an_edit(tuner, capsys):
     assert tuner.table["value"][0] == before[0] and tuner.table["value"][1] < before[1]
 
 
+def test_where_does_not_hide_a_mistyped_report(tuner, capsys):
+    flags = "--trials 2 --searches 2"
+    assert tuner(BOTH, f"{flags} --where method=new") == 0
+    assert "6 runs have yet to end" in capsys.readouterr().err
+    assert tuner(BOTH, f"{flags} --where method=old --report lose") == 2
+    assert "no `lose`" in capsys.readouterr().err
+
+
+def test_two_conditions_of_versus_name_one_baseline(tuner, capsys):
+    queue = "mine.py --width 1 --method {old,new}\nmine.py --width 2"
+    assert tuner(queue, "--versus method=old --versus width=2") == 0
+    assert list(tuner.table["method, width"]) == ["old, 1", "new, 1", "old, 2"]
+    assert list(tuner.table["verdict"])[::2] == ["faster", "baseline"]
+    assert tuner.table["effect"][0] == pytest.approx(0.5, rel=0.01)
+    assert tuner(queue, "--versus method=new --versus width=2") == 2
+    assert "no contender has method=new and width=2" in capsys.readouterr().err
+
+
 def test_a_second_tuner_says_that_one_is_running(tuner, capsys):
     Path("logs").mkdir()
     with FileLock("logs/proposals.lock"):

@@ -16,9 +16,11 @@ from normlab.tuning.ranges import Choice, Range
 from normlab.tuning.study import CONTENDER
 
 
-def labels_of(settings, versus=None, own_ranges=None):
+def labels_of(settings, versus="", own_ranges=None):
     pairs = zip(settings, own_ranges or [{}] * len(settings), strict=True)
-    return naming.label([Contender(Path("a.py"), [], own, one) for one, own in pairs], versus)
+    return naming.label(
+        [Contender(Path("a.py"), [], own, one) for one, own in pairs], versus.split()
+    )
 
 
 TWO = labels_of([{"method": "a"}, {"method": "b"}])

@@ -47,7 +47,7 @@ _Source = tuple[str, str, Callable[[Path], None]]  # its name, its file in the c
 
 
 def novel(keep_boilerplate: bool) -> str:
-    """From Project Gutenberg's mirror, else from Debian."""
+    """The novel's text, from Project Gutenberg's mirror or else from Debian."""
 
     def download(path: Path) -> None:
         import pooch  # slow to import, and rarely needed

@@ -49,7 +49,8 @@ def has_boilerplate(text: str) -> bool:
 
 
 def without_boilerplate(text: str, source: Path) -> str:
-    kept, position = [], 0
+    kept = []
+    position = 0
     while mark := _MARK.search(text, position):
         before = text[position : mark.start()]
         if mark["footer"]:

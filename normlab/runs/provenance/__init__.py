@@ -1,12 +1,25 @@
-"""What made a run: its code, its inputs, and the versions of both in a log folder.
+"""What made a run? Its code and its inputs, so that after an edit no old run passes for a new one.
 
-The rule for files: a change to a file that a run read is an edit, unless a run of this study made
-that change. A study is the runs of one script in one log folder.
+A run's record holds a **version** of its code, and one of each of its **inputs**, which are the
+other files that it read. Before a run is skipped or resumed, those are compared with today's.
 
-    code.py      the source that makes a run, and its version
-    inputs.py    the other files that a run reads, and their versions, for its record
-    ledger.py    what a study last saw of each of those files, and which version that was
-    claims.py    which files a study's processes may be writing, until the ledger knows of it
-    writers.py   this process as one of those: it makes claims, and settles them as it ends
-    versions.py  compares a record with today's code and inputs, and keeps each --same_code
+For code, any change of meaning is an edit. For an input, a change is an edit unless a run of the
+same **study** made it. A study is the runs of one script in one log folder. So runs may fill a
+cache or share a `best.json`, and only the user's own changes count.
+
+Read the files in this order.
+
+| file           | answers                                                                     |
+|----------------|-----------------------------------------------------------------------------|
+| `edits.py`     | Has the code or an input been edited since this record was written?         |
+| `code.py`      | Which source files make a run, and what is their version?                   |
+| `versions.py`  | Which versions has a log folder seen, and which count as the same?          |
+| `same_code.py` | Which two versions does --same_code declare to be the same?                 |
+| `inputs.py`    | Which files has this run read, and at which versions?                       |
+| `ledger.py`    | Is the change to an input an edit? It keeps what the study last saw of each |
+| `claims.py`    | Which files may the study's live processes be writing?                      |
+| `writers.py`   | When does this process claim a file, and when does it tell the ledger?      |
+
+`code.py` leans on `syntax.py`, `imports.py` and `notebooks.py`. All of them learn what the process
+has really loaded, read and written from `observing/`.
 """

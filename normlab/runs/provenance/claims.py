@@ -1,5 +1,8 @@
 """A claim says that a process of a study may be writing a file, so that a change is no edit.
 
+Claims bridge the time from a process's write until it tells the ledger. Without them, a second run
+would see the changed file meanwhile, and take that for the user's edit.
+
 Each process keeps its claims in a file of its own, under the log folder's `code/`. It holds a lock
 on that file, and deletes it once the ledger knows what the process has left. So a file of claims
 that is not locked is that of a process that was killed.
@@ -15,10 +18,12 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from normlab.support import listings
-from normlab.support.sights import Sight
+from normlab.runs.provenance.observing import listings
+from normlab.runs.provenance.observing.sights import Sight
 
-ANY_SCRIPT = ""  # a run's log is its own to write, whichever script has read it
+# A claim usually holds for one script's study. That on a run's own log holds for every script,
+# since any of them may read the log while the run adds rows to it.
+EVERY_SCRIPT = ""
 
 _PATTERN = "code/claims_*.tmp"
 _CLOCK_LAG_SECONDS = 0.02  # files are stamped by a clock that moves in ticks
@@ -26,21 +31,22 @@ _LAST_WRITE_SECONDS = 1.0  # how long a killed process may have written after it
 
 
 class Claim(NamedTuple):
+    """From `since` to `until`, a process of this script may have written to this path."""
+
     script: str
-    path: str  # of a file, a folder or a listing, without links
+    path: str  # of a file, a folder or a listing, with symbolic links resolved
     since: float
     until: float = math.inf
 
     def covers(self, script: str, path: str) -> bool:
-        """Whether this claim bears on a script's input, whose path has no links."""
-        if self.script not in (script, ANY_SCRIPT):
+        """Whether this claim is about a script's input, which may be a listing too."""
+        if self.script not in (script, EVERY_SCRIPT):
             return False
-        return (
-            path == self.path
-            or path.startswith(os.path.join(self.path, ""))
-            or self.path in listings.listings_with(path)
-            or path in listings.listings_with(self.path)
-        )
+        is_in_my_folder = path.startswith(os.path.join(self.path, ""))
+        if path == self.path or is_in_my_folder:
+            return True
+        is_in_my_listing = self.path in listings.listings_with(path)
+        return is_in_my_listing or path in listings.listings_with(self.path)
 
     def explains(self, sight: Sight) -> bool:
         """Whether the file's latest change, as of that sight, was made while this claim held."""
@@ -58,13 +64,14 @@ class OwnClaims:
         self.made: set[Claim] = set()
 
     def add(self, claim: Claim) -> None:
-        """A later line with the same start takes the place of an earlier one."""
+        """Add a claim. To end one, add it again with its `until`: readers take the later line."""
         if claim not in self.made:
             self.made.add(claim)
             self._file.write(json.dumps(claim).encode() + b"\n")
         self.show_life()
 
     def show_life(self) -> None:
+        """Should the process be killed, its claims end soon after its last sign of life."""
         os.utime(self._file.fileno())
 
     def release(self) -> None:
@@ -73,15 +80,21 @@ class OwnClaims:
 
 
 def in_folder(folder: Path) -> list[Claim]:
-    return [claim for path in folder.glob(_PATTERN) for claim in _read(path)[0]]
+    """The claims of every process in this log folder, whether it is alive or was killed."""
+    every = []
+    for path in folder.glob(_PATTERN):
+        claims, _ended_at = _read(path)
+        every += claims
+    return every
 
 
 def abandoned(folder: Path, script: str) -> list[Path]:
-    """The files of this script's killed processes, whose claims can explain nothing new."""
+    """The files of claims that this script's killed processes have left."""
     found = []
     for path in folder.glob(_PATTERN):
         claims, ended_at = _read(path)
-        if ended_at < time.time() and {one.script for one in claims} <= {script, ANY_SCRIPT}:
+        is_this_scripts = all(claim.script in (script, EVERY_SCRIPT) for claim in claims)
+        if is_this_scripts and ended_at < time.time():
             found.append(path)
     return found
 
@@ -93,7 +106,7 @@ def _read(path: Path) -> tuple[list[Claim], float]:
             *lines, _unfinished = file.read().split(b"\n")
             ended_at = math.inf
             with contextlib.suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # raises if the process lives
                 ended_at = os.fstat(file.fileno()).st_mtime + _LAST_WRITE_SECONDS
         every = [Claim(*json.loads(line)) for line in lines]
     except (OSError, ValueError):  # it has just been released, or a power cut has garbled it
@@ -103,6 +116,6 @@ def _read(path: Path) -> tuple[list[Claim], float]:
 
 
 def _ending_by(claim: Claim, ended_at: float) -> Claim:
-    if claim.script == ANY_SCRIPT:  # a run adds rows to its log without showing life
+    if claim.script == EVERY_SCRIPT:  # a run adds rows to its log without showing life
         return claim
     return claim._replace(until=min(claim.until, ended_at))

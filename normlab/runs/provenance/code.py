@@ -1,4 +1,8 @@
-"""Which code makes a run: its script, the user's modules, and our files that define training."""
+"""Which code makes a run: its script, the user's modules, and our files that define training.
+
+Our training files are **shipped** while they are as `make ship` last recorded them. Shipped files
+are no part of a version, so an upgrade of normlab is no edit.
+"""
 
 import ast
 import functools
@@ -12,8 +16,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from normlab.runs.provenance import imports, notebooks, syntax
+from normlab.runs.provenance.observing import libraries, opens, sources
 from normlab.runs.settings import Settings
-from normlab.support import imports, libraries, notebooks, opens, sources, syntax
 from normlab.support.cli import UserError
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -36,12 +41,14 @@ _PUBLIC_MODELS = {
 
 @dataclass(frozen=True, eq=False)
 class Code:
-    script: str  # its file name
-    folder: Path  # the script's
-    files: dict[str, bytes]  # by a name such as `helper.py` or `normlab/clamp/model.py`
-    paths: dict[str, Path]
-    cells: frozenset[str] = frozenset()  # of a notebook
-    has_source: bool = True
+    """The source that makes a run."""
+
+    script: str  # the script's file name
+    folder: Path  # the script's folder
+    files: dict[str, bytes]  # each source, by a name such as `helper.py` or `normlab/adam.py`
+    paths: dict[str, Path]  # each file's place, by the same names
+    cells: frozenset[str] = frozenset()  # the names of the notebook's cells that it comes from
+    has_source: bool = True  # False at Python's own prompt, which keeps only bytecode
     targets: frozenset[str] = frozenset()  # the `pip install --target` folders that it imports from
 
     def is_among(self, callers: frozenset[str]) -> bool:
@@ -64,7 +71,7 @@ class Code:
 
     @functools.cached_property
     def own_files(self) -> dict[str, bytes]:
-        """The files without normlab's unedited ones, so that upgrading normlab is no edit."""
+        """The user's files, and any of ours that they have edited."""
         return {name: text for name, text in self.files.items() if not is_shipped(name, text)}
 
     @functools.cached_property
@@ -73,6 +80,7 @@ class Code:
 
 
 def version_of(own_files: dict[str, bytes]) -> str:
+    """A short hash of these files' names and meanings, which ignores comments and formatting."""
     if not own_files:
         return UNEDITED
     hashes = [(Path(name).name, syntax.meaning_hash(text)) for name, text in own_files.items()]
@@ -88,7 +96,10 @@ def is_shipped(name: str, source: bytes) -> bool:
 
 
 def training_files(experiment: str) -> dict[str, Path]:
-    paths = [path for pattern in _TRAINING_FILES.get(experiment, []) for path in ROOT.glob(pattern)]
+    """Our files on which the numbers of this experiment's runs depend, by name."""
+    paths: list[Path] = []
+    for pattern in _TRAINING_FILES.get(experiment, []):
+        paths += ROOT.glob(pattern)
     paths = [path for path in paths if path.name != "outcomes.py"]  # which only reads logs
     return {path.relative_to(ROOT).as_posix(): path for path in sorted(paths)}
 
@@ -104,29 +115,34 @@ def on_disk(trainer: Path, experiment: str) -> Code:
 def loaded(script: Path, kind: type[Settings], functions: Iterable[Any] = ()) -> Code:
     """The code of this process, which trains with these settings and functions."""
     libraries.look_again()
-    folder, found = script.resolve().parent, _Files(_as_loaded)
+    folder = script.resolve().parent
+    found = _Files(_as_loaded)
     if script.is_file():
         found.paths[script.name] = script
 
     callables = list(_unwrapped(functions))
-    compiled = [one.__code__ for one in callables if inspect.isfunction(one)]
-    without_a_file = [one for one in compiled if not os.path.isfile(one.co_filename)]
-    for one in compiled:
-        if os.path.isfile(one.co_filename):
-            found.add_file_of_function(one.co_filename)
+    typed_at_a_prompt = []
+    for function in filter(inspect.isfunction, callables):
+        if os.path.isfile(function.__code__.co_filename):
+            found.add_file_of_function(function.__code__.co_filename)
+        else:
+            typed_at_a_prompt.append(function.__code__)
 
     statements: notebooks.Found = []
-    if without_a_file or not script.is_file():
+    if typed_at_a_prompt or not script.is_file():
         statements = notebooks.statements_for([*callables, kind], Settings)
+    # IPython keeps the source of what is typed. At Python's own prompt, bytecode must stand for it.
+    has_source = not typed_at_a_prompt or bool(sources.statements)
     cells = [ast.unparse(statement) for _, statement in statements]
-    has_source = not without_a_file or bool(sources.statements)
-    if not has_source:  # as at Python's own prompt
-        cells += [f"bytecode = {marshal.dumps(one, 2)!r}" for one in without_a_file]
-    notebook = {CELLS: "\n\n".join(cells).encode()} if cells else {}
-    found.add_imports_of(notebook.get(CELLS, b""), folder, package="")
+    if not has_source:
+        cells += [f"bytecode = {marshal.dumps(one, 2)!r}" for one in typed_at_a_prompt]
+    notebook = {}
+    if cells:
+        notebook[CELLS] = "\n\n".join(cells).encode()
+        found.add_imports_of(notebook[CELLS], folder, package="")
 
     users_files = found.read_all() | notebook
-    if kind.experiment in _TRAINING_FILES:
+    if kind.experiment in _TRAINING_FILES:  # our trainer, or a user's variation of it
         found.paths.setdefault(kind.script, ROOT / kind.script)
         found.paths |= training_files(kind.experiment)
     else:
@@ -163,10 +179,13 @@ class _Files:
         for name, path in imports.imported_files(source, folder, package):
             is_new = self._add(name, path)
             if is_new and path in sources.loaded and path not in sources.imported():
-                del sources.loaded[path]  # it will be loaded afresh
+                del sources.loaded[path]  # it has left `sys.modules`, and will be loaded afresh
 
     def add_file_of_function(self, file: str) -> None:
-        """A file that the code itself has opened, as `runpy.run_path` does, is an input instead."""
+        """Add the file, unless the code itself has opened it, as `runpy.run_path` does.
+
+        Such a file is one of the run's inputs instead.
+        """
         path = os.path.abspath(file)
         for callers, activity in list(opens.outside_runs.items()):
             was_opened = path in activity.modules or path in activity.reads
@@ -175,7 +194,7 @@ class _Files:
         self._add(os.path.basename(file), Path(file).resolve())
 
     def _add(self, name: str, path: Path) -> bool:
-        """Whether the file is the user's, and new."""
+        """Add the file if it is the user's and is not here yet, and say whether it was added."""
         is_ours = path.is_relative_to(ROOT / "normlab")
         if is_ours or path in self.paths.values() or libraries.is_in_environment(path):
             return False
@@ -190,12 +209,17 @@ class _Files:
 
 def _experiments_named_in(texts: Iterable[bytes]) -> list[str]:
     """The experiments whose models a user's own loop may take from us."""
-    names = {name for text in texts for _, name in syntax.names_in(text)}
+    names: set[str] = set()
+    for text in texts:
+        names.update(name for _package, name in syntax.names_in(text))
     return [one for one, models in _PUBLIC_MODELS.items() if "*" in names or models & names]
 
 
 def _edited_since_loading(paths: dict[str, Path], files: dict[str, bytes]) -> dict[str, bytes]:
-    """A notebook's %autoreload may or may not have taken up an edit, so that is its own version."""
+    """Today's source of each module that has been edited since the notebook imported it.
+
+    %autoreload may or may not have taken up the edit, so both sources count toward the version.
+    """
     edited = {}
     for name, path in paths.items():
         source = path.read_bytes()

@@ -1,8 +1,9 @@
 """The files that a run reads beside its code, each by its path from the script and its version.
 
-A record lists them under `inputs`. A file that the run made from nothing before it read it, as it
-may its best weights, is listed under `read_back`. That is an output, and what becomes of it is no
-edit, until some run of the study reads it as it finds it, as it would a cache.
+A record lists them under `inputs`, with one exception. A run may write a file afresh and then read
+it, as when it saves its best weights and loads them for a test. Such a file is an output, and is
+listed under `read_back`. A change to it is no edit, unless it turns out to be a cache: that is,
+unless some run of the study has read it without writing it first.
 """
 
 import contextlib
@@ -18,12 +19,13 @@ from normlab.runs.files import Record
 from normlab.runs.provenance import ledger, writers
 from normlab.runs.provenance.code import Code
 from normlab.runs.provenance.ledger import Ledger
+from normlab.runs.provenance.observing import libraries, listings, opens
+from normlab.runs.provenance.observing.activity import Activity, Read
+from normlab.runs.provenance.observing.sights import Sight
 from normlab.runs.provenance.writers import Writer
-from normlab.support import libraries, listings, opens
-from normlab.support.activity import Activity, Read
 from normlab.support.cli import UserError
-from normlab.support.sights import Sight
 
+# Files in these places are never inputs.
 _TOPS = "bin dev etc lib lib64 nix proc run sys usr var/cache var/lib Library System private/etc"
 _SYSTEM = (f"{sys.prefix}/", f"{sys.base_prefix}/", *(f"/{top}/" for top in _TOPS.split()))
 _HIDDEN = re.compile(r"(^|/)\.[^./]")
@@ -37,7 +39,9 @@ class Inputs:
     """The files that this process and its helpers read for one run. Enter it around the run."""
 
     def __init__(self, writer: Writer, log: Path) -> None:
-        self._writer, self._code, self._log = writer, writer.code, log
+        self._writer = writer
+        self._code = writer.code
+        self._log = log
         self._began = time.time()
         self._inputs: dict[str, str] = {}  # versions by name
         self._read_back: dict[str, str] = {}
@@ -47,17 +51,14 @@ class Inputs:
     def __enter__(self) -> "Inputs":
         opens.hear_from_helpers()
         self._writer.begin_run(self._log)
-        outside = writers.outside_runs(self._code)
-        reads = _latest_of_each([read for activity in outside for read in activity.all_reads()])
-        if helpers := opens.outside_runs.get(opens.ANY_CODE):
-            helpers.reads.clear()  # they may belong to other code than that of later runs
-        self._reads_before = reads + self._of_earlier_run()
+        self._reads_before = self._reads_outside_runs() + self._reads_of_earlier_run()
         self._ending = contextlib.ExitStack()
         self._activity = self._ending.enter_context(opens.during_a_run())
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._ending, contextlib.suppress(UserError):  # which must not hide the run's own
+        # An error of ours must not hide one that the run has raised.
+        with self._ending, contextlib.suppress(UserError):
             opens.hear_from_helpers()
             if self._activity.writes:
                 self._writer.note_what_was_there([self._activity])
@@ -70,6 +71,7 @@ class Inputs:
         self._made_before_a_stop.update(earlier.get("written", []))
 
     def for_record(self, has_ended: bool) -> dict[str, Any]:
+        """The record's fields that concern files. This also tells the ledger of new reads."""
         opens.hear_from_helpers()
         self._writer.show_life()
         self._judge_new_reads()
@@ -81,13 +83,24 @@ class Inputs:
             fields["written"] = sorted(self._made_so_far())
         return fields
 
-    def _of_earlier_run(self) -> list[Read]:
-        """What an earlier run of this process has read, this one may take from memory."""
+    def _reads_outside_runs(self) -> list[Read]:
+        """The latest read of each file, since a script may read one again to take up an edit."""
+        reads: list[Read] = []
+        for activity in writers.outside_runs(self._code):
+            reads += activity.all_reads()
+        if of_helpers := opens.outside_runs.get(opens.ANY_CALLER):
+            of_helpers.reads.clear()  # they count for this run alone, as later code may be another
+        in_order = sorted(reads, key=lambda read: read.at)
+        return list({read.path: read for read in in_order}.values())
+
+    def _reads_of_earlier_run(self) -> list[Read]:
+        """The inputs of this process's previous run, which the script may have kept in memory."""
         key = self._code.folder, self._code.version
         if key not in _of_earlier_runs:
             return []
         folder, inputs = _of_earlier_runs[key]
-        book, reads = Ledger(folder, self._code.script, self._code.folder), []
+        book = Ledger(folder, self._code.script, self._code.folder)
+        reads = []
         for name, version in inputs.items():
             sight = book.look(name)
             if sight and book.version_of(name, sight) == version:
@@ -99,11 +112,11 @@ class Inputs:
         together = Activity()
         for read in self._reads_before + self._activity.all_reads():
             is_known = together.reads.find(read.path) or read.path in together.modules
-            if not is_known and self._is_users(read.path):
+            if not is_known and self._can_be_an_input(read.path):
                 together.add(read)
         new = [read for read in together.all_reads() if read.path not in self._judged]
         if new:
-            with self._writer.updating() as book:
+            with self._writer.updating_the_ledger() as book:
                 for read in new:
                     self._judge(read, book)
             self._judged.update(read.path for read in new)
@@ -116,9 +129,9 @@ class Inputs:
             return
         version = book.note(name, sight)
         if listings.is_listing(read.path):  # which takes the place of its files
-            for one in list(self._inputs):
-                if read.path in listings.listings_with(book.path_of(one)):
-                    del self._inputs[one]
+            for file in list(self._inputs):
+                if read.path in listings.listings_with(book.path_of(file)):
+                    del self._inputs[file]
         if name not in self._inputs and self._has_made(read, name):
             self._read_back.setdefault(name, version)
         else:
@@ -131,8 +144,8 @@ class Inputs:
             return book.look(name)
         if not os.path.isfile(read.path):
             return None
-        # A run tells the ledger only of files that are in it already. So a log that is new to the
-        # ledger is taken as it is now, in case its run has ended since it was read.
+        # Another run's log may have grown since we read it. If the ledger has never held that log,
+        # its run has not reported the growth, which would pass for an edit. So take it as it is.
         is_log = Path(read.path).parent.resolve() == self._writer.folder
         if is_log and read.path.endswith(writers.RUN_FILES) and name not in book.entries:
             return book.look(name)
@@ -146,11 +159,15 @@ class Inputs:
         return is_made or name in self._made_before_a_stop
 
     def _made_so_far(self) -> set[str]:
+        """The files that the run has written afresh. After a stop, it may read them back."""
         paths = [write.path for write in self._activity.all_writes() if write.replaces]
-        names = {os.path.relpath(path, self._code.folder) for path in filter(self._is_users, paths)}
+        names = {
+            os.path.relpath(path, self._code.folder)
+            for path in filter(self._can_be_an_input, paths)
+        }
         return names | self._made_before_a_stop
 
-    def _is_users(self, path: str) -> bool:
+    def _can_be_an_input(self, path: str) -> bool:
         """Whether a file can be an input: the user's own, and not a part of the code."""
         name = os.path.relpath(path, self._code.folder)
         if _HIDDEN.search(name) or _OF_A_TOOL.search(name) or libraries.is_installed(path):
@@ -158,25 +175,23 @@ class Inputs:
         if name.startswith("../") and path.startswith(_SYSTEM):
             return False
         real = os.path.realpath(path)
-        ours = f"{self._log.with_suffix('')}.", f"{self._writer.folder}/code/"
-        return not real.startswith(ours) and Path(real) not in self._code.paths.values()
-
-
-def _latest_of_each(reads: list[Read]) -> list[Read]:
-    """Outside runs, a file may have been read again to take up an edit."""
-    in_order = sorted(reads, key=lambda read: read.at)
-    return list({read.path: read for read in in_order}.values())
+        is_this_runs_own = real.startswith(f"{self._log.with_suffix('')}.")
+        is_bookkeeping = real.startswith(f"{self._writer.folder}/code/")
+        is_code = Path(real) in self._code.paths.values()
+        return not (is_this_runs_own or is_bookkeeping or is_code)
 
 
 def read_by(record: Record, folder: Path, code: Code) -> dict[str, str]:
     """The version of each file whose edit would make this record's run an old one."""
     read_back = record.get("read_back", {})
-    if read_back and record["status"] != "running":  # else it may read any of them again
+    # An unfinished run may read any of these again. For an ended one, only the caches count.
+    if read_back and record["status"] != "running":
         read_back = {name: v for name, v in read_back.items() if _is_input(folder, code, name)}
     return read_back | record.get("inputs", {})
 
 
-# A queue's runs share their files and their `Code`, which lasts until the queue is read again.
+# Cached, since a queue's runs share their files. Each reading of the queue makes a new `Code`, and
+# so looks at the files afresh.
 @functools.lru_cache(maxsize=4096)
 def version_today(folder: Path, code: Code, name: str) -> str | None:
     """An input's version. None if it is absent, or a library's, as some that 0.3 recorded are."""

@@ -1,9 +1,18 @@
 """The ledger tells a change that a study's runs made to a file from an edit.
 
 A file's **version** is the hash that it had when the study first saw it, or after the user's latest
-edit. Runs may change the file's content, and its version stays. For each file that a script's runs
-have read, the ledger holds the version and the latest sight. A content that differs from that
-sight's is an edit, unless a claim explains it.
+edit. Runs may change the file's content, and its version stays. For example:
+
+| what happens                    | content | version |
+|---------------------------------|---------|---------|
+| a run first reads the file      | A       | A       |
+| a run of the study adds a line  | B       | A       |
+| the user edits it               | C       | C       |
+| the user undoes that edit       | B       | A       |
+
+For each file that a script's runs have read, the ledger holds the version and the latest **sight**,
+which is the file's hash and time as they were last seen. A content that differs from that sight's
+is an edit, unless a claim of `claims.py` explains it.
 
 The ledger is `code/inputs.json` in the log folder. Without it, a file's version is its hash.
 """
@@ -19,10 +28,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normlab.runs.provenance import claims
-from normlab.support import listings
+from normlab.runs.provenance.observing import listings
+from normlab.runs.provenance.observing.sights import Sight, look
 from normlab.support.cli import UserError
 from normlab.support.disk import lock, trying_to, write_atomically
-from normlab.support.sights import Sight, look
 
 FILE = "code/inputs.json"
 LOCK = "code/history.lock"  # of everything in `code/`
@@ -40,16 +49,26 @@ class Entry:
     is_input: bool = False  # whether some run has read it without having made it first
 
     def version_of(self, sight: Sight, is_claimed: bool) -> str:
-        """The version of a file whose content is not the one that was last seen."""
-        if self._is_newer_than(sight):  # then whatever happened since has been judged already
-            if sight.at >= self.since:
-                return self.version
-            return self.earlier.get(sight.content, sight.content)
-        if is_claimed:
+        """The file's version at a sight whose content is not that of `latest`."""
+        if self._is_newer_than(sight):
+            return self._version_back_then(sight)
+        if is_claimed:  # the study's own change
             return self.version
+        return self._version_after_edit(sight)
+
+    def _version_back_then(self, sight: Sight) -> str:
+        """A run may report a read only after another run has told the ledger of a later state."""
+        if sight.at >= self.since:
+            return self.version
+        return self.earlier.get(sight.content, sight.content)
+
+    def _version_after_edit(self, sight: Sight) -> str:
         version = self.earlier.get(sight.content, sight.content)
-        # To put a file back as it was before the runs changed it is an edit too.
-        return f"{version}_{self.latest.content[:6]}" if version == self.version else version
+        if version != self.version:
+            return version
+        # The user has put back the content that the runs began with, as by emptying a cache. That
+        # is an edit too, so it needs a version of its own.
+        return f"{version}_{self.latest.content[:6]}"
 
     def after(self, sight: Sight, version: str) -> "Entry":
         """The entry once the file has been seen to have this version."""
@@ -64,10 +83,10 @@ class Entry:
         return sight.at < self.latest.at <= time.time()  # another host's clock may be ahead
 
 
-class _Part(NamedTuple):
-    """One script's part of the ledger."""
+class _Section(NamedTuple):
+    """One script's section of the ledger."""
 
-    folder: Path  # the script's, from the log folder
+    folder: Path  # the script's folder, as a path from the log folder
     entries: dict[str, Entry]
 
 
@@ -75,12 +94,14 @@ class Ledger:
     """A log folder's ledger, as one script sees it. A file's name is its path from the script."""
 
     def __init__(self, folder: Path, script: str, script_folder: Path) -> None:
-        self._folder, self._script, self._script_folder = folder, script, script_folder
+        self._folder = folder
+        self._script = script
+        self._script_folder = script_folder
         stored = _read(folder).get(script)
         self.entries = dict(stored.entries) if stored else {}  # by name
 
     def path_of(self, name: str) -> str:
-        """A file may have moved with the project, or have stayed where it was."""
+        """Where a file is now. It may have moved with the project, or have stayed behind."""
         beside = os.path.normpath(self._script_folder / name)
         entry = self.entries.get(name)
         if entry and entry.place and not os.path.exists(listings.top_of(beside)):
@@ -88,7 +109,7 @@ class Ledger:
         return beside
 
     def name_of(self, path: str) -> str:
-        """A file that stayed behind as the project moved keeps the name that it had."""
+        """A file's name. One that stayed behind as the project moved keeps its earlier name."""
         name = os.path.relpath(path, self._script_folder)
         if name.startswith("../") and name not in self.entries:
             for known, entry in self.entries.items():
@@ -101,21 +122,19 @@ class Ledger:
         return look(self.path_of(name), entry.latest if entry else None)
 
     def version_of(self, name: str, sight: Sight) -> str:
-        if not (entry := self.entries.get(name)):
+        """The version that a file had at this sight. The ledger stays as it is."""
+        entry = self.entries.get(name)
+        if not entry:
             return sight.content
         if sight.content == entry.latest.content:
             return entry.version
         changes = _changes_between(entry.latest, sight, os.path.realpath(self.path_of(name)))
-        made = claims.in_folder(self._folder)
-        is_claimed = all(
-            any(claim.explains(change) and claim.covers(self._script, path) for claim in made)
-            for path, change in changes.items()
-        )
-        return entry.version_of(sight, is_claimed)
+        return entry.version_of(sight, self._are_all_claimed(changes))
 
     def note(self, name: str, sight: Sight) -> str:
         """Take in a sight of a file, and return the version that the file had then."""
-        sight = sight if sight.content else self._with_content(name, sight)
+        if not sight.content:
+            sight = self._with_content(name, sight)
         version = self.version_of(name, sight)
         entry = self.entries.get(name) or Entry(version, sight.at, sight, earlier={})
         place = self.path_of(name) if name.startswith("../") else None
@@ -130,17 +149,29 @@ class Ledger:
         if entry := self.entries.get(name):
             self.entries[name] = dataclasses.replace(entry, is_input=True)
 
+    def _are_all_claimed(self, changes: dict[str, Sight]) -> bool:
+        every_claim = claims.in_folder(self._folder)
+        for path, change in changes.items():
+            in_time = [claim for claim in every_claim if claim.explains(change)]
+            if not any(claim.covers(self._script, path) for claim in in_time):
+                return False
+        return True
+
     def _with_content(self, name: str, sight: Sight) -> Sight:
         """A file that was not hashed as it was opened is hashed now, if it is still the same."""
         entry = self.entries.get(name)
         for other in (self.look(name), entry.latest if entry else None):
             if other and other.stamp == sight.stamp:
                 return sight._replace(content=other.content)
+        # What was read is gone, so it gets a content that equals no other.
         return sight._replace(content=f"edited{sight.changed_at:.0f}")
 
 
 def _changes_between(before: Sight, after: Sight, path: str) -> dict[str, Sight]:
-    """The file itself, or else each changed file of a listing, so that no write hides an edit."""
+    """What has changed between two sights, by path.
+
+    For a listing that is each changed file, so that a run's write to one hides no edit to another.
+    """
     changes = {}
     if listings.is_listing(path):
         for name, status in listings.files_in(path):
@@ -158,30 +189,33 @@ def updating(folder: Path, script: str, script_folder: Path) -> Iterator[Ledger]
         before = dict(ledger.entries)
         yield ledger
         if ledger.entries != before:
-            part = _Part(Path(os.path.relpath(script_folder, folder)), ledger.entries)
-            _write(folder, _read(folder) | {script: part})
+            section = _Section(Path(os.path.relpath(script_folder, folder)), ledger.entries)
+            _write(folder, _read(folder) | {script: section})
 
 
 def version_today(folder: Path, script: str, script_folder: Path, name: str) -> str | None:
     """A file's version, or None if it is absent. This takes no lock and writes nothing."""
     ledger = Ledger(folder, script, script_folder)
-    if not (sight := ledger.look(name)):
+    sight = ledger.look(name)
+    if not sight:
         return None
-    # A process writes the ledger and then releases its claims. If it has done both since the
-    # ledger was read, then a second reading knows of the change.
-    first = ledger.version_of(name, sight)
+    version = ledger.version_of(name, sight)
     entry = ledger.entries.get(name)
-    if entry and first != entry.version:
+    seems_edited = entry and version != entry.version
+    if seems_edited:
+        # Another process may just have told the ledger of its change, and released its claim.
         return Ledger(folder, script, script_folder).version_of(name, sight)
-    return first
+    return version
 
 
 def scripts_in(folder: Path) -> dict[str, Path]:
     """The folder of each script whose runs have read some file."""
-    return {script: (folder / part.folder).resolve() for script, part in _read(folder).items()}
+    return {
+        script: (folder / section.folder).resolve() for script, section in _read(folder).items()
+    }
 
 
-def _read(folder: Path) -> dict[str, _Part]:
+def _read(folder: Path) -> dict[str, _Section]:
     path = folder / FILE
     if not path.exists():
         return {}
@@ -194,20 +228,20 @@ def _read(folder: Path) -> dict[str, _Part]:
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(text: bytes) -> dict[str, _Part]:
+def _parsed(text: bytes) -> dict[str, _Section]:
     """The ledger by script. Its callers share the result, so none may change it."""
     whole = {}
-    for script, part in json.loads(text).items():
+    for script, section in json.loads(text).items():
         entries = {}
-        for name, fields in part["files"].items():
+        for name, fields in section["files"].items():
             entries[name] = Entry(**fields | {"latest": Sight(*fields["latest"])})
-        whole[script] = _Part(Path(part["folder"]), entries)
+        whole[script] = _Section(Path(section["folder"]), entries)
     return whole
 
 
-def _write(folder: Path, whole: dict[str, _Part]) -> None:
+def _write(folder: Path, whole: dict[str, _Section]) -> None:
     plain = {}
-    for script, part in whole.items():
-        files = {name: vars(entry) for name, entry in part.entries.items()}
-        plain[script] = {"folder": str(part.folder), "files": files}
+    for script, section in whole.items():
+        files = {name: vars(entry) for name, entry in section.entries.items()}
+        plain[script] = {"folder": str(section.folder), "files": files}
     write_atomically(folder / FILE, json.dumps(plain).encode())

@@ -1,8 +1,11 @@
-"""This process as a writer of a study's files.
+"""This process as a writer of a study's files. It goes through three stages.
 
-From its `parse_flags` or first `execute` on, the process claims each file that the script writes,
-whether before, in or after a run. As the command ends, it tells the ledger what it has left there.
-A file that is still open then, or is written later, stays claimed until the process exits.
+1. It **joins** the study at `parse_flags`, or else at its first `execute`, and claims the files
+   that the script has written so far.
+2. From then on it **claims** each file as the script writes it, in a run or outside one.
+3. As the command ends, it **settles**: it tells the ledger what the claimed files hold, and
+   releases its claims. A file that is still open, or is written later, is claimed again, and is
+   settled as the process exits.
 """
 
 import contextlib
@@ -15,12 +18,13 @@ from normlab.runs.provenance import claims, ledger
 from normlab.runs.provenance.claims import Claim, OwnClaims
 from normlab.runs.provenance.code import Code
 from normlab.runs.provenance.ledger import Ledger
-from normlab.support import cli, exiting, listings, opens, sources
-from normlab.support.activity import Activity, Read, Write
+from normlab.runs.provenance.observing import listings, opens, sources
+from normlab.runs.provenance.observing.activity import Activity, Read, Write
+from normlab.support import cli, exiting
 from normlab.support.cli import UserError
 from normlab.support.disk import make_folder
 
-RUN_FILES = (".csv", ".json", ".out", ".lock")  # that normlab writes, but for the weights
+RUN_FILES = (".csv", ".json", ".out", ".lock")  # the suffixes of a run's files, but for its tensors
 
 _writers: dict[tuple[Path, str], "Writer"] = {}  # by log folder and script
 
@@ -29,21 +33,11 @@ class Writer:
     """This process's claims in one study."""
 
     def __init__(self, folder: Path, code: Code) -> None:
-        self.folder, self.code = folder, code
+        self.folder = folder
+        self.code = code
         self.has_settled = False
-        self._claims: OwnClaims | None = None
+        self._claims: OwnClaims | None = None  # None while it has none
         self._process = os.getpid()
-
-    def updating(self) -> contextlib.AbstractContextManager[Ledger]:
-        return ledger.updating(self.folder, self.code.script, self.code.folder)
-
-    def is_over(self) -> bool:
-        """Whether its command has ended, or it belongs to the process that this is a fork of."""
-        return (self.has_settled and not self._claims) or self._process != os.getpid()
-
-    def has_ledger(self) -> bool:
-        """Whether any of the study's runs has read a file. Those of our trainers never do."""
-        return self.code.script in ledger.scripts_in(self.folder)
 
     def claim_earlier_writes(self) -> None:
         """Claim what the script has written outside its runs."""
@@ -55,25 +49,25 @@ class Writer:
             self.note_what_was_there(outside_runs(self.code))
 
     def begin_run(self, log: Path) -> None:
-        """Look at the study's files before the run can write over an edit to one of them."""
+        """Bring the ledger up to date, before the run can write over an edit. Claim its log."""
         make_folder(self.folder / "code", "--log_dir")
         self.claim_earlier_writes()
         abandoned = claims.abandoned(self.folder, self.code.script)
-        if self.has_ledger():
-            with self.updating() as book:
+        if self._study_has_inputs():
+            with self.updating_the_ledger() as book:
                 for name in list(book.entries):
                     book.note_as_it_is(name)
-        for path in abandoned:
+        for path in abandoned:  # the ledger now knows of all that those claims explained
             path.unlink(missing_ok=True)
         for suffix in RUN_FILES:
-            self._add(Claim(claims.ANY_SCRIPT, str(log.with_suffix(suffix)), time.time()))
+            self._add(Claim(claims.EVERY_SCRIPT, str(log.with_suffix(suffix)), time.time()))
 
     def on_write(self, callers: opens.Callers, write: Write) -> None:
-        if not _counts_writes_by(self.code, callers):
+        if not _is_the_studys_write(self.code, callers):
             return
         with contextlib.suppress(UserError):  # the script's own call must not fail by ours
             # Once the command has ended, a study without inputs has nothing more to follow.
-            if not self.has_settled or self.has_ledger():
+            if not self.has_settled or self._study_has_inputs():
                 self._claim(write)
 
     def show_life(self) -> None:
@@ -81,13 +75,16 @@ class Writer:
             self._claims.show_life()
 
     def note_what_was_there(self, activities: Iterable[Activity]) -> None:
-        """The process saw some files before it wrote to them, and they may have held an edit."""
+        """Tell the ledger what files held before this process wrote to them.
+
+        The user may have edited one, and the process's own write must not hide that edit.
+        """
         seen: list[Read] = []
         for activity in activities:
             seen += [read for read in activity.all_reads() if not listings.is_listing(read.path)]
             seen += [Read(one.path, one.before) for one in activity.all_writes() if one.before]
-        if seen and self.has_ledger():
-            with self.updating() as book:
+        if seen and self._study_has_inputs():
+            with self.updating_the_ledger() as book:
                 for read in sorted(seen, key=lambda read: read.at):
                     name = book.name_of(read.path)
                     if name in book.entries:
@@ -95,30 +92,52 @@ class Writer:
 
     def settle(self, *, is_exiting: bool) -> None:
         """Tell the ledger what the claimed files hold now, and release those that are closed."""
-        if self._process != os.getpid():  # a fork of the process that made them
+        if self._is_inherited():
             return
         made = list(self._claims.made) if self._claims else []
-        has_written = any(claim.script != claims.ANY_SCRIPT for claim in made)
+        has_written = any(claim.script != claims.EVERY_SCRIPT for claim in made)
         still_open = exiting.flush_open_files() if has_written else set()
         # If this fails, the claims stay behind, as those of a killed process do.
         with contextlib.suppress(UserError, OSError):
-            if self._claims and self.folder.is_dir():
-                if self.writing_outside_runs():
-                    self.note_what_was_there(outside_runs(self.code))
-                self._note_claimed_files(set(self._claims.made))
-            if self._claims:
-                self._claims.release()
-        self._claims, self.has_settled = None, True
-        for claim in made:
-            if claim.path in still_open and not is_exiting:
-                self._add(claim)
+            self._tell_the_ledger_and_release()
+        self._claims = None
+        self.has_settled = True
+        if not is_exiting:
+            for claim in made:
+                if claim.path in still_open:
+                    self._add(claim)
 
     def forget_writes(self) -> None:
         for activity in self.writing_outside_runs():
             activity.writes.clear()
             activity.programs.clear()
 
+    def is_over(self) -> bool:
+        """Whether nothing is left for this process to do in the study."""
+        return (self.has_settled and not self._claims) or self._is_inherited()
+
+    def updating_the_ledger(self) -> contextlib.AbstractContextManager[Ledger]:
+        return ledger.updating(self.folder, self.code.script, self.code.folder)
+
+    def writing_outside_runs(self) -> list[Activity]:
+        """The activities outside runs whose writes count as the study's."""
+        return [
+            activity
+            for callers, activity in list(opens.outside_runs.items())
+            if activity.all_writes() and _is_the_studys_write(self.code, callers)
+        ]
+
+    def _tell_the_ledger_and_release(self) -> None:
+        if not self._claims:
+            return
+        if self.folder.is_dir():
+            if self.writing_outside_runs():
+                self.note_what_was_there(outside_runs(self.code))
+            self._note_claimed_files(set(self._claims.made))
+        self._claims.release()
+
     def _note_claimed_files(self, made: set[Claim]) -> None:
+        """Note them in every script's section, since any script may have read a run's log."""
         for script, script_folder in ledger.scripts_in(self.folder).items():
             with ledger.updating(self.folder, script, script_folder) as book:
                 for name in list(book.entries):
@@ -126,13 +145,13 @@ class Writer:
                     if any(claim.covers(script, path) for claim in made):
                         book.note_as_it_is(name)
 
-    def writing_outside_runs(self) -> list[Activity]:
-        """The activities outside runs whose writes count as the study's."""
-        return [
-            activity
-            for callers, activity in list(opens.outside_runs.items())
-            if activity.all_writes() and _counts_writes_by(self.code, callers)
-        ]
+    def _study_has_inputs(self) -> bool:
+        """Whether any of the study's runs has read a file. Those of our trainers never do."""
+        return self.code.script in ledger.scripts_in(self.folder)
+
+    def _is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that made the claims."""
+        return self._process != os.getpid()
 
     def _claim(self, write: Write) -> None:
         self._add(Claim(self.code.script, os.path.realpath(write.path), write.at, write.until))
@@ -145,11 +164,13 @@ class Writer:
 
 def join_study(folder: Path, code: Code) -> Writer:
     """From now on, what this code writes is a change by the study in that log folder."""
-    for key in [key for key, writer in _writers.items() if writer.is_over()]:
-        del _writers[key]
+    for key, earlier in list(_writers.items()):
+        if earlier.is_over():
+            del _writers[key]
     folder = folder.resolve()
     writer = _writers.setdefault((folder, code.script), Writer(folder, code))
-    writer.code, writer.has_settled = code, False
+    writer.code = code
+    writer.has_settled = False
     opens.hear_from_helpers()
     writer.claim_earlier_writes()
     return writer
@@ -167,13 +188,19 @@ def settle(*, is_exiting: bool = False) -> None:
 
 def outside_runs(code: Code) -> list[Activity]:
     """What this code has opened outside its runs."""
-    every = list(opens.outside_runs.items())
-    return [one for callers, one in every if callers == opens.ANY_CODE or code.is_among(callers)]
+    return [
+        activity
+        for callers, activity in list(opens.outside_runs.items())
+        if callers == opens.ANY_CALLER or code.is_among(callers)
+    ]
 
 
-def _counts_writes_by(code: Code, callers: opens.Callers) -> bool:
-    # In a notebook, to write a file from a cell is how one edits it.
-    return callers == opens.ANY_CODE or (not sources.statements and code.is_among(callers))
+def _is_the_studys_write(code: Code, callers: opens.Callers) -> bool:
+    """Whether a write by these callers is the study's own change, and so no edit."""
+    if callers == opens.ANY_CALLER:  # a run, or one of its helpers
+        return True
+    is_in_a_notebook = bool(sources.statements)  # where the user edits a file from a cell
+    return not is_in_a_notebook and code.is_among(callers)
 
 
 def _on_write(callers: opens.Callers, write: Write) -> None:

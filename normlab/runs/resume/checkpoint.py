@@ -1,13 +1,20 @@
 """A run's checkpoint: when it is saved, and whether the run may go on from it.
 
-A checkpoint is written only once its stretch, the next ten seconds or so of training, has ended.
-With it goes a proof: what that stretch did, and which variables the loop has changed. A resume
-repeats the stretch, and writes nothing until it has come to the same proof.
+The state is captured at one step, and written only once its **stretch**, the next ten seconds or so
+of training, has ended. With it goes a **proof**: what that stretch did, and which variables the
+loop has changed. So the file is always one stretch behind the run.
+
+    step       100                        200                        300
+    the run    captures A --- stretch --> writes A with its proof,
+                                          captures B --- stretch --> writes B with its proof
+
+A run that is stopped at step 250 resumes from A. It repeats steps 100 to 200, and writes nothing
+until it has come to the same proof. If it does not, it starts again from step 0.
 """
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from tqdm import tqdm
@@ -15,14 +22,12 @@ from tqdm import tqdm
 from normlab.runs import files, tensors
 from normlab.runs.recorder import Recorder
 from normlab.runs.resume import clocks, older, proof
-from normlab.runs.resume.parts import LoopParts, State
+from normlab.runs.resume.parts import LoopParts
+from normlab.runs.resume.state import State
 from normlab.runs.resume.watch import Watch
 from normlab.runs.settings import Settings
 from normlab.runs.writer import LogWriter
 from normlab.support.cli import UserError, is_out_of_memory, require
-
-if TYPE_CHECKING:
-    from normlab.runs.run import Run
 
 _MOST_SECONDS_TO_DISCARD = 600
 _MOST_NAMES_SHOWN = 8
@@ -37,18 +42,30 @@ class StartAgain(BaseException):
     """A resume has failed, and may have changed the script's globals on the way."""
 
 
+class _Run(Protocol):
+    """What a checkpoint reads of the `Run`, and sets."""
+
+    step: int
+    outcome: dict[str, Any]
+
+
 class Checkpoints:
     def __init__(
-        self, run: "Run", settings: Settings, recorder: Recorder, log: LogWriter, is_fixed: bool
+        self,
+        run: _Run,
+        settings: Settings,
+        recorder: Recorder,
+        log: LogWriter,
+        may_have_schedule: bool,
     ) -> None:
-        """A run that `is_fixed` may depend on its --steps, though they are not in its tag."""
+        """`may_have_schedule` marks a run that may depend on --steps, though its tag lacks them."""
         self._run = run
         self._settings = settings
         self._recorder = recorder
         self._log = log
-        self._is_fixed = is_fixed
+        self._may_have_schedule = may_have_schedule
         self._path = files.run_file(settings, ".ckpt")
-        # Any GPU may go on from another.
+        # A resume needs the same of these. It is only the kind of device, so any GPU will do.
         self._made_by = {"engine": recorder.engine, "device": torch.device(settings.device).type}
         self._readings = clocks.Readings()  # before `train` reads a clock
         self._resumed_at = 0
@@ -58,13 +75,14 @@ class Checkpoints:
         self._stretch: proof.Stretch
 
     def restore_or_start(self, named: Mapping[str, Any]) -> None:
+        """Called before the first step, with the parts that the user has named."""
         self._parts = LoopParts(named, lambda: self._run.outcome, self._settings.device)
         self._recorder.note_optimizers(named)
         began = time.monotonic()
         self._watch = Watch(self._parts, self._readings)
 
         saved = self._load() if self._recorder.earlier else {}
-        if saved and self._is_fixed and self._recorder.has_another_budget:
+        if saved and self._may_have_schedule and self._recorder.has_another_budget:
             doubt = "it began with other --steps, and your parts may have a schedule"
             if not self._goes_on_despite(doubt, saved):
                 saved = {}
@@ -85,19 +103,22 @@ class Checkpoints:
             self._save_with_proof()
 
     def save_the_end(self, status: str) -> None:
-        if self._unproved:
+        """Called once `train` has returned."""
+        if self._unproved:  # the stopped run had gone on past this step
             self._conclude(["its end"], time.monotonic())
         state = self._capture() | {"has_ended": True}
         if self._settings.can_extend:
+            # A loop may change its parts as it ends, so a longer run needs an earlier state.
             state["to_extend"] = self._to_extend or self._stretch.state
         self._save(state, status)
 
-    def blame(self, error: Exception) -> None:
-        """An error that the unbroken run did not meet shows that the resume has lost something."""
+    def on_error(self, error: Exception) -> None:
+        """Start again if the loop's error shows that the resume has lost something."""
+        # The stopped run came through the stretch without this error.
         is_repeating = self._unproved and self._rounds_alike()
         lost_a_local = self._resumed_at and isinstance(error, NameError)
         if (is_repeating or lost_a_local) and not self._settings.resume_anyway:
-            self._goes_on_despite(f"its resume raised {error!r}. {_MEND}", self._unproved)
+            self._give_up_resuming(f"its resume raised {error!r}. {_MEND}", self._unproved)
             raise StartAgain
 
     def _save_with_proof(self) -> None:
@@ -139,7 +160,7 @@ class Checkpoints:
         self._watch.look()
         if "changes" in then:
             names = self._watch.differences(then["changes"])
-        else:
+        else:  # a proof of version 0.3 or earlier
             names, _ = self._watch.unsaved()
             now |= older.observed_as_by_version_0_3(then, states)
         self._already_named.update(names)
@@ -158,7 +179,7 @@ class Checkpoints:
             cause = " ".join(repr(error).split())
             doubt = f"its checkpoint does not fit the parts ({cause})"
             require(not self._settings.resume_anyway, f"{doubt}; use --force to start again")
-            self._goes_on_despite(doubt, saved)
+            self._give_up_resuming(doubt, saved)
             raise StartAgain from None
         self._run.step = self._resumed_at = saved["step"]
         self._log.lines = saved.pop("lines")
@@ -184,16 +205,21 @@ class Checkpoints:
                 raise StartAgain
         self._unproved = {}
         self._to_extend = saved if self._settings.can_extend else {}
-        if self._recorder.earlier["status"] == "finished":
+        if self._recorder.earlier["status"] == "finished":  # and is now given more --steps
             files.keep_as_snapshot(self._settings, self._recorder.earlier["last_step"])
         self._write_from_here(began)
 
     def _goes_on_despite(self, doubt: str, saved: State) -> bool:
-        """Whether to go on. If not, the run starts again, or is refused if too much is at stake."""
+        """Whether to go on from a doubted checkpoint, which takes --resume_anyway."""
         if self._settings.resume_anyway:
             print(f"note: going on with --resume_anyway, though {doubt}")
             self._recorder.resumed_anyway.append(saved["step"])
             return True
+        self._give_up_resuming(doubt, saved)
+        return False
+
+    def _give_up_resuming(self, doubt: str, saved: State) -> None:
+        """Say that the run starts again, or refuse it if that would discard too much work."""
         seconds = self._seconds_at_stake(saved)
         if seconds >= _MOST_SECONDS_TO_DISCARD:
             raise UserError(
@@ -201,11 +227,11 @@ class Checkpoints:
                 f"discards its {seconds / 60:.0f} minutes and starts again; --resume_anyway goes on"
             )
         print(f"note: starting again, since {doubt}")
-        return False
 
     def _seconds_at_stake(self, saved: State) -> float:
-        is_whole = self._recorder.earlier["status"] == "finished"  # and so it stays, in old/
-        return 0 if is_whole else max(saved.get("seconds", 0), self._recorder.seconds)
+        if self._recorder.earlier["status"] == "finished":  # its result stays whole, in old/
+            return 0
+        return max(saved.get("seconds", 0), self._recorder.seconds)
 
     def _rounds_alike(self) -> bool:
         """Whether this process rounds every sum as the one that saved the checkpoint did."""
@@ -215,7 +241,7 @@ class Checkpoints:
         return self._settings.device == "cpu" and then == now
 
     def _write_from_here(self, began: float) -> None:
-        """Until now, the run has changed none of its files."""
+        """Write the log and the record, which so far were left alone, and begin a stretch."""
         self._recorder.write("running", self._run.step, {}, self._log.lines)
         self._log.sync()
         self._stretch = proof.Stretch(self._capture(), self._log, began)
@@ -233,21 +259,28 @@ class Checkpoints:
         """The checkpoint, with the log's lines up to it. Empty if the run must start again."""
         saved = tensors.load(self._path) or {}
         saved = saved.get("to_extend", saved)
-        if "log_sha256" not in saved:
-            problem = "is damaged" if self._path.exists() else "is missing, or not yet saved"
-        elif not self._made_by.items() <= saved.items():
-            engine = f"the {saved['engine']} engine" if saved["engine"] else "a run"
-            problem = f"is from {engine} on {saved['device']}"
-        elif saved.get("has_ended") or (lines := self._log.marked_lines(saved)) is None:
+        problem = self._why_unusable(saved)
+        if not problem:
+            lines = self._log.marked_lines(saved)
+            if lines is not None:
+                return older.in_todays_form(saved) | {"lines": lines}
             problem = "does not match the log"
             require(
-                saved.get("has_ended") or self._seconds_at_stake(saved) < _MOST_SECONDS_TO_DISCARD,
+                self._seconds_at_stake(saved) < _MOST_SECONDS_TO_DISCARD,
                 f"{self._path} {problem}; put the log back, or start again with --force",
             )
-        else:
-            return older.in_todays_form(saved) | {"lines": lines}
         print(f"note: starting again, since its checkpoint {problem}")
         return {}
+
+    def _why_unusable(self, saved: State) -> str:
+        if "log_sha256" not in saved:
+            return "is damaged" if self._path.exists() else "is missing, or not yet saved"
+        if not self._made_by.items() <= saved.items():
+            engine = f"the {saved['engine']} engine" if saved["engine"] else "a run"
+            return f"is from {engine} on {saved['device']}"
+        if saved.get("has_ended"):  # and yet the run is unfinished, so its log has lost rows
+            return "does not match the log"
+        return ""
 
 
 def _quoted(names: list[str]) -> list[str]:

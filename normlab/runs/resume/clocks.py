@@ -1,6 +1,7 @@
 """Recognise timings. They differ between any two runs, so a resume need not reproduce them."""
 
 import functools
+import itertools
 import re
 import time
 
@@ -29,14 +30,11 @@ def names_a_clock(name: str) -> bool:
     if words[-2:] == ["over", "time"]:  # which is a history of something else
         return False
     # A unit ends a name, or stands before "per". Elsewhere it is a letter, as in `ms_ssim`.
-    following = [*words[1:], "per"]
-    words = [
-        one
-        for one, after in zip(words, following, strict=False)
-        if one not in _UNITS or after == "per"
-    ]
-    is_whole_name = name.strip("_") in _WHOLE_NAMES
-    return is_whole_name or any(map(_is_clock_word, words))
+    for word, following in itertools.pairwise([*words, "per"]):
+        is_only_a_letter = word in _UNITS and following != "per"
+        if _is_clock_word(word) and not is_only_a_letter:
+            return True
+    return name.strip("_") in _WHOLE_NAMES
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,7 +49,7 @@ def _is_clock_word(word: str) -> bool:
 
 
 def is_a_timing(name: str, value: object) -> bool:
-    """For an entry of a part, which must be judged alike in every process."""
+    """Whether an entry of a part is a timing. Unlike `Readings`, every process judges it alike."""
     is_unix_time = isinstance(value, float) and 1.7e9 < value < 4e9
     return names_a_clock(name) or is_unix_time
 
@@ -74,6 +72,7 @@ class Readings:
         self._looks += 1
 
     def is_reading(self, name: str, value: float) -> bool:
+        """Whether this variable holds the time of some clock. The first look remembers which do."""
         if self._before_setup["time"] <= value <= self._now["time"]:
             return True  # seconds since 1970 look like nothing else
         if value == round(value, 3):  # such a number was typed, and not measured

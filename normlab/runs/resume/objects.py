@@ -7,7 +7,7 @@ import sys
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from normlab.support import sources
+from normlab.runs.provenance.observing import libraries
 
 
 def package_of(module: str) -> str:
@@ -21,7 +21,7 @@ def is_users_module(module: str) -> bool:
         return False
     for name in (module, package):
         if file := attributes_of(sys.modules.get(name)).get("__file__"):
-            return not sources.is_installed(file)
+            return not libraries.is_installed(file)
     # With no file, it is built into Python, or it is a notebook or a script that runpy has run.
     return package not in sys.stdlib_module_names
 

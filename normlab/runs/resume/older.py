@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from normlab.runs.resume import clocks, proof, reach
+from normlab.runs.resume import clocks, frames, proof
 from normlab.runs.resume.objects import is_users_module
-from normlab.runs.resume.parts import State
+from normlab.runs.resume.state import State
 from normlab.runs.tensors import is_packed_array, unpacked
 
 # Version 0.3 hashed with these. With others, none of its proofs would hold.
@@ -24,6 +24,7 @@ _SAMPLE_DEPTH = 4
 
 
 def in_todays_form(state: State) -> State:
+    """A checkpoint of any version, with the keys that today's has."""
     if "on_device" not in state:  # version 0.1
         if "random" in state:
             state["random"]["device"] = state["random"].pop("cuda")
@@ -36,10 +37,13 @@ def in_todays_form(state: State) -> State:
 
 
 def observed_as_by_version_0_3(then: proof.Proof, states: State) -> proof.Proof:
-    """Its proofs hold a sample of each object that the stretch changed, under the object's name."""
+    """Observe today's loop as version 0.3 did, to compare it with a proof of that version.
+
+    Such a proof holds a sample of each object that the stretch changed, under the object's name.
+    """
     numbers = proof.hash_of_numbers(_with_arrays_as_lists(states), _names_a_clock)
     observed: proof.Proof = {"the numbers in the parts and the outcome": numbers}
-    for frame in reach.loop_frames():
+    for frame in frames.loop_frames():
         if not is_users_module(frame.f_globals.get("__name__", "")):
             continue
         for name in {*frame.f_locals, *frame.f_code.co_names}:

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from normlab.runs.resume.clocks import is_a_timing, names_a_clock
-from normlab.runs.resume.parts import OUTCOME, State
+from normlab.runs.resume.parts import OUTCOME
+from normlab.runs.resume.state import State
 from normlab.runs.tensors import bytes_of, is_packed_array, packed
 from normlab.runs.writer import LogWriter
 
@@ -30,6 +31,7 @@ class Stretch:
     """The training since a state was captured."""
 
     def __init__(self, state: State, log: LogWriter, saving_began: float) -> None:
+        """`saving_began` shows how long the last checkpoint took, and so how seldom to take one."""
         self.state = state
         self._log = log
         self._rows_before = log.rows
@@ -38,8 +40,9 @@ class Stretch:
 
     def is_long_enough(self) -> bool:
         seconds = time.monotonic() - self._began
-        has_waited = self._log.rows > self._rows_before or seconds >= _ROW_SECONDS
-        return has_waited and seconds >= STRETCH_SECONDS * self._slowness
+        has_logged = self._log.rows > self._rows_before
+        has_waited_for_a_row = has_logged or seconds >= _ROW_SECONDS
+        return has_waited_for_a_row and seconds >= STRETCH_SECONDS * self._slowness
 
     def proof(self, states: State) -> Proof:
         """`states` are those of the parts, now that the stretch ends."""
@@ -67,7 +70,8 @@ def _hash_of_tensors(states: State) -> str:
         digest.update(bytes_of(tensor.detach().cpu().to_dense()).data)
         return tensor
 
-    packed([state for name, state in states.items() if name != OUTCOME], add)
+    of_parts = [state for name, state in states.items() if name != OUTCOME]
+    packed(of_parts, add)  # only to visit each tensor
     return digest.hexdigest()
 
 
@@ -77,6 +81,7 @@ def hash_of_numbers(states: State, is_clock: Callable[[str, Any], bool]) -> str:
 
 
 def _numbers(value: Any, place: str, is_clock: Callable[[str, Any], bool]) -> Iterator[str]:
+    """Each number in the value that is no timing, as `place=number`."""
     if isinstance(value, int | float):
         yield f"{place}={value!r}"
     elif is_packed_array(value):

@@ -1,4 +1,4 @@
-"""Find the variables that a loop can reach, and take a look at each.
+"""Find the variables that a loop can reach, and take a **look**: a fingerprint of each, right now.
 
 They are the locals of the loop's functions, the globals of the user's modules, the attributes of
 the user's classes, and what the parts hold besides their saved state. A closure's variables count
@@ -6,7 +6,6 @@ toward the fingerprint of its function.
 """
 
 import contextlib
-import gc
 import inspect
 import itertools
 import sys
@@ -14,17 +13,18 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from normlab.runs.resume import clocks, temporaries
 from normlab.runs.resume.fingerprint import Fingerprinter, is_timer
+from normlab.runs.resume.frames import draws_the_steps, module_of, sources_of
 from normlab.runs.resume.objects import is_record, is_users_module, package_of
-from normlab.runs.resume.parts import RANDOM_GENERATORS, Saved
+from normlab.runs.resume.randomness import RANDOM_GENERATORS
+from normlab.runs.resume.saved import Saved
 
-_COUNTING_WRAPPERS = (zip, enumerate, itertools.islice)
 _EMPTY = object()  # stands for a variable that has no value
 
 
@@ -35,7 +35,7 @@ class Variable:
     # By the names that the user would write: its own, and `name.attribute` for an object of theirs.
     fingerprints: dict[str, bytes]
     lengths: dict[str, int]  # of the lists, sets and dicts among those
-    identity: int
+    identity: int  # the `id` of its value
     is_meant_as_state: bool  # it has a `state_dict`, or draws random numbers or a loader's batches
     may_be_saved: bool  # by the `state_dict` of a part that holds it
 
@@ -47,63 +47,10 @@ class Scope:
     variables: dict[str, Variable]
     frame: FrameType | None = None  # of a function call
     is_of_a_part: bool = False  # then these are its attributes, but for those known to be saved
-    has_state_dict: bool = False  # which that part may save them in
+    has_state_dict: bool = False  # whether that part has one, in which it may save them
 
 
-Look = dict[str, Scope]  # by titles that are the same in every process
-
-
-def loop_frames() -> list[FrameType]:
-    """The calls that lead from `execute` to here, without our own, the innermost first."""
-    frames = []
-    frame = inspect.currentframe()
-    while frame and _module_of(frame) != "normlab.runs.execute":
-        if package_of(_module_of(frame)) != "normlab":
-            frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
-def frame_of_steps() -> Any:
-    """The frame of `Run.steps`, which is the last of ours on the way to the user's code."""
-    frame: Any = inspect.currentframe()
-    while frame.f_back and package_of(_module_of(frame.f_back)) == "normlab":
-        frame = frame.f_back
-    return frame
-
-
-def call_site(steps: FrameType) -> tuple[int, ...]:
-    """Stands for the place that is drawing a step. Every step asks, so this must be quick."""
-    site: tuple[int, ...] = ()
-    caller = steps.f_back
-    for _ in range(3):  # since a progress bar or a helper may stand between
-        if caller:
-            site += id(caller.f_code), caller.f_lasti
-            caller = caller.f_back
-    return site
-
-
-def iterators_around_steps() -> list[Any]:
-    """Each `zip`, `enumerate` and `islice` that is now drawing a step. No variable holds them."""
-    wrappers = [one for one in gc.get_objects() if type(one) in _COUNTING_WRAPPERS]
-    return list(filter(_draws_the_steps, wrappers))
-
-
-def _draws_the_steps(wrapper: Any) -> bool:
-    return any(type(one) is GeneratorType and one.gi_running for one in _sources_of(wrapper))
-
-
-def _sources_of(iterator: Any, depth: int = 5) -> Iterator[Any]:
-    """The iterator, and what it draws from."""
-    yield iterator
-    if depth and type(iterator) in (*_COUNTING_WRAPPERS, itertools.chain, GeneratorType):
-        for held in gc.get_referents(iterator):
-            for inner in held if type(held) is tuple else [held]:
-                yield from _sources_of(inner, depth - 1)
-
-
-def _module_of(frame: Any) -> str:
-    return frame.f_globals.get("__name__", "")
+Look = dict[str, Scope]  # by titles, such as `call of train`, that are the same in every process
 
 
 class Looker:
@@ -112,11 +59,12 @@ class Looker:
     def __init__(self, frames: list[FrameType], saved: Saved, readings: clocks.Readings) -> None:
         # The package that holds the loop counts as the user's, even if it is installed.
         calls = [frame for frame in frames if not frame.f_code.co_flags & inspect.CO_GENERATOR]
-        self._loops_package = package_of(_module_of(calls[0])) if calls else None
-        self._verdicts: dict[str, bool] = {}
-        self._frames = [frame for frame in frames if self._is_users(_module_of(frame))]
+        self._loops_package = package_of(module_of(calls[0])) if calls else None
+        self._verdicts: dict[str, bool] = {}  # of `_is_users`, by module
+        self._frames = [frame for frame in frames if self._is_users(module_of(frame))]
         self._saved = saved
         self._fingerprinter = Fingerprinter(saved, readings, self._is_users, self._meet_code)
+        # Fingerprinting a value may turn up a class or module, whose variables are looked at later.
         self._met: set[int] = set()
         self._to_look_at: deque[tuple[str, Mapping[str, Any]]] = deque()
         self._look: Look = {}
@@ -127,17 +75,19 @@ class Looker:
         for frame in reversed(self._frames):
             ignored = temporaries.temporaries(frame)
             needed = {name: one for name, one in frame.f_locals.items() if name not in ignored}
-            self._add(f"call of {frame.f_code.co_qualname}", needed).frame = frame
+            scope = self._add(f"call of {frame.f_code.co_qualname}", needed)
+            scope.frame = frame
             self._meet_globals(frame.f_globals, frame.f_code)
         for iterator, steps in iterators:
             # From Python 3.14 on, an `islice` does not show how far it has come.
-            is_counting = type(iterator) is itertools.islice and _draws_the_steps(iterator)
+            is_counting = type(iterator) is itertools.islice and draws_the_steps(iterator)
             state = steps if is_counting else iterator
             self._add("iterator", {f"{type(iterator).__name__}(...)": state})
         for name, part in self._saved.parts.items():
             self._add_part(name, part)
         while self._to_look_at:
-            self._add(*self._to_look_at.popleft())
+            title, values = self._to_look_at.popleft()
+            self._add(title, values)
         return self._look
 
     def _is_users(self, module: str) -> bool:
@@ -147,6 +97,7 @@ class Looker:
         return self._verdicts[module]
 
     def _add_part(self, name: str, part: Any) -> None:
+        """Look at those attributes of a part that a checkpoint is not known to hold."""
         if name not in self._saved.attributes and not self._is_users(type(part).__module__):
             return  # a library knows what its own object must save
         attributes = self._fingerprinter.attributes_to_see(part)
@@ -166,13 +117,14 @@ class Looker:
 
     def _variable(self, name: str, value: Any, is_in_timer: bool) -> Variable:
         members = {name: value}
-        if self._is_object_of_the_users(value):
+        if self._is_compared_by_attribute(value):
             is_in_timer = is_in_timer or is_timer(value, name)
             members[name] = type(value)
             for key, attribute in self._fingerprinter.attributes_to_see(value).items():
                 members[f"{name}.{key}"] = attribute
 
-        fingerprints, lengths = {}, {}
+        fingerprints = {}
+        lengths = {}
         for full_name, member in members.items():
             own_name = full_name.rpartition(".")[2]
             fingerprints[full_name] = self._fingerprinter.of(member, own_name, is_in_timer)
@@ -192,11 +144,11 @@ class Looker:
         return any(
             issubclass(type(source), _BaseDataLoaderIter)
             and not self._saved.is_iterator_of_a_part(source)
-            for source in _sources_of(value)
+            for source in sources_of(value)
         )
 
-    def _is_object_of_the_users(self, value: Any) -> bool:
-        """Whether its attributes are all that it holds, so that each can be compared and named."""
+    def _is_compared_by_attribute(self, value: Any) -> bool:
+        """Whether its attributes are all that it holds, so that a note can name `stopper.best`."""
         kind = type(value)
         if self._fingerprinter.is_left_out(value) or self._saved.place_of(value):
             return False
@@ -204,7 +156,10 @@ class Looker:
         return is_record(kind) or all(self._is_users(base.__module__) for base in bases)
 
     def _meet_code(self, code: FunctionType | type | ModuleType) -> dict[str, Any]:
-        """Note the variables that this leads to, and return those that are a function's own."""
+        """Plan to look at the variables that this code can reach.
+
+        Returns what counts toward the code's own fingerprint: a function's defaults and closure.
+        """
         if isinstance(code, FunctionType):
             self._meet_globals(code.__globals__, code.__code__)
             own = {"defaults": [code.__defaults__, code.__kwdefaults__], "attributes": vars(code)}
@@ -235,7 +190,7 @@ class Looker:
             self._to_look_at.append((f"module {title}", _own(namespace)))
 
     def _closure_of(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
-        """Without the locals of the loop's own functions, which are looked at by name."""
+        """The function's closed-over variables, but for the loop's locals, which have a scope."""
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             with contextlib.suppress(ValueError):  # the cell is empty
@@ -250,7 +205,7 @@ def _shares(frame: FrameType, name: str, value: Any) -> bool:
 
 
 def _own(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the entries that Python keeps for itself, such as `__warningregistry__`."""
+    """A namespace without what Python keeps there for itself, such as `__warningregistry__`."""
     return {
         name: value
         for name, value in list(namespace.items())

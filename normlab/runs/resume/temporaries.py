@@ -24,6 +24,7 @@ def asks_which_locals_exist(code: CodeType) -> bool:
 
 
 def temporaries(frame: FrameType) -> set[str]:
+    """The locals that every path from here sets before it reads them."""
     code = frame.f_code
     if asks_which_locals_exist(code):
         return set()
@@ -48,7 +49,8 @@ def _next_uses(code: CodeType, place: int, loops_may_be_empty: bool) -> dict[str
     start = max(offset for offset in uses_at if offset <= place)
     next_uses: dict[str, set[str]] = {name: set() for name in code.co_varnames}
     for name, found in next_uses.items():
-        to_visit, visited = [start], {start}
+        to_visit = [start]
+        visited = {start}
         while to_visit:
             offset = to_visit.pop()
             uses = [use for use, local in uses_at[offset] if local == name]
@@ -71,11 +73,8 @@ def _successors(code: CodeType, loops_may_be_empty: bool) -> dict[int, set[int]]
             successors[one.offset].add(following.offset)
         if one.opname == "EXTENDED_ARG" and following.offset in loop_exits:
             loop_exits[one.offset] = following.argval  # a long loop is entered at this prefix
-    never_taken = (
-        set()
-        if "suppress" in (*code.co_names, *code.co_varnames)
-        else _jumps_that_swallow(instructions)
-    )
+    may_swallow_errors = "suppress" in (*code.co_names, *code.co_varnames)
+    never_taken = set() if may_swallow_errors else _jumps_that_swallow(instructions)
     for one in instructions:
         if one.opcode not in dis.hasjrel:
             continue
@@ -102,9 +101,10 @@ def _jumps_that_swallow(instructions: list[dis.Instruction]) -> set[int]:
 def _uses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
     """Each LOAD or STORE of a local. From Python 3.13 on, one instruction may make two."""
     if instruction.opcode in dis.haslocal:
-        names = instruction.argval
+        argument = instruction.argval
+        names = argument if isinstance(argument, tuple) else [argument]
         uses = re.findall("LOAD|STORE", instruction.opname)
-        yield from zip(uses, names if isinstance(names, tuple) else [names], strict=False)
+        yield from zip(uses, names, strict=False)
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,16 +2,19 @@
 
 The rule is that a resume must bring each variable that the loop has changed to the same value by
 the end of its stretch. One that every step sets anew passes by itself, and a lost counter does not.
+
+The watch takes a look at all variables as the loop begins, and at the end of each stretch. It has
+two uses. `changes` and `differences` test a resume. `unsaved` warns the user before any stop.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from normlab.runs.resume import clocks, reach, temporaries
-from normlab.runs.resume.fingerprint import LEFT_OUT
+from normlab.runs.resume import clocks, frames, temporaries
+from normlab.runs.resume.contents import LEFT_OUT
 from normlab.runs.resume.parts import LoopParts
-from normlab.runs.resume.reach import Look, Scope, Variable
+from normlab.runs.resume.reach import Look, Looker, Scope, Variable
 
 Place = tuple[str, str]  # the title of a scope, and the name of a variable or of its attribute
 Changes = dict[str, Any]  # as a checkpoint holds them
@@ -21,38 +24,41 @@ _UNSET = b"unset"  # in place of the fingerprint of what does not exist
 class Watch:
     def __init__(self, parts: LoopParts, readings: clocks.Readings) -> None:
         """The loop is about to take its first step, and no part has been restored yet."""
-        self._parts, self._readings = parts, readings
+        self._parts = parts
+        self._readings = readings
         self._first: Look = {}  # each scope as it was when we first saw it
         self._before: Look = {}  # as the latest stretch began
-        self._latest: Look = {}
+        self._latest: Look = {}  # as it ended
         self._step_count = 0  # of this process
-        # What the steps are drawn through, each with that count when it was found.
+        # Each `zip` or the like that draws the steps, with the step count at which it was found.
         self._iterators: list[tuple[Any, int]] = []
-        self._steps = reach.frame_of_steps()
+        self._steps_frame = frames.frame_of_steps()
         self._call_sites: set[tuple[int, ...]] = set()
         self.follow_the_loop()
         self._latest = dict(self._first)
 
     def follow_the_loop(self) -> None:
-        """A loop in phases may draw its next step from a new place, which has new variables."""
+        """Called at each step. If a new line draws it, as in a second phase, take a first look."""
         self._step_count += 1
-        call_site = reach.call_site(self._steps)
+        call_site = frames.call_site(self._steps_frame)
         if call_site in self._call_sites:
             return
         self._call_sites.add(call_site)
         known = {id(iterator) for iterator, _ in self._iterators}
-        for iterator in reach.iterators_around_steps():
+        for iterator in frames.iterators_around_steps():
             if id(iterator) not in known:
                 self._iterators.append((iterator, self._step_count))
         self._take_a_look()
 
     def look(self) -> None:
         """Take a look at the end of a stretch. The methods below speak of the latest one."""
-        self._before, self._latest = self._latest, self._take_a_look()
+        self._before = self._latest
+        self._latest = self._take_a_look()
 
     def changes(self) -> Changes:
-        """What a resume must reproduce."""
-        fingerprints, may_be_unset = {}, []
+        """What a resume must reproduce: the fingerprint of all that differs from the first look."""
+        fingerprints = {}
+        may_be_unset = []
         for change in self._changes():
             for name in change.names:
                 fingerprints[change.title, name] = change.now.fingerprints.get(name, _UNSET).hex()
@@ -62,38 +68,50 @@ class Watch:
 
     def differences(self, then: Changes) -> list[str]:
         """The names of what this resume holds differently from the run that made those changes."""
-        now: dict[Place, str] = {}
-        for title, scope in self._latest.items():
-            for variable in scope.variables.values():
-                now |= {(title, name): one.hex() for name, one in variable.fingerprints.items()}
-
-        differing = []
-        for place, expected in then["fingerprints"].items():
-            is_excused = place not in now and place in then["may be unset"]
-            if now.get(place, _UNSET.hex()) != expected and not is_excused:
-                differing.append(place)
-        here = self.changes()
-        for place in here["fingerprints"]:  # the earlier run may have left it as it was
-            if place not in then["fingerprints"] and place not in here["may be unset"]:
-                differing.append(place)
-        return _most_exact([name for _, name in differing])
+        places = self._not_reproduced(then) + self._changed_only_here(then)
+        return _most_exact([name for _title, name in places])
 
     def unsaved(self) -> tuple[list[str], list[str]]:
-        """The names of what a resume would lose, and of what it might: only a resume can tell."""
-        surely, perhaps = [], []
+        """The names of what a resume would surely lose, and of what it might lose."""
+        surely = []
+        perhaps = []
         for change in self._changes():
             if change.now.may_be_saved or change.scope.has_state_dict:
                 continue
-            if change.is_carried():
+            if change.is_plainly_carried():
                 surely += change.names
             elif change.first:
                 perhaps += change.names
         return _most_exact(surely), _most_exact(perhaps)
 
+    def _not_reproduced(self, then: Changes) -> list[Place]:
+        """What the stopped run had changed, and this resume has not brought to the same value."""
+        now: dict[Place, str] = {}
+        for title, scope in self._latest.items():
+            for variable in scope.variables.values():
+                for name, fingerprint in variable.fingerprints.items():
+                    now[title, name] = fingerprint.hex()
+
+        places = []
+        for place, expected in then["fingerprints"].items():
+            is_excused = place not in now and place in then["may be unset"]
+            if now.get(place, _UNSET.hex()) != expected and not is_excused:
+                places.append(place)
+        return places
+
+    def _changed_only_here(self, then: Changes) -> list[Place]:
+        """What this resume has changed, though the stopped run had left it as it was at first."""
+        here = self.changes()
+        return [
+            place
+            for place in here["fingerprints"]
+            if place not in then["fingerprints"] and place not in here["may be unset"]
+        ]
+
     def _take_a_look(self) -> Look:
-        looker = reach.Looker(reach.loop_frames(), self._parts.saved(), self._readings)
-        look = looker.look([(one, self._step_count - at) for one, at in self._iterators])
-        self._first = look | self._first
+        looker = Looker(frames.loop_frames(), self._parts.saved(), self._readings)
+        look = looker.look([(one, self._step_count - found) for one, found in self._iterators])
+        self._first = look | self._first  # which adds only the scopes that are new
         return look
 
     def _changes(self) -> Iterator["_Change"]:
@@ -102,7 +120,8 @@ class Watch:
             scope_before = self._before.get(title, first_scope)
             for name, now in scope.variables.items():
                 first = first_scope.variables.get(name)
-                change = _Change(title, scope, name, first, scope_before.variables.get(name), now)
+                before = scope_before.variables.get(name)
+                change = _Change(title, scope, name, first, before, now)
                 if change.names:
                     yield change
 
@@ -126,32 +145,46 @@ class _Change:
         return [name for name in now if now[name] not in (first.get(name), LEFT_OUT)]
 
     def may_be_unset(self) -> bool:
-        """A resume may lack a local that the loop has made, since to read it raises an error.
+        """Whether a resume may lack this variable, as it may a local that the loop has made.
 
-        `Checkpoints.blame` then starts the run again.
+        That is safe because to read such a local raises an error, upon which the run starts again.
         """
         frame = self.scope.frame
         if self.first or not frame:
             return False
         return not temporaries.asks_which_locals_exist(frame.f_code)
 
-    def is_carried(self) -> bool:
-        """Whether it plainly holds more than the latest step has put in it."""
-        first, before, now, frame = self.first, self.before, self.now, self.scope.frame
-        if first is None:  # a part's attribute turns up here once it holds what cannot be saved
-            is_substantial = now.is_meant_as_state or any(now.lengths.values())
+    def is_plainly_carried(self) -> bool:
+        """Whether the variable plainly hands something on from earlier steps to later ones.
+
+        This only decides whether to warn the user early. No resume is judged by it.
+        """
+        if self.first is None:
+            # Of the new variables, only an attribute of a part is suspect: it is being watched
+            # because it has come to hold something that a checkpoint cannot.
+            is_substantial = self.now.is_meant_as_state or any(self.now.lengths.values())
             return self.scope.is_of_a_part and is_substantial
-        if before is None:
+        if self.before is None:
             return False
-        if frame and self.name in frame.f_code.co_varnames and now.identity != first.identity:
+
+        frame = self.scope.frame
+        is_reassigned = self.now.identity != self.first.identity
+        if frame and self.name in frame.f_code.co_varnames and is_reassigned:  # as `best = loss`
             return self.name in temporaries.needed_by_later_steps(frame)
-        has_stood_still = now.fingerprints == before.fingerprints
-        keeps_growing = any(
-            first.lengths.get(name, 0) < before.lengths.get(name, 0) < length
-            for name, length in now.lengths.items()
-            if now.fingerprints[name] != before.fingerprints.get(name)
-        )
-        return has_stood_still or keeps_growing or now.is_meant_as_state
+
+        # It was changed by an earlier stretch and not by this one, so no stretch would restore it.
+        has_stood_still = self.now.fingerprints == self.before.fingerprints
+        keeps_growing = _keeps_growing(self.first, self.before, self.now)
+        return has_stood_still or keeps_growing or self.now.is_meant_as_state
+
+
+def _keeps_growing(first: Variable, before: Variable, now: Variable) -> bool:
+    """Whether a list or the like has been longer at each of these three looks."""
+    for name, length in now.lengths.items():
+        has_changed = now.fingerprints[name] != before.fingerprints.get(name)
+        if has_changed and first.lengths.get(name, 0) < before.lengths.get(name, 0) < length:
+            return True
+    return False
 
 
 def _most_exact(names: list[str]) -> list[str]:

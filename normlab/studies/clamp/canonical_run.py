@@ -21,7 +21,8 @@ from normlab.support.tables import Row, cell
 # As TransformerLens's grokking demo has it. `exact_grad` stands for its float64 loss.
 _SET_UP = dict(model="transformer", p=113, train_frac=0.3, d_emb=128, d_hid=512, init="width")
 _SET_UP |= dict(wd=1, exact_grad=True, log_every=100, stop_after=0, steps=25_000)
-_EPS, _SEEDS = (1e-6, 1e-8, BASELINE_EPS), range(5)
+_EPS = (1e-6, 1e-8, BASELINE_EPS)
+_SEEDS = range(5)
 
 # Fixed before the runs, but after one run at each of eps 1e-8 and 1e-16. If the step that eps
 # leaves just balances the weight decay, all three hold. A run's plateau is its median over the
@@ -90,7 +91,8 @@ def _measure(runs: pd.DataFrame) -> Row:
 
 
 def _beside_the_demo(runs: pd.DataFrame) -> list[Row]:
-    logged, rows = pd.concat(log.rows for log in runs["log"]), list[Row]()
+    logged = pd.concat(log.rows for log in runs["log"])
+    rows = list[Row]()
     for demo in pd.read_csv(_DEMO).itertuples():
         step = demo.step + 1  # it counts from 0
         if len(ours := logged[_LOSS][logged["step"] == step]):

@@ -12,7 +12,9 @@ from normlab.studies.runner import Report, Runs, have_ended, scored
 from normlab.support.tables import Row, cell
 
 _SET_UP = {"p": 31, "train_frac": 0.8, "lr": 0.003, "clamp": "total", "stop_after": 0}
-_BATCHES, _NORMS, _SEEDS = (None, 384, 128, 32), (44, 56, 62), range(5)
+_BATCHES = (None, 384, 128, 32)
+_NORMS = (44, 56, 62)
+_SEEDS = range(5)
 _GENTLER = {"batch_size": 128, "norm": 56, "eps": BASELINE_EPS, "lr": 0.001}
 
 # Fixed before the runs, but after three seeds at N = 56 with the full batch and with 128.
@@ -54,7 +56,8 @@ def report(so_far: Runs) -> Report:
 
 def _holds(effects: pd.DataFrame) -> list[bool | None]:
     """`effects` go, at each norm, from the largest batch down."""
-    under, over = effects[effects["norm"] == _NORMS[0]], effects[effects["norm"] > _NORMS[0]]
+    under = effects[effects["norm"] == _NORMS[0]]
+    over = effects[effects["norm"] > _NORMS[0]]
     ratios = over["effect"]
     rises = ratios.groupby(over["norm"]).diff() >= 0
     on_the_wrong_side = (ratios <= 1).where(over["batch_size"] >= 384, ratios >= 1)

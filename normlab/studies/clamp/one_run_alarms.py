@@ -7,7 +7,9 @@ from normlab.runs.logs import mean_share
 from normlab.support.tables import Row, cell
 
 # As in `normlab.adam`, which needs torch. A test holds them equal.
-LOW_SHARE, LOW_CHECKS, EVERY = 0.5, 3, 100
+LOW_SHARE = 0.5
+LOW_CHECKS = 3
+EVERY = 100
 _SPIKE = 100  # times the least training loss so far, once that is under _NEAR_ZERO
 _NEAR_ZERO = 1e-3
 SPIKE_RULE = (
@@ -39,7 +41,7 @@ def spikes(rows: pd.DataFrame) -> tuple[bool, bool]:
 
 
 def signs(runs: pd.DataFrame) -> Row:
-    """Of the finished ones, as `SIGNS` describes them."""
+    """The signs that `SIGNS` describes, over the finished runs."""
     runs = runs[runs["status"] == "finished"]
     ends = runs["T"].fillna(runs["last_step"])
     share = pd.Series(map(mean_share, runs["log"], ends)).mean()
@@ -48,7 +50,7 @@ def signs(runs: pd.DataFrame) -> Row:
 
 
 def alarm_rows(pairs: pd.DataFrame) -> list[Row]:
-    """From those of `knee.pair_runs`."""
+    """The signs in each group of pairs, which come from `knee.pair_runs`."""
     below, above = knee.sides(pairs)
     harmless = below & (knee.ratios(pairs) <= 1.1)
     baselines = pairs[below | above].assign(log=pairs["log_base"], T=pairs["T_base"])
@@ -62,7 +64,7 @@ def alarm_rows(pairs: pd.DataFrame) -> list[Row]:
 
 
 def spike_rows(runs: pd.DataFrame) -> list[Row]:
-    """Of the finished ones, by eps."""
+    """How many of the finished runs spiked, by eps."""
     rows: list[Row] = []
     for eps, own in runs[runs["status"] == "finished"].groupby("eps"):
         jumped, lost = zip(*(spikes(log.rows) for log in own["log"]), strict=True)
@@ -76,7 +78,8 @@ def summed_share(runs: pd.DataFrame) -> str:
     has_grokked = runs["effect"].notna() & ~runs["is_bound"] & runs["is_bound_base"].eq(False)
     pairs = runs[has_grokked & (runs["eps"] != knee.BASELINE_EPS)]
     errors = pairs["effect"] * list(map(mean_share, pairs["log"], pairs["T"])) - 1
-    lines, slowed = [f"- {_SUMMED_SHARE}"], errors[pairs["effect"] >= 1.1]
+    lines = [f"- {_SUMMED_SHARE}"]
+    slowed = errors[pairs["effect"] >= 1.1]
     for name, own in {"all": errors, "slowed 1.1 times or more": slowed}.items():
         if len(own):
             verdict = "holds" if -0.15 <= own.median() < 0 else "fails"

@@ -32,7 +32,10 @@ _CLAIMS = f"""\
 
 def page(runs: pd.DataFrame, groups: Mapping[str, Sequence[Condition]]) -> Page:
     """The law was fitted to the first group."""
-    summaries, predictors, logits, timing = [], [], list[Row](), []
+    summaries = []
+    predictors = []
+    logits = list[Row]()
+    timing = []
     for title, group in groups.items():
         summaries += [one.summary(runs) for one in group]
         predictors += _predictor_rows(title, pd.DataFrame(summaries))
@@ -41,7 +44,10 @@ def page(runs: pd.DataFrame, groups: Mapping[str, Sequence[Condition]]) -> Page:
             logits += map(_logit_row, pairs, pairs.values())
             placed = pd.concat(map(_placed, pairs.values()), ignore_index=True)
             timing += [_timing_row(title, place, own) for place, own in placed.groupby("place")]
-    used = [part for group in groups.values() for one in group for part in one.runs(runs)]
+    used: list[pd.DataFrame] = []
+    for group in groups.values():
+        for condition in group:
+            used += condition.runs(runs)
     own = pd.concat(used).drop_duplicates("tag")
     return [
         "# The original study's claims, scored",
@@ -88,7 +94,8 @@ def _predictor_rows(title: str, summaries: pd.DataFrame) -> list[Row]:
 
 def prediction_error(knees: pd.Series, predictor: pd.Series) -> float:
     """Root mean square, of each knee as a multiple of its predictor that fits all the others."""
-    products, squares = knees * predictor, predictor**2
+    products = knees * predictor
+    squares = predictor**2
     factors = (products.sum() - products) / (squares.sum() - squares)
     return math.sqrt(((knees - factors * predictor) ** 2).mean())
 

@@ -18,7 +18,8 @@ from normlab.studies.runner import Report, Runs, Study, scored
 from normlab.support.tables import Row, cell
 
 # The rivals' constants are medians over the width sweep, fixed with the law's.
-_KNEE_OVER_WC, _CONSTANT = 0.98, 85.3
+_KNEE_OVER_WC = 0.98
+_CONSTANT = 85.3
 _HOLDS_UNDER = 0.05
 _PREDICTORS = {
     "law": "the law",
@@ -45,7 +46,7 @@ def study(question: str, set_ups: Mapping[str, Changes], long_runs: Sequence[Cha
 
 
 def _outcome(condition: Condition, runs: pd.DataFrame) -> dict[str, Any]:
-    """Its measured knee, and each prediction, from seed 0's pilots and its free run alone."""
+    """A condition's measured knee, and each prediction from seed 0's pilots and free run."""
     prediction = condition.prediction(runs)
     first = prediction.pilots.query("censored == 0").head(1)
     wc = finished(condition.runs(runs)[1], free=True).query("seed == 0")["wc_50"].mean()
@@ -108,7 +109,8 @@ def _figure(table: pd.DataFrame) -> Figure:
     norms = pd.concat([knees, table["law"], table["wc"]]).astype(float).replace(math.inf, math.nan)
     ends = pd.Series([0.93 * norms.min(), 1.07 * norms.max()])
     within = f"within {_HOLDS_UNDER:.0%}"
-    low, high = ends * (1 - _HOLDS_UNDER), ends * (1 + _HOLDS_UNDER)
+    low = ends * (1 - _HOLDS_UNDER)
+    high = ends * (1 + _HOLDS_UNDER)
     ax.fill_between(ends, low, high, color=plot.GREY, alpha=0.15, linewidth=0, label=within)
     ax.plot(ends, ends, color=plot.GREY, linewidth=0.8)
     spread = [knees - table["knee_low"], table["knee_high"] - knees]

@@ -33,14 +33,17 @@ def knees(question: str, conditions: Sequence[Condition]) -> Study:
         return [run for condition in conditions for run in condition.next_runs(so_far.by_variant)]
 
     def report(so_far: Runs) -> Report:
-        found, drawn, brackets = [], [], []
+        found = []
+        drawn = []
+        brackets = []
         for one in conditions:
             runs = one.paired(so_far.by_variant).assign(variant=one.name)
             if len(finished(runs)):
                 found.append(summary.of_variant(runs, one)[0])
                 brackets += bracket_rows(one.pair_up(runs))
             drawn.append(runs)
-        runs, table = pd.concat(drawn, ignore_index=True), pd.DataFrame(found)
+        runs = pd.concat(drawn, ignore_index=True)
+        table = pd.DataFrame(found)
         if not found:
             return Report(runs, ["No pair of runs has ended."], stale=["figure.*", "table.csv"])
         page = [list(map(interval_row, table.itertuples())), brackets]

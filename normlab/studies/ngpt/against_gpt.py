@@ -18,7 +18,8 @@ _LARGE = {"width": 128, "depth": 12}
 # The CPU example in the README of karpathy/nanoGPT, and the loss that it gives there.
 _NANOGPT_SHAPE = dict(width=128, depth=4, heads=4, head_dim=32, context=64, batch_size=12)
 _NANOGPT_DATA = dict(dataset="shakespeare", val_frac=0.1, steps_per_epoch=20)
-_NANOGPT_LR, _NANOGPT_LOSS = 0.001, 1.88
+_NANOGPT_LR = 0.001
+_NANOGPT_LOSS = 1.88
 _FIRST_RATES = {"simple": (0.003, 0.01, 0.03), "gpt": (_NANOGPT_LR, 0.003, 0.01)}
 _SEEDS = range(3)
 
@@ -78,7 +79,8 @@ def beside_nanogpt(question: str, shakespeare: Path | None) -> Study:
 
 def _nanogpt_report(runs: pd.DataFrame) -> Report:
     axes = Axes("lr", "heldout_loss", by="arch")
-    figure, point = curves(runs, axes), (_NANOGPT_LR, _NANOGPT_LOSS)
+    figure = curves(runs, axes)
+    point = (_NANOGPT_LR, _NANOGPT_LOSS)
     figure.axes[0].plot(*point, "s", color=plot.GREY)
     figure.axes[0].annotate("nanoGPT's README", point, (7, -3), textcoords="offset points")
     caption = (

@@ -35,7 +35,7 @@ def search(
 
 
 def predicted(small: float, wide: float, deep: float) -> float:
-    """For a model that is both wide and deep: each moves the best rate as it did alone."""
+    """The best rate of a wide and deep model, if width and depth each move it as they did alone."""
     if math.isnan(small + wide + deep):
         return math.nan
     rung = LADDER.index(wide) + LADDER.index(deep) - LADDER.index(small)
@@ -43,7 +43,7 @@ def predicted(small: float, wide: float, deep: float) -> float:
 
 
 def sensitivity(runs: pd.DataFrame, vocabulary_size: int) -> float:
-    """That of arXiv 2309.14322: the mean loss over the five rates, less the best of any rate.
+    """The mean loss over the five rates, less the best of any rate, as in arXiv 2309.14322.
 
     No loss counts for more than a uniform guess's, and a diverged run counts as that.
     """

@@ -8,7 +8,8 @@ import pandas as pd
 
 from normlab.ngpt.settings import NGPTSettings
 from normlab.reports.curve_figure import Panel
-from normlab.runs.settings import MACHINE_FLAGS, spell
+from normlab.runs.settings import MACHINE_FLAGS
+from normlab.runs.tags import spell
 from normlab.studies.ngpt import well_behaved
 from normlab.studies.runner import Changes, Report, Runs, Study
 from normlab.support.tables import Row, cell

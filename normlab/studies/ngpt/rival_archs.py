@@ -16,7 +16,7 @@ _TURN = "turn of h (degrees)"
 
 
 def archs(runs: pd.DataFrame) -> Report:
-    """With the angle by which each sub-module turns the hidden state."""
+    """The archs' table, and the angle by which each sub-module turns the hidden state."""
     names = runs["arch"].mask(runs["arch"] == "gpt", runs["lr"].map("gpt, lr {:g}".format))
     turns = []
     for run in runs.assign(arch=names).to_dict("records"):

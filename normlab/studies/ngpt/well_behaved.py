@@ -11,7 +11,8 @@ from normlab.support.tables import cell
 Result = Literal["pass", "fail", "inconclusive", "incomplete", "not tested"]
 
 DEPTH_PENALTY = 0.04  # the spread between depths that the original study saw
-VAL_RISE, TRAIN_JUMP = 0.15, 0.5
+VAL_RISE = 0.15
+TRAIN_JUMP = 0.5
 BEHIND = 0.15
 MEASURES = ["nparam", "converged_loss", "heldout_loss", "verdict", "status"]
 MEASURES += ["least_val_loss", "val_rise", "train_jump", "bigram_loss", "converged_train_loss"]
@@ -33,7 +34,7 @@ def stalls(runs: pd.DataFrame) -> pd.Series:
 
 
 def with_verdicts(runs: pd.DataFrame) -> pd.DataFrame:
-    """Adds `size`, and `verdict`: `ok`, the run's flags, or why it has no result."""
+    """The runs with their `size`, and a `verdict`: `ok`, its flags, or why it has no result."""
     runs = runs.reindex(columns=runs.columns.union(MEASURES, sort=False))
     runs["size"] = list(map("{} x {}".format, runs["width"], runs["depth"]))
     is_finished = runs["status"] == "finished"
@@ -45,7 +46,7 @@ def with_verdicts(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def beside_simple(runs: pd.DataFrame, simple_losses: list[float]) -> pd.DataFrame:
-    """Adds `over_simple`, against each run's baseline, and the flag `behind`."""
+    """The runs with `over_simple`, against each one's baseline, and with the flag `behind`."""
     gaps = runs["converged_loss"] - np.array(simple_losses, float)
     verdict = _flagged(runs["verdict"], gaps > BEHIND, "behind")
     unjudged = (verdict == "ok") & gaps.isna() & (runs["arch"] != "simple")
@@ -82,7 +83,8 @@ def _depth(runs: pd.DataFrame) -> Verdict:
     found = []
     for width, losses in _size_losses(runs).iterrows():
         for (shallow, base), (deep, loss) in itertools.combinations(losses.dropna().items(), 2):
-            gap, spread = loss - base, max(seed_spread[width, shallow], seed_spread[width, deep])
+            gap = loss - base
+            spread = max(seed_spread[width, shallow], seed_spread[width, deep])
             evidence = f"at width {width}, depth {deep} is {gap:+.3f} from depth {shallow}"
             evidence += f", and seeds differ by {spread:.3f}" if spread else ""
             blurred = spread >= max(gap, DEPTH_PENALTY) and gap + spread > DEPTH_PENALTY
@@ -90,7 +92,11 @@ def _depth(runs: pd.DataFrame) -> Verdict:
     if not found:
         return Verdict("no depth penalty", "not tested", "no width has two depths")
     penalty, blurred, _, evidence = max(found)
-    result: Result = "fail" if penalty else "inconclusive" if blurred else "pass"
+    result: Result = "pass"
+    if penalty:
+        result = "fail"
+    elif blurred:
+        result = "inconclusive"
     return Verdict("no depth penalty", result, f"at worst, {evidence} (limit +{DEPTH_PENALTY})")
 
 

@@ -1,7 +1,7 @@
 """A journal is the file through which helpers, such as a loader's workers, report what they open.
 
-Its name follows from what multiprocessing gives every child. So a helper finds it however it was
-started, and whether or not a run had begun. Quick to import.
+The file's name comes from the parent's process id and from the key that multiprocessing gives to
+every child. So a helper finds it however it was started, and whether or not a run had begun.
 """
 
 import contextlib
@@ -11,8 +11,8 @@ import multiprocessing
 import os
 from collections.abc import Iterator
 
-from normlab.support.activity import Read, Write
-from normlab.support.sights import Sight
+from normlab.runs.provenance.observing.activity import Read, Write
+from normlab.runs.provenance.observing.sights import Sight
 
 _VARIABLE = "NORMLAB_JOURNAL"  # for the helpers that multiprocessing did not start
 _MOST_BYTES = 2**26  # since a process that never trains a run never empties its journal
@@ -65,7 +65,10 @@ class Sender:
         self._descriptor: int | None = None
 
     def was_taken(self) -> bool:
-        """Whether the parent has taken what was sent. Its next run must be told afresh."""
+        """Whether the parent has taken, and so deleted, the journal. If so, close it.
+
+        The parent's next run must then be told of every file afresh.
+        """
         if self._descriptor is None or os.fstat(self._descriptor).st_nlink:
             return False
         os.close(self._descriptor)
@@ -73,12 +76,14 @@ class Sender:
         return True
 
     def send(self, use: Read | Write) -> None:
+        """Add a line to the journal, and again to the next one if the parent took it meanwhile."""
+        line = json.dumps([type(use).__name__, *use]).encode() + b"\n"
         while True:
             if self._descriptor is None:
                 flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
                 self._descriptor = os.open(self._path, flags, 0o600)
             if os.fstat(self._descriptor).st_size < _MOST_BYTES:
-                os.write(self._descriptor, json.dumps([type(use).__name__, *use]).encode() + b"\n")
+                os.write(self._descriptor, line)
             if not self.was_taken():
                 return
 
@@ -89,4 +94,4 @@ def _decoded(line: bytes) -> Read | Write:
         path, sight, is_module = fields
         return Read(path, Sight(*sight), is_module)
     path, at, until, replaces, before = fields
-    return Write(path, at, until, replaces, before and Sight(*before))
+    return Write(path, at, until, replaces, Sight(*before) if before else None)

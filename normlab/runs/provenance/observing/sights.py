@@ -1,4 +1,4 @@
-"""A sight is what was seen of a file, or of a listing, at one moment. Quick to import."""
+"""A sight is what was seen of a file, or of a listing, at one moment."""
 
 import hashlib
 import os
@@ -6,8 +6,8 @@ import stat
 import time
 from typing import NamedTuple
 
-from normlab.support import listings
-from normlab.support.syntax import meaning_hash
+from normlab.runs.provenance.observing import listings
+from normlab.runs.provenance.syntax import meaning_hash
 
 LARGE_BYTES = 2**24
 _TICK_SECONDS = 2.0  # of the coarsest clock that a file system stamps its files by
@@ -17,7 +17,7 @@ class Sight(NamedTuple):
     at: float  # when it was taken, in Unix time
     content: str = ""  # a hash, or empty if the file was not hashed
     stamp: str = ""  # differs after any change to the file, and also after a touch or a copy
-    changed_at: float = 0.0
+    changed_at: float = 0.0  # when the file last changed, in Unix time
 
 
 def glance(path: str, earlier: Sight | None = None, *, may_hash: bool = True) -> Sight | None:
@@ -29,10 +29,11 @@ def glance(path: str, earlier: Sight | None = None, *, may_hash: bool = True) ->
             return None
         stamp = f"{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
         content = ""
+        # Two changes within one tick have the same stamp, so only a later sight can be trusted.
         if earlier and earlier.stamp == stamp and earlier.at > status.st_ctime + _TICK_SECONDS:
             content = earlier.content
         elif path.endswith(".py"):
-            pass  # to hash it means to parse it
+            pass  # source is hashed by its meaning, which is slow, so that is left to `look`
         elif status.st_size == 0:  # not opened, since a file in /proc says so too, and may block
             content = hashlib.sha256().hexdigest()[:16]
         elif may_hash and status.st_size <= LARGE_BYTES:
@@ -57,7 +58,9 @@ def look(path: str, earlier: Sight | None = None) -> Sight | None:
 
 def _look_at_listing(listing: str) -> Sight | None:
     """The names, sizes and times of a listing's files stand for their contents."""
-    now, changed_at, files = time.time(), 0.0, []
+    now = time.time()
+    changed_at = 0.0
+    files = []
     for name, status in listings.files_in(listing):
         files.append((name, status.st_size, int(status.st_mtime)))
         changed_at = max(changed_at, status.st_ctime)

@@ -1,4 +1,4 @@
-"""The statements in a notebook's cells that some functions depend on."""
+"""A notebook has no script, so a run's code is the statements that its functions depend on."""
 
 import ast
 import copy
@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from normlab.support import sources
+from normlab.runs.provenance.observing import sources
 
-Found = list[tuple[str, ast.AST]]  # each statement after its cell's name
+Found = list[tuple[str, ast.AST]]  # pairs of a cell's name and one of its statements
 
 _IN_PLACE = r"update|append|extend|load_state_dict|[a-z]\w*_"  # methods that change their object
 _EVERY_NAME = "*"  # which `from module import *` may have changed
@@ -30,14 +30,16 @@ class _Names(NamedTuple):
 
 
 def statements_for(values: Iterable[Any], flags: type) -> Found:
-    """The statements that these values depend on. Of an instance of `flags`, only its class counts.
+    """The statements that these values depend on, found by following names backwards.
 
-    Their order is a part of the code's version, so it must not change.
+    Of an instance of `flags`, only its class counts, since other flags are another run and no edit.
+    The order of the result is a part of the code's version, so it must not change.
     """
-    live, end = vars(sys.modules["__main__"]), len(sources.statements)
+    live = vars(sys.modules["__main__"])
+    end = len(sources.statements)
     names, found = _starting_points(values, live)
 
-    # A name is looked up as it stood at some place: before the statement of that number.
+    # Each question is a name and a place: which statement before that place last set the name?
     due = {(name, end) for name in names}
     done: set[tuple[str, int]] = set()
     taken: set[int | str] = set()
@@ -60,6 +62,7 @@ def statements_for(values: Iterable[Any], flags: type) -> Found:
             found.append((cell, statement))
         uses = _names(statement)
         due |= {(one, number) for one in uses.used_now | uses.changed}
+        # A function may be called at the place that named it, or now.
         due |= {(one, place) for one in uses.used_later}
         due |= {(one, end) for one in uses.used_later}
     return found
@@ -67,7 +70,8 @@ def statements_for(values: Iterable[Any], flags: type) -> Found:
 
 def _starting_points(values: Iterable[Any], live: dict[str, Any]) -> tuple[set[str], Found]:
     """The names that lead to these values, and the lambdas among them, which have no name."""
-    names, lambdas = {_EVERY_NAME}, []
+    names = {_EVERY_NAME}
+    lambdas = []
     for value in values:
         names |= {name for name, one in live.items() if one is value and name[0] != "_"}
         names.add(getattr(value, "__qualname__", type(value).__name__).partition(".")[0])
@@ -80,8 +84,12 @@ def _starting_points(values: Iterable[Any], live: dict[str, Any]) -> tuple[set[s
 
 def _lambdas_at(cell: str, line: int) -> Found:
     statements = [statement for name, statement in sources.statements if name == cell]
-    nodes = [node for statement in statements for node in ast.walk(statement)]
-    return [(cell, node) for node in nodes if isinstance(node, ast.Lambda) and node.lineno == line]
+    found: Found = []
+    for statement in statements:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Lambda) and node.lineno == line:
+                found.append((cell, node))
+    return found
 
 
 def _latest_to_set(name: str, place: int) -> int | None:
@@ -110,7 +118,8 @@ def _names(statement: ast.AST) -> _Names:
     loops = [node for node in ast.walk(statement) if isinstance(node, ast.For)]
     used_now -= {ast.unparse(loop.target) for loop in loops}
 
-    used_later, inner = set(), top.get_children()
+    used_later = set()
+    inner = top.get_children()
     while inner:
         table = inner.pop()
         used_later |= {one.get_name() for one in _globals_in(table)}

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from normlab.runs.provenance.syntax import parsed
 from normlab.support.cli import search_path
-from normlab.support.syntax import parsed
 
-Found = Iterator[tuple[str, Path]]  # each file after a name such as `tasks/parity.py`
+Found = Iterator[tuple[str, Path]]  # pairs of a name, such as `tasks/parity.py`, and its file
 
 
 def imported_files(source: bytes, folder: Path, package: str) -> Found:
@@ -32,7 +32,8 @@ def imported_files(source: bytes, folder: Path, package: str) -> Found:
 
 def _imported_from(node: ast.ImportFrom, folder: Path, package: str) -> Found:
     """In `from a import b`, `b` may be a module as well."""
-    is_relative, prefix = node.level > 0, ""
+    is_relative = node.level > 0
+    prefix = ""
     if is_relative:
         steps_up = node.level - 1
         folder = [folder, *folder.parents][steps_up]
@@ -45,7 +46,8 @@ def _imported_from(node: ast.ImportFrom, folder: Path, package: str) -> Found:
 
 def _find(dotted: str, folder: Path, is_relative: bool = False) -> Found:
     """The module of this name, after the packages that it is in."""
-    places, parts = [str(folder)], dotted.split(".")
+    places = [str(folder)]
+    parts = dotted.split(".")
     for count, part in enumerate(parts, 1):
         is_top_level = count == 1 and not is_relative and part != ""
         spec = _find_top_level(part) if is_top_level else None

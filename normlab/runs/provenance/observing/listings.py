@@ -43,8 +43,9 @@ def find(path: str, known: Container[str]) -> str | None:
 def narrowest_for_many(paths: Iterable[str]) -> str | None:
     """The narrowest listing that includes a good share of these paths, and more than one."""
     counts = Counter(listing for path in paths for listing in listings_with(path))
-    enough = max(max(counts.values(), default=0) / 3, 1)
-    return max((one for one, count in counts.items() if count > enough), key=len, default=None)
+    most = max(counts.values(), default=0)
+    good_enough = [listing for listing, count in counts.items() if count > max(most / 3, 1)]
+    return max(good_enough, key=len, default=None)
 
 
 def files_in(listing: str) -> Iterator[tuple[str, os.stat_result]]:

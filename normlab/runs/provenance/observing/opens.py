@@ -1,23 +1,30 @@
-"""Which files this process opens, and on whose behalf. `sources.py` feeds it. Quick to import."""
+"""Which of the user's files this process opens, and on whose behalf. `hook.py` feeds it.
+
+What is opened during a run belongs to that run. A script also opens files outside its runs, as
+when it loads a config at its top. Those are kept by their **callers**, the files of the user's
+that were running at that moment. One process may train the runs of several scripts, and each run
+takes only what its own code has opened.
+"""
 
 import contextlib
-import importlib.util
 import os
 import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from normlab.support import journal, libraries, listings, sights
-from normlab.support.activity import ANY_FILE, Activity, Read, Write
+from normlab.runs.provenance.observing import journal, libraries, listings, sights, sources
+from normlab.runs.provenance.observing.activity import EVERY_FILE, Activity, Read, Write
 
-Callers = frozenset[str]  # the user's files, or cells, that were running as a file was opened
-ANY_CODE: Callers = frozenset({"*"})  # in a run, and in a helper, callers are not told apart
+Callers = frozenset[str]  # the names of files, or of a notebook's cells
+# In a run and in a helper we do not look at the callers, since all that is opened there counts.
+ANY_CALLER: Callers = frozenset({"*"})
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_PACKAGE = str(Path(os.path.abspath(__file__)).parents[3]) + os.sep  # normlab's own folder
 _IMPORTER = "<frozen importlib"
 _MOST_SHORTCUTS = 100_000
 
@@ -25,9 +32,11 @@ outside_runs: defaultdict[Callers, Activity] = defaultdict(Activity)
 write_listeners: list[Callable[[Callers, Write], None]] = []
 
 _run: Activity | None = None  # of the run that is training
-_read_in_run: set[str] = set()  # as they were spelled, so that a later epoch costs one look-up
-_programs: dict[int, tuple[Callers, Write]] = {}  # by the thread that is waiting for each
-_sender: journal.Sender | None = None
+# Shortcuts: the names by which the run has read files, so that a later epoch costs one look-up.
+_read_in_run: set[str] = set()
+# The programs that this process has started, each by the thread that is waiting for it.
+_awaited: dict[int, tuple[Callers, Write]] = {}
+_sender: journal.Sender | None = None  # only in a helper
 _lock = threading.RLock()
 
 
@@ -35,7 +44,8 @@ _lock = threading.RLock()
 def during_a_run() -> Iterator[Activity]:
     """Yield the run's activity, which grows as the run goes on."""
     global _run
-    outer, _run = _run, Activity()
+    outer = _run
+    _run = Activity()
     try:
         with journal.offered_to_programs():
             yield _run
@@ -47,15 +57,16 @@ def during_a_run() -> Iterator[Activity]:
 def hear_from_helpers() -> None:
     """Count what this process's helpers have opened as if the process had opened it itself."""
     for use in journal.take():
-        if isinstance(use, Write) or not _activity_of(ANY_CODE).reads.find(use.path):
-            _add(ANY_CODE, use)
+        is_known_read = isinstance(use, Read) and _activity_of(ANY_CALLER).reads.find(use.path)
+        if not is_known_read:
+            _add(ANY_CALLER, use)
 
 
 def on_open(file: Any, flags: int) -> None:
     """The process is about to open a file. A loop may do that all the time, so this is quick."""
     if not isinstance(file, (str, bytes, os.PathLike)):  # a descriptor
         return
-    if _programs:
+    if _awaited:
         _end_wait()
     access = flags & os.O_ACCMODE
     name = file if type(file) is str else os.fsdecode(file)
@@ -67,7 +78,10 @@ def on_open(file: Any, flags: int) -> None:
     if name.endswith(".py") and opener and opener.f_code.co_filename.startswith(_IMPORTER):
         return  # it is about to be executed, which `note_module` is told of
     is_emptied = bool(flags & os.O_TRUNC)
-    if access != os.O_WRONLY and not is_emptied:
+    is_read = access != os.O_WRONLY and not is_emptied
+    if is_read and name.endswith(".pyc"):
+        sources.remove_if_stale(os.path.abspath(name))
+    elif is_read:
         note_read(name)
     if access != os.O_RDONLY:
         note_write(name, is_emptied)
@@ -79,46 +93,48 @@ def on_rename(target: Any) -> None:
 
 
 def on_program() -> None:
-    """The process starts another program, whose writes no hook of ours can see."""
+    """The process starts another program. We cannot see its writes, so it may write any file."""
     starter = _source_of_event()
     while starter and starter.f_globals.get("__name__") in ("subprocess", "os"):
         starter = starter.f_back
-    if starter and _is_users(starter.f_code.co_filename):
+    if starter and _is_users_file(starter.f_code.co_filename):
         _end_wait()
-        callers, program = _callers(), Write(ANY_FILE, time.time())
+        callers = _callers()
+        program = Write(EVERY_FILE, time.time())
         _add(callers, program)
-        _programs[threading.get_ident()] = callers, program
+        _awaited[threading.get_ident()] = callers, program
 
 
 def on_chdir() -> None:
+    """A relative name now means another file."""
     _read_in_run.clear()
 
 
 def after_fork() -> None:
     """A child of a process in a run is a helper, and has no run of its own."""
     global _run, _sender, _lock
-    _run, _sender, _lock = None, None, threading.RLock()
+    _run = None
+    _sender = None
+    _lock = threading.RLock()
     _read_in_run.clear()
-    _programs.clear()
-    outside_runs.pop(ANY_CODE, None)
+    _awaited.clear()
+    outside_runs.pop(ANY_CALLER, None)
 
 
 def note_module(file: str) -> None:
     path = os.path.abspath(file)
-    if _is_users(path) and (sight := sights.glance(path)):
+    if _is_users_file(path) and (sight := sights.glance(path)):
         _add(_callers(), Read(path, sight, is_module=True))
 
 
 def note_read(file: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # the program's own call must not fail by ours
         path = os.path.abspath(file)
-        if path.endswith(".pyc"):
-            _remove_if_stale(path)
-            return
         callers = _callers()
         earlier = _activity_of(callers).reads.find(path)
         # A run goes by its first read of a file. Outside runs, a file may be read again on purpose.
-        if not earlier or (callers != ANY_CODE and not listings.is_listing(earlier.path)):
+        is_outside_runs = callers != ANY_CALLER
+        if not earlier or (is_outside_runs and not listings.is_listing(earlier.path)):
             _add_read(callers, path, earlier)
         elif _run and len(_read_in_run) < _MOST_SHORTCUTS:
             _read_in_run.add(file)
@@ -127,7 +143,7 @@ def note_read(file: str) -> None:
 def note_write(file: str, is_emptied: bool) -> None:
     with contextlib.suppress(OSError, ValueError):
         path = os.path.abspath(file)
-        if not _is_users(path):
+        if not _is_users_file(path):
             return
         callers = _callers()
         write = _activity_of(callers).writes.find(path)
@@ -139,7 +155,7 @@ def note_write(file: str, is_emptied: bool) -> None:
 
 
 def _add_read(callers: Callers, path: str, earlier: Read | None) -> None:
-    if not _is_users(path):
+    if not _is_users_file(path):
         return
     # A loader starts new workers for each epoch, so their files are hashed by the run, once.
     sight = sights.glance(path, earlier and earlier.sight, may_hash=not _is_helping())
@@ -151,12 +167,12 @@ def _add(callers: Callers, use: Read | Write) -> None:
     """Note a use, and pass it on to the listeners and to the process that this one helps."""
     with _lock, contextlib.suppress(OSError):
         activity = _activity_of(callers)
-        is_repeated = activity.writes.get(use.path) is use
+        was_sent_before = activity.writes.get(use.path) is use
         stored = activity.add(use)
         if isinstance(stored, Write):
             for listener in write_listeners:
                 listener(callers, stored)
-        if _sender and _is_helping() and not is_repeated:
+        if _sender and _is_helping() and not was_sent_before:
             _sender.send(stored)
 
 
@@ -168,7 +184,7 @@ def _activity_of(callers: Callers) -> Activity:
     if journal.is_helper():
         _sender = _sender or journal.Sender()
         if _sender.was_taken():
-            outside_runs.pop(ANY_CODE, None)
+            outside_runs.pop(ANY_CALLER, None)
     return outside_runs[callers]
 
 
@@ -178,7 +194,7 @@ def _is_helping() -> bool:
 
 def _callers() -> Callers:
     if _run or journal.is_helper():
-        return ANY_CODE
+        return ANY_CALLER
     files = _files_running(sys._getframe(1))
     if threading.current_thread() is not threading.main_thread():
         # A pool's thread may have no frame of the user's, and works for the main thread.
@@ -195,8 +211,8 @@ def _files_running(frame: FrameType | None) -> set[str]:
 
 
 def _end_wait() -> None:
-    """A thread opens no file while it waits for a program, so its next open marks the end."""
-    if waiting := _programs.pop(threading.get_ident(), None):
+    """A thread opens no file while it waits for a program, so its next open marks its end."""
+    if waiting := _awaited.pop(threading.get_ident(), None):
         callers, program = waiting
         _add(callers, program._replace(until=time.time()))
 
@@ -215,7 +231,7 @@ def _is_for_normlab(opener: FrameType | None) -> bool:
     return False
 
 
-def _is_users(path: str) -> bool:
+def _is_users_file(path: str) -> bool:
     is_compiled = "/__pycache__/" in path
     return not (is_compiled or path.startswith(_PACKAGE) or libraries.is_installed(path))
 
@@ -223,10 +239,3 @@ def _is_users(path: str) -> bool:
 def _has_been_read(path: str) -> bool:
     activities = [*outside_runs.values(), *([_run] if _run else [])]
     return any(activity.reads.find(path) for activity in activities)
-
-
-def _remove_if_stale(compiled: str) -> None:
-    """Python would trust a .pyc after an edit that kept the source's size, within one second."""
-    source = importlib.util.source_from_cache(compiled)
-    if os.stat(source).st_ctime >= os.stat(compiled).st_ctime:
-        os.unlink(compiled)

@@ -1,16 +1,18 @@
-"""The files that some code has read and written, in a bounded space. Quick to import."""
+"""The files that some code has read and written, in a bounded space."""
 
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-from normlab.support import listings
-from normlab.support.sights import Sight
+from normlab.runs.provenance.observing import listings
+from normlab.runs.provenance.observing.sights import Sight
 
 MOST_FILES = 200  # past this, listings take the place of files
-ANY_FILE = "/"
+EVERY_FILE = "/"  # the path of a write by another program, of which we know only the time
 
 
 class Read(NamedTuple):
+    """The process has read this file, or one in this listing."""
+
     path: str
     sight: Sight  # as it was opened
     is_module: bool = False
@@ -29,8 +31,8 @@ class Write(NamedTuple):
     path: str
     at: float
     until: float = math.inf
-    replaces: bool = False  # whether nothing of the earlier content was left, or had been read
-    before: Sight | None = None  # the earlier content, unless it was replaced
+    replaces: bool = False  # whether it made the file afresh, and had not read it before
+    before: Sight | None = None  # the earlier content, unless `replaces`
 
     def widened_to(self, listing: str) -> "Write":
         return Write(listing, self.at)
@@ -55,6 +57,7 @@ class Uses(dict[str, Use], Generic[Use]):
         return self.find(use.path) or use
 
     def _shorten(self) -> None:
+        """Put one listing in the place of many files."""
         if listing := listings.narrowest_for_many(self):
             included = [path for path in self if listing in listings.listings_with(path)]
             first = min((self.pop(path) for path in included), key=lambda use: use.at)
@@ -62,12 +65,14 @@ class Uses(dict[str, Use], Generic[Use]):
 
 
 class Activity:
+    """All that one run, or one set of callers outside runs, has read and written."""
+
     def __init__(self) -> None:
         self.reads = Uses[Read]()
         self.writes = Uses[Write]()
         # No listing takes the place of a module, since that would count an edit to its comments.
         self.modules: dict[str, Read] = {}
-        # A program that the code has waited for may have written any file. By their starts.
+        # The programs that the code has started, each as a write to every file, by its start time.
         self.programs: dict[float, Write] = {}
 
     def add(self, use: Read | Write) -> Read | Write:
@@ -77,7 +82,7 @@ class Activity:
             return use
         if isinstance(use, Read):
             return self.reads.add(use)
-        if use.path != ANY_FILE:
+        if use.path != EVERY_FILE:
             return self.writes.find(use.path) or self.writes.add(use)
         self.programs[use.at] = use
         if len(self.programs) > MOST_FILES:

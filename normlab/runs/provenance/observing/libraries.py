@@ -34,7 +34,8 @@ def target_of(file: str | Path) -> str | None:
 
 def packages_in(target: str) -> set[str]:
     """The names of the installed packages and modules in such a folder, as `tool` or `six.py`."""
-    return {name.partition(os.sep)[0] for name in _installed_in_or_above(target).get(target, ())}
+    files = _installed_in_or_above(target).get(target, set())
+    return {file.partition(os.sep)[0] for file in files}
 
 
 def look_again() -> None:
@@ -44,6 +45,7 @@ def look_again() -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _installed_in_or_above(folder: str) -> dict[str, set[str]]:
+    """The installed files of this folder and of each one above it, by folder."""
     parent = os.path.dirname(folder)
     above = {} if parent == folder else _installed_in_or_above(parent)
     listed = _installed_in(folder)

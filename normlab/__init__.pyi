@@ -1,0 +1,20 @@
+# The public names. `__init__.py` loads them from this list, and editors and type checkers read it.
+from .adam import step_share as step_share
+from .adam import watch_eps as watch_eps
+from .clamp.model import MLP as MLP
+from .clamp.model import make_task as make_task
+from .clamp.settings import ClampSettings as ClampSettings
+from .clamp.transformer import Transformer as Transformer
+from .kernels.wrapper import fast as fast
+from .ngpt.model import NGPT as NGPT
+from .ngpt.settings import NGPTSettings as NGPTSettings
+from .reports.paired import compare as compare
+from .reports.reader import read_logs as read_logs
+from .reports.reader import read_runs as read_runs
+from .runs.execute import execute as execute
+from .runs.flags import parse_flags as parse_flags
+from .runs.run import Run as Run
+from .runs.settings import RunSettings as RunSettings
+from .support.cli import command as command
+from .support.cli import require as require
+from .weights import load_weights as load_weights

@@ -1,0 +1,77 @@
+"""--same_code, which is the user's word that their latest edit changed no number.
+
+A log folder may hold many versions, and the user names none. So we must tell which edit they mean,
+show it to them, and join only that one.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from normlab.runs.files import Record, records_of
+from normlab.runs.provenance import edits, inputs, versions
+from normlab.runs.provenance.code import Code
+from normlab.runs.provenance.versions import Edit
+
+
+def join_latest(folder: Path, code: Code, in_a_new_folder: Sequence[Record] = ()) -> None:
+    """Join the latest edit. `in_a_new_folder` stands for the records if the folder has none."""
+    records = records_of(folder, code.script) or in_a_new_folder
+    latest = _edits_to_inputs(records, folder, code)
+
+    # If today's code has run here, a later edit to an input or a comment is the one that is meant.
+    has_run = any(record["code"] == code.version for record in records)
+    has_new_comments = has_run and not _is_kept_byte_for_byte(folder, code)
+    has_later_edit = has_run and (latest or has_new_comments)
+    if not has_later_edit:
+        latest += _edits_since_nearest_run(records, folder, code)
+
+    to_join = sorted(set(edits.not_joined(latest, folder, code)))
+    if not to_join:
+        print(f"--same_code: nothing new to join for {code.script} in {folder}")
+        if has_new_comments:
+            print("its latest edit changed no meaning, so undo that to join an earlier one")
+        return
+    for edit in to_join:
+        print(f"--same_code: in {folder}, {code.script}'s runs of {edit.then} now count as today's")
+        if not edit.input:
+            _print_differences(folder, edit.then, code)
+    versions.keep(folder, code, to_join)
+
+
+def _is_kept_byte_for_byte(folder: Path, code: Code) -> bool:
+    return versions.files_of(folder, code.version).items() <= code.files.items()
+
+
+def _edits_to_inputs(records: Sequence[Record], folder: Path, code: Code) -> list[Edit]:
+    """Each input that has been edited since the latest run that read it."""
+    last_read: dict[str, str] = {}
+    for record in reversed(records):  # so that the latest comes last
+        last_read |= inputs.read_by(record, folder, code)
+    return edits.to_inputs(last_read, folder, code)
+
+
+def _edits_since_nearest_run(records: Sequence[Record], folder: Path, code: Code) -> list[Edit]:
+    """Of the runs that differ from today's code or inputs, the edits since the nearest one."""
+    lines_changed = {}
+    for version in {record["code"] for record in records}:
+        diffs = edits.differences(folder, version, code).values()
+        lines_changed[version] = sum(map(len, diffs))
+
+    nearest: list[Edit] = []
+    least_distance = None
+    for record in records:
+        found = edits.since(record, folder, code)
+        distance = lines_changed[record["code"]], len(found)
+        if found and (least_distance is None or distance < least_distance):
+            nearest = found
+            least_distance = distance
+    return nearest
+
+
+def _print_differences(folder: Path, earlier: str, code: Code) -> None:
+    for name, lines in edits.differences(folder, earlier, code).items():
+        first_hunk = lines[2]  # after the two lines that name the files
+        if first_hunk.startswith("@@ -0,0"):
+            print(f"{name} is new, or its source was not kept")
+        else:
+            print("\n".join(lines))
