@@ -15,9 +15,16 @@ CANONICAL := --log_dir logs/knee_controls/canonical logs/canonical_eps
 SWITCHED := --where eps=1e-8,1e-6
 CONSTANT_SEED0 := logs/knee_controls/canonical/*seed0_*.csv logs/canonical_eps/*seed0_*e128_exact*.csv
 PAIRED := --versus method=adamw --within
+RACE := examples/race.txt --trials 24 --seeds 20 --versus method=adamw --report steps_to_touch seconds --log_dir logs/race
+METHOD_NAMES := --rename adamw=AdamW adamw_constant='AdamW with no schedule' clamp=Clamp sphere=Sphere \
+	grokfast=Grokfast ortho=Ortho muon=Muon
+RACE_NAMES := $(METHOD_NAMES) steps_to_touch='steps to first touch' seconds='CPU seconds' test_acc='test accuracy'
+NGPT_TUNED := examples/ngpt_tuned.txt --trials 16 --y heldout_loss --log_dir logs/ngpt_tuned
 MUON_AT_ITS_RATE := --where tag=$$(basename -s .csv logs/race/batches/*512_steps*.csv logs/race/batches/*ratio9*.csv | paste -sd, -)
 # A report's printed table goes beside its figure. The shell opens the file first, so it needs the folder.
 report = mkdir -p $(1) && $(BIN)/python $(2) --out_dir $(1) --table_format github > $(1)/table.md
+# Only a report's table. Its other files go to reports/ in its log folder, which git ignores.
+table = $(BIN)/python $(2) --table_format github > $(1)
 
 .PHONY: venv install demo test lint results bench ship
 
@@ -56,7 +63,7 @@ demo: install
 	@printf '\n%s\n' "The steps, T, that an MLP took to grok (to generalise), by its weight norm and Adam's eps:"
 	@$(BIN)/python fig_sweep.py --log_dir demo/logs --x norm --by eps --out_dir demo 2> demo/notes.txt
 	@printf '\n%s\n%s\n' 'At a norm of 88, the usual eps slows it. demo/fig_curves.png shows those two runs.' \
-		'To ask a question of your own, run ". .venv/bin/activate" and start at docs/own.md.'
+		'To ask a question of your own, run ". .venv/bin/activate" and start at docs/tutorial.md.'
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
@@ -89,6 +96,9 @@ results: install
 	$(call report,results/canonical_eps/switch,fig_sweep.py $(CANONICAL) $(SWITCHED) --versus eps_switch_step=none --within eps)
 	$(BIN)/python fig_curves.py $(CONSTANT_SEED0) --by eps \
 		--columns test_acc train_loss fourier_gini norm_total --out_dir results/canonical_eps
+	$(call report,results/race,tune.py $(RACE) --report_only --columns test_acc $(RACE_NAMES))
+	$(call report,results/race/mul,fig_sweep.py --log_dir logs/race/mul $(PAIRED) $(METHOD_NAMES))
+	$(call table,results/race/quick.md,fig_sweep.py --log_dir logs/race/quick --x method)
 	$(call report,results/race/untuned,fig_sweep.py --log_dir logs/race/untuned --x wd --by method --map)
 	$(call report,results/race/batches,fig_sweep.py --log_dir logs/race/batches --where ratio=1 $(PAIRED))
 	$(call report,results/race/batches/muon,fig_sweep.py --log_dir logs/race/batches $(MUON_AT_ITS_RATE) $(PAIRED))
