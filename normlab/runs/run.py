@@ -23,6 +23,7 @@ class Run:
     """
 
     def __init__(self, settings: Settings, recorder: Recorder, may_have_schedule: bool) -> None:
+        """Only `execute` makes one. `Checkpoints` explains `may_have_schedule`."""
         self.outcome: dict[str, Any] = {}
         self.step = 0
         self.has_diverged = False

@@ -20,13 +20,13 @@ import torch
 
 from normlab.runs.resume import clocks, contents, fingerprint
 from normlab.runs.resume.objects import is_users_module
-from normlab.runs.resume.saved import Saved
+from normlab.runs.resume.saved import SavedObjects
 from normlab.sweeps.job import job_environment
 
 
 def of(value):
     taker = fingerprint.Fingerprinter(
-        Saved({}, {}, {}), clocks.Readings(), is_users_module, lambda _: {}
+        SavedObjects({}, {}, {}), clocks.Readings(), is_users_module, lambda _: {}
     )
     return taker.of(value)
 

@@ -18,6 +18,7 @@ from torch import nn
 import clamp_gen
 import normlab
 from normlab.runs import files, tensors
+from normlab.runs.recorder import Recorder
 from normlab.runs.resume import clocks, proof
 from normlab.sweeps.job import job_environment
 
@@ -83,7 +84,7 @@ def test_a_column_that_names_a_clock_need_not_be_reproduced(capsys):
     stop_at(5, main_of(train), "")
     assert main_of(train)([]) == 0 and "starting again" not in capsys.readouterr().out
     others = ["loss", "rms", "sentiment", "steps", "width", "second_moment", "warm_start"]
-    assert not any(map(clocks.names_a_clock, others))
+    assert not any(map(clocks.names_a_timing, others))
 
 
 def test_a_carried_local_is_named_at_the_first_checkpoint_after_it_changes(capsys):
@@ -195,6 +196,29 @@ def test_a_longer_budget_starts_a_variation_again_unless_it_only_has_a_task(caps
     train(20, "task", task=torch.sub)
     train(40, "task", task=torch.sub)
     assert "going on" in capsys.readouterr().out
+
+
+def test_a_run_that_is_stopped_as_it_ends_goes_on_from_its_last_checkpoint(capsys, monkeypatch):
+    def train(settings, run):
+        for step in run.steps():
+            run.log(loss=step)
+
+    def write(recorder, status, *more):
+        if status == "finished":
+            signal.raise_signal(signal.SIGTERM)
+        real_write(recorder, status, *more)
+
+    real_write = Recorder.write
+    monkeypatch.setattr(proof, "STRETCH_SECONDS", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Recorder, "write", write)
+        assert normlab.execute(normlab.RunSettings(steps=9), train) == 128 + signal.SIGTERM
+    assert normlab.execute(normlab.RunSettings(steps=9), train) == 0
+    said = capsys.readouterr().out
+    assert "going on from step 8" in said and "starting again" not in said
+    (checkpoint,) = Path("logs").glob("*.ckpt")
+    assert "to_extend" not in torch.load(checkpoint)
+    assert list(normlab.read_logs("logs")["loss"]) == list(range(9))
 
 
 def test_a_finished_checkpoint_holds_the_final_weights():

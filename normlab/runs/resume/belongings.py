@@ -22,7 +22,7 @@ def with_belongings(named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_inner_parts(named: Mapping[str, Any]) -> dict[str, Any]:
-    """An object of the user's may hold a model, a generator or another such object. Add those."""
+    """Add what an object of the user's holds: a model, a random generator or another of theirs."""
     parts = dict(named)
     to_open = deque(named.items())
     while to_open:
@@ -45,7 +45,7 @@ def _is_inner_part(value: Any) -> bool:
 
 
 def _easily_forgotten(parts: list[Any]) -> dict[str, Any]:
-    """The optimisers' schedulers and stray parameters, and the loaders' generators."""
+    """The optimisers' schedulers and stray parameters, and the loaders' random generators."""
     # accelerate's optimiser holds torch's, and only that one has the scheduler.
     optimizers = [getattr(one, "optimizer", one) for one in parts if isinstance(one, Optimizer)]
     models = [part for part in parts if isinstance(part, nn.Module)]

@@ -9,7 +9,16 @@ loop has changed. So the file is always one stretch behind the run.
                                           captures B --- stretch --> writes B with its proof
 
 A run that is stopped at step 250 resumes from A. It repeats steps 100 to 200, and writes nothing
-until it has come to the same proof. If it does not, it starts again from step 0.
+until it has come to the same proof. If it comes to another, the first of these applies:
+
+- on a GPU, or if its sums may round differently, it goes on with a note, and marks its record;
+- with --resume_anyway it does the same;
+- if that would discard ten minutes of work, it refuses to start again unasked;
+- otherwise it starts again from step 0.
+
+A run's last checkpoint holds its final state, from which no loop can go on. So it may also hold a
+**fallback**, which is the checkpoint before it. A clamp run that is given more --steps resumes from
+that, and so does any run that was stopped just before its record said that it had ended.
 """
 
 import time
@@ -23,7 +32,6 @@ from normlab.runs import files, tensors
 from normlab.runs.recorder import Recorder
 from normlab.runs.resume import clocks, older, proof
 from normlab.runs.resume.parts import LoopParts
-from normlab.runs.resume.state import State
 from normlab.runs.resume.watch import Watch
 from normlab.runs.settings import Settings
 from normlab.runs.writer import LogWriter
@@ -36,6 +44,12 @@ _MEND = (
     "keep plain numbers in run.outcome or in a dict that is a part. docs/resuming.md shows how, "
     "also for a DataLoader, for an object's attributes and for timings"
 )
+
+
+# The keys of `LoopParts.capture` and of `LogWriter.mark`, with `step`, `seconds`, `engine` and
+# `device`. In the file it also has a `proof`, or else `has_ended` and perhaps a fallback.
+Checkpoint = dict[str, Any]
+_FALLBACK = "to_extend"  # its key in the file
 
 
 class StartAgain(BaseException):
@@ -58,7 +72,10 @@ class Checkpoints:
         log: LogWriter,
         may_have_schedule: bool,
     ) -> None:
-        """`may_have_schedule` marks a run that may depend on --steps, though its tag lacks them."""
+        """`may_have_schedule` is for a clamp run with functions of the user's, such as a loss.
+
+        Those may depend on --steps, though the run's tag does not.
+        """
         self._run = run
         self._settings = settings
         self._recorder = recorder
@@ -69,8 +86,8 @@ class Checkpoints:
         self._made_by = {"engine": recorder.engine, "device": torch.device(settings.device).type}
         self._readings = clocks.Readings()  # before `train` reads a clock
         self._resumed_at = 0
-        self._unproved: State = {}  # the checkpoint whose stretch the run is repeating
-        self._to_extend: State = {}  # the checkpoint that a larger --steps would go on from
+        self._unproved: Checkpoint = {}  # the checkpoint whose stretch the run is repeating
+        self._last_proved: Checkpoint = {}  # kept only for a run that may be given more --steps
         self._already_named: set[str] = set()  # variables that a note has told the user of
         self._stretch: proof.Stretch
 
@@ -78,39 +95,42 @@ class Checkpoints:
         """Called before the first step, with the parts that the user has named."""
         self._parts = LoopParts(named, lambda: self._run.outcome, self._settings.device)
         self._recorder.note_optimizers(named)
-        began = time.monotonic()
+        saving_began = time.monotonic()
         self._watch = Watch(self._parts, self._readings)
 
         saved = self._load() if self._recorder.earlier else {}
         if saved and self._may_have_schedule and self._recorder.has_another_budget:
-            doubt = "it began with other --steps, and your parts may have a schedule"
+            doubt = "it began with other --steps, and your functions may depend on them"
             if not self._goes_on_despite(doubt, saved):
-                saved = {}
+                saved = {}  # nothing is restored yet, so this very process can start afresh
         if saved:
             self._restore(saved)
         else:
             files.set_aside(self._log.path)
-            self._write_from_here(began)
+            self._write_from_here(saving_began)
 
     def save_when_due(self) -> None:
         """Called between every two steps."""
         self._watch.follow_the_loop()
         if self._unproved:
             if self._run.step == self._unproved["proof"]["step"]:
-                began = time.monotonic()
-                self._conclude(self._differences(), began)
+                saving_began = time.monotonic()
+                self._conclude(self._differences(), saving_began)
         elif self._stretch.is_long_enough():
             self._save_with_proof()
 
     def save_the_end(self, status: str) -> None:
         """Called once `train` has returned."""
-        if self._unproved:  # the stopped run had gone on past this step
-            self._conclude(["its end"], time.monotonic())
-        state = self._capture() | {"has_ended": True}
+        if self._unproved:  # the resume has failed, since the stopped run went on past this step
+            self._conclude(["the step at which it ends"], time.monotonic())
+        final = self._capture() | {"has_ended": True}
         if self._settings.can_extend:
-            # A loop may change its parts as it ends, so a longer run needs an earlier state.
-            state["to_extend"] = self._to_extend or self._stretch.state
-        self._save(state, status)
+            self._save(final | {_FALLBACK: self._last_proved or self._stretch.state}, status)
+        elif fallback := self._read():
+            self._save(final | {_FALLBACK: fallback}, status)
+            tensors.save(self._path, final)  # the record is written, so the file can shrink
+        else:
+            self._save(final, status)
 
     def on_error(self, error: Exception) -> None:
         """Start again if the loop's error shows that the resume has lost something."""
@@ -118,22 +138,25 @@ class Checkpoints:
         is_repeating = self._unproved and self._rounds_alike()
         lost_a_local = self._resumed_at and isinstance(error, NameError)
         if (is_repeating or lost_a_local) and not self._settings.resume_anyway:
-            self._give_up_resuming(f"its resume raised {error!r}. {_MEND}", self._unproved)
+            self._announce_restart_or_refuse(
+                f"its resume raised {error!r}. {_MEND}", self._unproved
+            )
             raise StartAgain
 
     def _save_with_proof(self) -> None:
         """Save the state from which the stretch began, and begin the next stretch."""
-        began = time.monotonic()
-        self._watch.look()
+        saving_began = time.monotonic()
+        self._watch.end_stretch()
         found = self._stretch.proof(self._parts.states())
         found["changes"] = self._watch.changes()
         found["step"] = self._run.step
         found["by"] = self._recorder.arithmetic
-        state = self._stretch.state | {"proof": found}
-        self._save(state, "running")
-        self._to_extend = state if self._settings.can_extend else {}
+        checkpoint = self._stretch.state | {"proof": found}
+        self._save(checkpoint, "running")
+        if self._settings.can_extend:
+            self._last_proved = checkpoint
         self._tell_of_unsaved_variables()
-        self._stretch = proof.Stretch(self._capture(), self._log, began)
+        self._stretch = proof.Stretch(self._capture(), self._log, saving_began)
 
     def _tell_of_unsaved_variables(self) -> None:
         surely, perhaps = self._watch.unsaved()
@@ -157,7 +180,7 @@ class Checkpoints:
         then = self._unproved["proof"]
         states = self._parts.states()
         now = self._stretch.proof(states)
-        self._watch.look()
+        self._watch.end_stretch()
         if "changes" in then:
             names = self._watch.differences(then["changes"])
         else:  # a proof of version 0.3 or earlier
@@ -170,7 +193,7 @@ class Checkpoints:
             differences.append(other)
         return differences
 
-    def _restore(self, saved: State) -> None:
+    def _restore(self, saved: Checkpoint) -> None:
         try:
             self._parts.restore(saved)
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -179,7 +202,7 @@ class Checkpoints:
             cause = " ".join(repr(error).split())
             doubt = f"its checkpoint does not fit the parts ({cause})"
             require(not self._settings.resume_anyway, f"{doubt}; use --force to start again")
-            self._give_up_resuming(doubt, saved)
+            self._announce_restart_or_refuse(doubt, saved)
             raise StartAgain from None
         self._run.step = self._resumed_at = saved["step"]
         self._log.lines = saved.pop("lines")
@@ -188,9 +211,9 @@ class Checkpoints:
         self._unproved = saved
         self._stretch = proof.Stretch(saved, self._log, time.monotonic())
         if "proof" not in saved:  # one of step 0, or of version 0.1
-            self._conclude([], time.monotonic())
+            self._accept_the_resume(time.monotonic())
 
-    def _conclude(self, differences: list[str], began: float) -> None:
+    def _conclude(self, differences: list[str], saving_began: float) -> None:
         """Go on or start again, now that the stretch has been repeated and checked."""
         saved = self._unproved
         if differences:
@@ -203,23 +226,27 @@ class Checkpoints:
                 self._recorder.resumed_anyway.append(saved["step"])
             elif not self._goes_on_despite(f"{found}, so some state is unsaved. {_MEND}", saved):
                 raise StartAgain
+        self._accept_the_resume(saving_began)
+
+    def _accept_the_resume(self, saving_began: float) -> None:
+        if self._settings.can_extend:
+            self._last_proved = self._unproved
         self._unproved = {}
-        self._to_extend = saved if self._settings.can_extend else {}
         if self._recorder.earlier["status"] == "finished":  # and is now given more --steps
             files.keep_as_snapshot(self._settings, self._recorder.earlier["last_step"])
-        self._write_from_here(began)
+        self._write_from_here(saving_began)
 
-    def _goes_on_despite(self, doubt: str, saved: State) -> bool:
-        """Whether to go on from a doubted checkpoint, which takes --resume_anyway."""
+    def _goes_on_despite(self, doubt: str, saved: Checkpoint) -> bool:
+        """Tell the user of a doubt, and return whether --resume_anyway overrides it."""
         if self._settings.resume_anyway:
             print(f"note: going on with --resume_anyway, though {doubt}")
             self._recorder.resumed_anyway.append(saved["step"])
             return True
-        self._give_up_resuming(doubt, saved)
+        self._announce_restart_or_refuse(doubt, saved)
         return False
 
-    def _give_up_resuming(self, doubt: str, saved: State) -> None:
-        """Say that the run starts again, or refuse it if that would discard too much work."""
+    def _announce_restart_or_refuse(self, doubt: str, saved: Checkpoint) -> None:
+        """Say that the run starts again, or raise an error if that would discard too much work."""
         seconds = self._seconds_at_stake(saved)
         if seconds >= _MOST_SECONDS_TO_DISCARD:
             raise UserError(
@@ -228,7 +255,7 @@ class Checkpoints:
             )
         print(f"note: starting again, since {doubt}")
 
-    def _seconds_at_stake(self, saved: State) -> float:
+    def _seconds_at_stake(self, saved: Checkpoint) -> float:
         if self._recorder.earlier["status"] == "finished":  # its result stays whole, in old/
             return 0
         return max(saved.get("seconds", 0), self._recorder.seconds)
@@ -240,46 +267,51 @@ class Checkpoints:
         then = self._unproved["proof"]["by"][: len(now)]
         return self._settings.device == "cpu" and then == now
 
-    def _write_from_here(self, began: float) -> None:
+    def _write_from_here(self, saving_began: float) -> None:
         """Write the log and the record, which so far were left alone, and begin a stretch."""
         self._recorder.write("running", self._run.step, {}, self._log.lines)
         self._log.sync()
-        self._stretch = proof.Stretch(self._capture(), self._log, began)
+        self._stretch = proof.Stretch(self._capture(), self._log, saving_began)
 
-    def _capture(self) -> State:
+    def _capture(self) -> Checkpoint:
         about = {"step": self._run.step, "seconds": self._recorder.seconds, **self._made_by}
         return self._parts.capture() | self._log.mark() | about
 
-    def _save(self, state: State, status: str) -> None:
+    def _save(self, checkpoint: Checkpoint, status: str) -> None:
         self._log.sync()
-        tensors.save(self._path, state)
+        tensors.save(self._path, checkpoint)
         self._recorder.write(status, self._run.step, self._run.outcome, self._log.lines)
 
-    def _load(self) -> State:
-        """The checkpoint, with the log's lines up to it. Empty if the run must start again."""
+    def _read(self) -> Checkpoint:
+        """The checkpoint in the file, or its fallback. Empty if the file is missing or damaged."""
         saved = tensors.load(self._path) or {}
-        saved = saved.get("to_extend", saved)
-        problem = self._why_unusable(saved)
-        if not problem:
-            lines = self._log.marked_lines(saved)
-            if lines is not None:
-                return older.in_todays_form(saved) | {"lines": lines}
-            problem = "does not match the log"
+        return saved.get(_FALLBACK, saved)
+
+    def _load(self) -> Checkpoint:
+        """The checkpoint to resume from, with the log's lines up to it. Empty if there is none."""
+        saved = self._read()
+        if problem := self._why_unusable(saved):
+            print(f"note: starting again, since its checkpoint {problem}")
+            return {}
+        lines = self._log.marked_lines(saved)
+        if lines is None:
             require(
                 self._seconds_at_stake(saved) < _MOST_SECONDS_TO_DISCARD,
-                f"{self._path} {problem}; put the log back, or start again with --force",
+                f"{self._path} does not match the log; put the log back, or start again with "
+                "--force",
             )
-        print(f"note: starting again, since its checkpoint {problem}")
-        return {}
+            print("note: starting again, since its checkpoint does not match the log")
+            return {}
+        return older.in_todays_form(saved) | {"lines": lines}
 
-    def _why_unusable(self, saved: State) -> str:
+    def _why_unusable(self, saved: Checkpoint) -> str:
         if "log_sha256" not in saved:
             return "is damaged" if self._path.exists() else "is missing, or not yet saved"
         if not self._made_by.items() <= saved.items():
             engine = f"the {saved['engine']} engine" if saved["engine"] else "a run"
             return f"is from {engine} on {saved['device']}"
-        if saved.get("has_ended"):  # and yet the run is unfinished, so its log has lost rows
-            return "does not match the log"
+        if saved.get("has_ended"):
+            return "is of a loop's end, and does not match the log or the record"
         return ""
 
 

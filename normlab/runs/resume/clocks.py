@@ -5,7 +5,7 @@ import itertools
 import re
 import time
 
-CLOCK_WORDS = {
+TIMING_WORDS = {
     *("time", "timer", "runtime", "walltime", "timestamp", "clock", "elapsed", "duration", "dt"),
     *("hour", "minute", "second", "sec", "s", "ms", "speed", "throughput", "mfu"),
     *("timing", "stopwatch", "latency", "sps", "fps"),
@@ -22,7 +22,7 @@ def words_of(name: str) -> list[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def names_a_clock(name: str) -> bool:
+def names_a_timing(name: str) -> bool:
     """Whether a number of this name is a timing, as `step_time` and `tokens_per_sec` are."""
     words = words_of(name)
     if words[:1] == ["second"] or words == ["s"]:  # as in `second_moment`, or `s` for a score
@@ -32,26 +32,26 @@ def names_a_clock(name: str) -> bool:
     # A unit ends a name, or stands before "per". Elsewhere it is a letter, as in `ms_ssim`.
     for word, following in itertools.pairwise([*words, "per"]):
         is_only_a_letter = word in _UNITS and following != "per"
-        if _is_clock_word(word) and not is_only_a_letter:
+        if _is_timing_word(word) and not is_only_a_letter:
             return True
     return name.strip("_") in _WHOLE_NAMES
 
 
 @functools.lru_cache(maxsize=4096)
-def names_a_timer(name: str) -> bool:
+def names_many_timings(name: str) -> bool:
     """Whether a list or object of this name holds timings: `step_times` does, `time_series` not."""
-    return names_a_clock(name) and any(map(_is_clock_word, words_of(name)[-1:]))
+    return names_a_timing(name) and any(map(_is_timing_word, words_of(name)[-1:]))
 
 
-def _is_clock_word(word: str) -> bool:
+def _is_timing_word(word: str) -> bool:
     word = word.rstrip("0123456789")
-    return word in CLOCK_WORDS or word.removesuffix("s") in CLOCK_WORDS
+    return word in TIMING_WORDS or word.removesuffix("s") in TIMING_WORDS
 
 
 def is_a_timing(name: str, value: object) -> bool:
     """Whether an entry of a part is a timing. Unlike `Readings`, every process judges it alike."""
     is_unix_time = isinstance(value, float) and 1.7e9 < value < 4e9
-    return names_a_clock(name) or is_unix_time
+    return names_a_timing(name) or is_unix_time
 
 
 class Readings:

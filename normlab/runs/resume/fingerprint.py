@@ -29,8 +29,8 @@ from torch import Tensor, nn
 
 from normlab.runs.resume import clocks, contents
 from normlab.runs.resume.contents import LEFT_OUT
-from normlab.runs.resume.objects import attributes_of, is_record, package_of
-from normlab.runs.resume.saved import Saved
+from normlab.runs.resume.objects import attributes_of, only_holds_attributes, package_of
+from normlab.runs.resume.saved import SavedObjects
 from normlab.runs.settings import Settings
 
 # The objects of these packages show, record or schedule the work, and no result depends on them.
@@ -51,7 +51,7 @@ class Fingerprinter:
 
     def __init__(
         self,
-        saved: Saved,
+        saved: SavedObjects,
         readings: clocks.Readings,
         is_users: Callable[[str], bool],
         meet_code: Callable[[Any], dict[str, Any]],
@@ -69,18 +69,18 @@ class Fingerprinter:
         self._known: dict[tuple[int, bool], tuple[Any, bytes]] = {}
         self._depth = 0
 
-    def of(self, value: Any, name: str = "", is_in_timer: bool = False) -> bytes:
+    def of(self, value: Any, name: str = "", among_timings: bool = False) -> bytes:
         """The value's fingerprint. `name` is that of its variable, attribute or key.
 
-        `is_in_timer` says that it lies in something like `step_times`, all of whose floats are
+        `among_timings` says that it lies in something like `step_times`, all of whose floats are
         timings.
         """
-        if self._is_timing(value, name, is_in_timer):
+        if self._is_timing(value, name, among_timings):
             return LEFT_OUT
         if type(value) in _PLAIN:
             return contents.of_plain(value)
-        is_in_timer = is_in_timer or is_timer(value, name)
-        key = id(value), is_in_timer
+        among_timings = among_timings or holds_timings(value, name)
+        key = id(value), among_timings
         if key in self._known:
             return self._known[key][1]
         fingerprint = contents.of_plain(type(value).__name__)
@@ -88,7 +88,7 @@ class Fingerprinter:
         if self._depth < _MOST_DEPTH:
             self._depth += 1
             with contextlib.suppress(Exception):  # a library's object may raise anything
-                fingerprint = self._of_object(value, is_in_timer)
+                fingerprint = self._of_object(value, among_timings)
             self._depth -= 1
         self._known[key] = value, fingerprint
         return fingerprint
@@ -101,11 +101,11 @@ class Fingerprinter:
         may_hold_the_users = issubclass(kind, nn.Module | tuple) or dataclasses.is_dataclass(kind)
         return package_of(kind.__module__) == "normlab" and not may_hold_the_users
 
-    def _is_timing(self, value: Any, name: str, is_in_timer: bool) -> bool:
+    def _is_timing(self, value: Any, name: str, among_timings: bool) -> bool:
         kind = type(value)
         if kind is int and _NANOSECONDS < value < 2**63:
             return self._readings.is_reading(name, value / _NANOSECONDS)
-        if kind is int and is_in_timer and name in clocks.COUNTS:
+        if kind is int and among_timings and name in clocks.COUNTS:
             return True
         if kind is datetime.datetime:
             with contextlib.suppress(ValueError, OverflowError):
@@ -114,9 +114,11 @@ class Fingerprinter:
             return True
         if not issubclass(kind, float):
             return False
-        return is_in_timer or clocks.names_a_clock(name) or self._readings.is_reading(name, value)
+        return (
+            among_timings or clocks.names_a_timing(name) or self._readings.is_reading(name, value)
+        )
 
-    def _of_object(self, value: Any, is_in_timer: bool) -> bytes:
+    def _of_object(self, value: Any, among_timings: bool) -> bytes:
         if self.is_left_out(value) or self._saved.is_iterator_of_a_part(value):
             return LEFT_OUT
         if place := self._saved.place_of(value):  # the proof covers what a checkpoint holds
@@ -124,41 +126,43 @@ class Fingerprinter:
         if isinstance(value, io.IOBase):
             return contents.of_file(value)
         digest = xxhash.xxh3_128(type(value).__name__.encode())
-        for piece in self._pieces(value, is_in_timer):
+        for piece in self._pieces(value, among_timings):
             digest.update(piece)
         return digest.digest()
 
-    def _pieces(self, value: Any, is_in_timer: bool) -> Iterator[Any]:
+    def _pieces(self, value: Any, among_timings: bool) -> Iterator[Any]:
         """Buffers that together stand for the value's content."""
         if isinstance(value, Tensor):
             yield from contents.pieces_of_tensor(value)
         elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             yield from contents.pieces_of_array(value)
         elif isinstance(value, set | frozenset):
-            yield from sorted(self.of(member, "", is_in_timer) for member in value)
+            yield from sorted(self.of(member, "", among_timings) for member in value)
         elif isinstance(value, list | tuple | deque) and not hasattr(value, "_fields"):
-            yield from self._pieces_of_sequence(value, is_in_timer)
+            yield from self._pieces_of_sequence(value, among_timings)
         elif isinstance(value, dict):
-            yield from self._pieces_of_mapping(value, is_in_timer)
+            yield from self._pieces_of_mapping(value, among_timings)
         else:
-            yield from self._pieces_of_mapping(self._content_of(value), is_in_timer)
+            yield from self._pieces_of_mapping(self._content_of(value), among_timings)
             return
         if self._is_users(type(value).__module__):  # a subclass, which may hold more
-            yield from self._pieces_of_mapping(self.attributes_to_see(value), is_in_timer)
+            yield from self._pieces_of_mapping(self.attributes_to_see(value), among_timings)
 
-    def _pieces_of_sequence(self, members: Iterable[Any], is_in_timer: bool) -> Iterator[bytes]:
-        if not is_in_timer and _is_plain_throughout(members):
+    def _pieces_of_sequence(self, members: Iterable[Any], among_timings: bool) -> Iterator[bytes]:
+        if not among_timings and _is_plain_throughout(members):
             yield marshal.dumps(list(members), contents.MARSHAL_VERSION)  # many times quicker
         else:
-            yield b"".join([self.of(member, "", is_in_timer) for member in members])
+            yield b"".join([self.of(member, "", among_timings) for member in members])
 
-    def _pieces_of_mapping(self, mapping: Mapping[Any, Any], is_in_timer: bool) -> Iterator[bytes]:
-        if len(mapping) > _MOST_NAMED_ENTRIES and not is_in_timer:
+    def _pieces_of_mapping(
+        self, mapping: Mapping[Any, Any], among_timings: bool
+    ) -> Iterator[bytes]:
+        if len(mapping) > _MOST_NAMED_ENTRIES and not among_timings:
             yield self.of([list(mapping.keys()), list(mapping.values())])
             return
         for key, member in list(mapping.items()):
             name = key if isinstance(key, str) else ""
-            fingerprint = self.of(member, name, is_in_timer)
+            fingerprint = self.of(member, name, among_timings)
             if fingerprint != LEFT_OUT:
                 yield self.of(key) + fingerprint
 
@@ -211,7 +215,7 @@ class Fingerprinter:
         """
         kind = type(value)
         attributes = attributes_of(value)
-        if self._is_users(kind.__module__) or is_record(kind):
+        if self._is_users(kind.__module__) or only_holds_attributes(kind):
             self.of(kind)  # so that the class's own attributes are looked at too
             return attributes
         if hasattr(kind, "state_dict") or hasattr(kind, "__next__"):
@@ -223,9 +227,9 @@ class Fingerprinter:
         }
 
 
-def is_timer(value: Any, name: str) -> bool:
+def holds_timings(value: Any, name: str) -> bool:
     """Whether all the floats in the value are timings, as its name or its class's name says."""
-    return clocks.names_a_timer(name) or clocks.names_a_timer(type(value).__name__)
+    return clocks.names_many_timings(name) or clocks.names_many_timings(type(value).__name__)
 
 
 def _is_plain_throughout(members: Iterable[Any], depth: int = 3) -> bool:

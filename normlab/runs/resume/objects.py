@@ -26,7 +26,7 @@ def is_users_module(module: str) -> bool:
     return package not in sys.stdlib_module_names
 
 
-def is_record(kind: type) -> bool:
+def only_holds_attributes(kind: type) -> bool:
     """Whether the class only holds attributes for the user, wherever it was defined."""
     return kind in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind)
 

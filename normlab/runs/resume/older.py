@@ -18,7 +18,7 @@ from normlab.runs.resume.state import State
 from normlab.runs.tensors import is_packed_array, unpacked
 
 # Version 0.3 hashed with these. With others, none of its proofs would hold.
-_CLOCK_WORDS = clocks.CLOCK_WORDS - {"timing", "stopwatch", "latency", "sps", "fps"}
+_TIMING_WORDS = clocks.TIMING_WORDS - {"timing", "stopwatch", "latency", "sps", "fps"}
 _SAMPLE_SIZE = 32
 _SAMPLE_DEPTH = 4
 
@@ -41,7 +41,7 @@ def observed_as_by_version_0_3(then: proof.Proof, states: State) -> proof.Proof:
 
     Such a proof holds a sample of each object that the stretch changed, under the object's name.
     """
-    numbers = proof.hash_of_numbers(_with_arrays_as_lists(states), _names_a_clock)
+    numbers = proof.hash_of_numbers(_with_arrays_as_lists(states), _named_a_timing_in_0_3)
     observed: proof.Proof = {"the numbers in the parts and the outcome": numbers}
     for frame in frames.loop_frames():
         if not is_users_module(frame.f_globals.get("__name__", "")):
@@ -62,9 +62,9 @@ def _with_arrays_as_lists(value: Any) -> Any:
     return list(map(_with_arrays_as_lists, value)) if isinstance(value, list | tuple) else value
 
 
-def _names_a_clock(name: str, _: object = None) -> bool:
+def _named_a_timing_in_0_3(name: str, _: object = None) -> bool:
     words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-    return any(word in _CLOCK_WORDS or word.removesuffix("s") in _CLOCK_WORDS for word in words)
+    return any(word in _TIMING_WORDS or word.removesuffix("s") in _TIMING_WORDS for word in words)
 
 
 def _sample(value: Any, depth: int) -> Any:
@@ -86,7 +86,9 @@ def _sample(value: Any, depth: int) -> Any:
         return len(value), [_sample(member, depth - 1) for member in latest]
     if isinstance(value, dict):
         latest = itertools.islice(reversed(value.items()), _SAMPLE_SIZE)
-        return [_sample(one, depth - 1) for key, one in latest if not _names_a_clock(str(key))]
+        return [
+            _sample(one, depth - 1) for key, one in latest if not _named_a_timing_in_0_3(str(key))
+        ]
     if not hasattr(value, "__dict__"):
         return None
     state = value.state_dict() if isinstance(value, nn.Module | Optimizer) else {}

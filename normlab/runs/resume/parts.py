@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from normlab.runs.resume.belongings import with_belongings
 from normlab.runs.resume.randomness import random_state, set_random_state
-from normlab.runs.resume.saved import Saved
+from normlab.runs.resume.saved import SavedObjects
 from normlab.runs.resume.state import (
     State,
     is_saved_by_attributes,
@@ -74,7 +74,7 @@ class LoopParts:
             "gradients": packed(gradients, copied),
             "on_device": on_device,
             "training": {name: module.training for name, module in self._modules().items()},
-            "kept": list(self._kept_members()),
+            "kept": list(self._unreplaced_members()),
             "random": packed(random_state(self._device), Tensor.cpu),
         }
 
@@ -86,14 +86,14 @@ class LoopParts:
             return tensor.to(self._device if next(on_device, False) else "cpu", copy=True)
 
         saved = unpacked(state["parts"] | {OUTCOME: state["memo"]}, placed)
-        kept = set(state["kept"])
-        # Generators go last, since a loader draws from them as it takes up its state.
+        unreplaced = set(state["kept"])
+        # Random generators go last, since a loader draws from them as it takes up its state.
         names = sorted(self._parts, key=lambda name: isinstance(self._parts[name], torch.Generator))
         for name in names:
             is_a_belonging = not name.isidentifier()
             if is_a_belonging and name not in saved:  # an earlier release did not save it
                 continue
-            load(self._parts[name], saved[name], f"/{name}", kept)
+            load(self._parts[name], saved[name], f"/{name}", unreplaced)
             state_of(self._parts[name])  # a loader takes up its state only when it is next asked
 
         weights = self._weights()
@@ -106,15 +106,15 @@ class LoopParts:
         if "random" in state:
             set_random_state(self._device, unpacked(state["random"], Tensor.cpu))
 
-    def saved(self) -> Saved:
-        return Saved(self._parts, self._modules(), self._kept_members())
+    def saved_objects(self) -> SavedObjects:
+        return SavedObjects(self._parts, self._modules(), self._unreplaced_members())
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         for name, part in self._parts.items():
             content = savable_attributes(part) if is_saved_by_attributes(part) else part
             yield from members_of(content, f"/{name}")
 
-    def _kept_members(self) -> dict[str, Any]:
+    def _unreplaced_members(self) -> dict[str, Any]:
         """The members that the loop has not replaced. A resume fills these in place."""
         at_first = self._members_at_first
         return {place: one for place, one in self._members() if at_first.get(place) is one}

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from normlab.runs.resume.clocks import is_a_timing, names_a_clock
+from normlab.runs.resume.clocks import is_a_timing, names_a_timing
 from normlab.runs.resume.parts import OUTCOME
 from normlab.runs.resume.state import State
 from normlab.runs.tensors import bytes_of, is_packed_array, packed
@@ -48,7 +48,7 @@ class Stretch:
         """`states` are those of the parts, now that the stretch ends."""
         proof: Proof = {}
         for name, cells in self._log.columns_after(self._rows_before).items():
-            if name != "step" and not names_a_clock(name):
+            if name != "step" and not names_a_timing(name):
                 proof[f"the logged `{name}`"] = cells
         proof[TENSORS] = _hash_of_tensors(states)
         proof[_NUMBERS] = hash_of_numbers(states, is_a_timing)
@@ -75,12 +75,12 @@ def _hash_of_tensors(states: State) -> str:
     return digest.hexdigest()
 
 
-def hash_of_numbers(states: State, is_clock: Callable[[str, Any], bool]) -> str:
-    numbers = sorted(_numbers(states, "", is_clock))
+def hash_of_numbers(states: State, is_timing: Callable[[str, Any], bool]) -> str:
+    numbers = sorted(_numbers(states, "", is_timing))
     return hashlib.sha256(repr(numbers).encode()).hexdigest()
 
 
-def _numbers(value: Any, place: str, is_clock: Callable[[str, Any], bool]) -> Iterator[str]:
+def _numbers(value: Any, place: str, is_timing: Callable[[str, Any], bool]) -> Iterator[str]:
     """Each number in the value that is no timing, as `place=number`."""
     if isinstance(value, int | float):
         yield f"{place}={value!r}"
@@ -89,8 +89,8 @@ def _numbers(value: Any, place: str, is_clock: Callable[[str, Any], bool]) -> It
     elif isinstance(value, dict):
         for key, member in value.items():
             is_private = str(key).startswith("_")  # as are the seeds of a loader's workers
-            if not is_private and not is_clock(str(key), member):
-                yield from _numbers(member, f"{place}/{key}", is_clock)
+            if not is_private and not is_timing(str(key), member):
+                yield from _numbers(member, f"{place}/{key}", is_timing)
     elif isinstance(value, list | tuple):
         for number, member in enumerate(value):
-            yield from _numbers(member, f"{place}/{number}", is_clock)
+            yield from _numbers(member, f"{place}/{number}", is_timing)

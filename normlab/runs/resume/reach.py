@@ -19,11 +19,11 @@ from typing import Any
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from normlab.runs.resume import clocks, temporaries
-from normlab.runs.resume.fingerprint import Fingerprinter, is_timer
+from normlab.runs.resume.fingerprint import Fingerprinter, holds_timings
 from normlab.runs.resume.frames import draws_the_steps, module_of, sources_of
-from normlab.runs.resume.objects import is_record, is_users_module, package_of
+from normlab.runs.resume.objects import is_users_module, only_holds_attributes, package_of
 from normlab.runs.resume.randomness import RANDOM_GENERATORS
-from normlab.runs.resume.saved import Saved
+from normlab.runs.resume.saved import SavedObjects
 
 _EMPTY = object()  # stands for a variable that has no value
 
@@ -56,7 +56,9 @@ Look = dict[str, Scope]  # by titles, such as `call of train`, that are the same
 class Looker:
     """Takes one look at all that the loop can reach."""
 
-    def __init__(self, frames: list[FrameType], saved: Saved, readings: clocks.Readings) -> None:
+    def __init__(
+        self, frames: list[FrameType], saved: SavedObjects, readings: clocks.Readings
+    ) -> None:
         # The package that holds the loop counts as the user's, even if it is installed.
         calls = [frame for frame in frames if not frame.f_code.co_flags & inspect.CO_GENERATOR]
         self._loops_package = package_of(module_of(calls[0])) if calls else None
@@ -78,6 +80,7 @@ class Looker:
             scope = self._add(f"call of {frame.f_code.co_qualname}", needed)
             scope.frame = frame
             self._meet_globals(frame.f_globals, frame.f_code)
+        # In `zip(run.steps(...), loader)` only the `zip` holds the place in the loader.
         for iterator, steps in iterators:
             # From Python 3.14 on, an `islice` does not show how far it has come.
             is_counting = type(iterator) is itertools.islice and draws_the_steps(iterator)
@@ -103,22 +106,22 @@ class Looker:
         attributes = self._fingerprinter.attributes_to_see(part)
         saved = self._saved.attributes.get(name, set())
         values = {f"{name}.{key}": attributes[key] for key in attributes if key not in saved}
-        scope = self._add(f"part {name}", values, is_timer(part, name))
+        scope = self._add(f"part {name}", values, holds_timings(part, name))
         scope.is_of_a_part = True
         scope.has_state_dict = hasattr(type(part), "state_dict")
 
-    def _add(self, title: str, values: Mapping[str, Any], is_in_timer: bool = False) -> Scope:
+    def _add(self, title: str, values: Mapping[str, Any], among_timings: bool = False) -> Scope:
         while title in self._look:  # two functions or classes may share a name
             title += " again"
         scope = self._look[title] = Scope({})
         for name, value in values.items():
-            scope.variables[name] = self._variable(name, value, is_in_timer)
+            scope.variables[name] = self._variable(name, value, among_timings)
         return scope
 
-    def _variable(self, name: str, value: Any, is_in_timer: bool) -> Variable:
+    def _variable(self, name: str, value: Any, among_timings: bool) -> Variable:
         members = {name: value}
         if self._is_compared_by_attribute(value):
-            is_in_timer = is_in_timer or is_timer(value, name)
+            among_timings = among_timings or holds_timings(value, name)
             members[name] = type(value)
             for key, attribute in self._fingerprinter.attributes_to_see(value).items():
                 members[f"{name}.{key}"] = attribute
@@ -127,7 +130,7 @@ class Looker:
         lengths = {}
         for full_name, member in members.items():
             own_name = full_name.rpartition(".")[2]
-            fingerprints[full_name] = self._fingerprinter.of(member, own_name, is_in_timer)
+            fingerprints[full_name] = self._fingerprinter.of(member, own_name, among_timings)
             if type(member) in (list, set, dict, deque):
                 lengths[full_name] = len(member)
         return Variable(
@@ -153,7 +156,7 @@ class Looker:
         if self._fingerprinter.is_left_out(value) or self._saved.place_of(value):
             return False
         bases = kind.__mro__[:-1]  # all but `object`
-        return is_record(kind) or all(self._is_users(base.__module__) for base in bases)
+        return only_holds_attributes(kind) or all(self._is_users(base.__module__) for base in bases)
 
     def _meet_code(self, code: FunctionType | type | ModuleType) -> dict[str, Any]:
         """Plan to look at the variables that this code can reach.
@@ -178,7 +181,7 @@ class Looker:
         self._meet_module(namespace)
         for name in code.co_names:  # among which are the modules that the function itself imports
             if name in sys.modules and self._is_users(name):
-                self._fingerprinter.of(sys.modules[name])
+                self._fingerprinter.of(sys.modules[name])  # only so that it calls `_meet_code`
 
     def _meet_module(self, namespace: dict[str, Any]) -> None:
         if id(namespace) not in self._met:

@@ -12,13 +12,13 @@ from normlab.runs.resume.objects import attributes_of
 from normlab.runs.resume.state import is_saved_by_attributes, savable_attributes
 
 
-class Saved:
+class SavedObjects:
     """The saved objects at one moment, each with a name that is the same in every process."""
 
     def __init__(
-        self, parts: dict[str, Any], modules: dict[str, nn.Module], kept: dict[str, Any]
+        self, parts: dict[str, Any], modules: dict[str, nn.Module], unreplaced: dict[str, Any]
     ) -> None:
-        """`modules` are those inside the models, and `kept` are the members of `state.py`."""
+        """`modules` are those inside the models, and `state.py` explains `unreplaced`."""
         self.parts = parts | modules
         self.attributes: dict[str, set[str]] = {}  # by part, the names of those that are saved
         self._places: dict[Any, str] = {}  # by each object's `_identity`
@@ -36,7 +36,7 @@ class Saved:
                 self._add_optimizer(name, part)
             elif is_saved_by_attributes(part):
                 self.attributes[name] = set(savable_attributes(part))
-        for place, member in kept.items():
+        for place, member in unreplaced.items():
             if not isinstance(member, tuple):  # which Python may share with unrelated variables
                 self._add(place, member)
 

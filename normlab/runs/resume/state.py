@@ -3,7 +3,7 @@
 A **member** is a container, tensor or array inside a part, and its **place** is its path, such as
 `/state/best_weights`. The script may hold a member under another name too, as after
 `scores = state["scores"]`. So a resume refills the member that the script has set up, unless the
-loop had replaced it with a new object. Members that the loop had not replaced are called **kept**.
+loop had replaced it with a new object.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from normlab.runs.resume.objects import attributes_of, is_record, is_users_module
+from normlab.runs.resume.objects import attributes_of, is_users_module, only_holds_attributes
 from normlab.runs.resume.randomness import RANDOM_GENERATORS
 from normlab.runs.tensors import packed
 
@@ -43,8 +43,8 @@ def state_of(part: Any) -> Any:
     raise TypeError(f"a bare {type(part).__name__}")  # it could not be changed in place
 
 
-def load(part: Any, state: Any, place: str, kept: set[str]) -> None:
-    """Put a state back into its part. `kept` holds the places of the kept members."""
+def load(part: Any, state: Any, place: str, unreplaced: set[str]) -> None:
+    """Put a state back into its part. `unreplaced` holds the places of the members to refill."""
     match part:
         case torch.Generator() | np.random.RandomState():
             part.set_state(state)
@@ -53,13 +53,13 @@ def load(part: Any, state: Any, place: str, kept: set[str]) -> None:
         case random.Random():
             part.setstate(state)
         case Tensor() | dict() | list() | deque():
-            _refilled(part, state, place, kept | {place})
+            _refilled(part, state, place, unreplaced | {place})
         case Optimizer():
             _load_optimizer(part, state)
         case _ if is_saved_by_attributes(part):
             old = attributes_of(part)
             for name, new in state.items():
-                attribute = _refilled(old.get(name), new, f"{place}/{name}", kept)
+                attribute = _refilled(old.get(name), new, f"{place}/{name}", unreplaced)
                 object.__setattr__(part, name, attribute)  # which a frozen dataclass allows too
         case _:
             part.load_state_dict(state)
@@ -71,7 +71,7 @@ def is_saved_by_attributes(value: Any) -> bool:
     has_other_content = (Tensor, dict, list, deque, tuple, set, str, int, float, enum.Enum, type)
     if issubclass(kind, (*has_other_content, *RANDOM_GENERATORS)):
         return False
-    is_plain = is_record(kind) or is_users_module(kind.__module__)
+    is_plain = only_holds_attributes(kind) or is_users_module(kind.__module__)
     return is_plain and not _has_state_dict(value)
 
 
@@ -108,11 +108,11 @@ def members_of(value: Any, place: str) -> Iterator[tuple[str, Any]]:
             yield from members_of(member, f"{place}/{number}")
 
 
-def _refilled(old: Any, new: Any, place: str, kept: set[str]) -> Any:
-    """What belongs at this place: `old` with the content of `new` if it was kept, or else `new`."""
+def _refilled(old: Any, new: Any, place: str, unreplaced: set[str]) -> Any:
+    """What belongs at this place: `old` refilled from `new` if unreplaced, or else `new`."""
     # An optimiser holds a trained tensor too, so that one must always stay the same object.
     is_trained = isinstance(old, Tensor) and old.requires_grad and old.is_leaf
-    if place not in kept and not is_trained:
+    if place not in unreplaced and not is_trained:
         if isinstance(old, defaultdict) and type(new) is dict:  # a checkpoint holds no factory
             return defaultdict(old.default_factory, new)
         return new
@@ -121,7 +121,9 @@ def _refilled(old: Any, new: Any, place: str, kept: set[str]) -> Any:
     elif isinstance(old, np.ndarray):
         old[...] = new
     elif isinstance(old, dict):
-        values = {key: _refilled(old.get(key), new[key], f"{place}/{key}", kept) for key in new}
+        values = {
+            key: _refilled(old.get(key), new[key], f"{place}/{key}", unreplaced) for key in new
+        }
         old.clear()
         for key, value in values.items():  # a Counter's `update` would add
             old[key] = value
@@ -132,7 +134,7 @@ def _refilled(old: Any, new: Any, place: str, kept: set[str]) -> Any:
         old_items = dict(enumerate(old))
         items = []
         for number, item in enumerate(new):
-            items.append(_refilled(old_items.get(number), item, f"{place}/{number}", kept))
+            items.append(_refilled(old_items.get(number), item, f"{place}/{number}", unreplaced))
         if not isinstance(old, tuple):
             old.clear()
             old.extend(items)

@@ -42,11 +42,11 @@ def needed_by_later_steps(frame: FrameType) -> set[str]:
 
 
 @functools.lru_cache(maxsize=64)
-def _next_uses(code: CodeType, place: int, loops_may_be_empty: bool) -> dict[str, set[str]]:
-    """For each local, what the paths from this place do with it first: LOAD it, or STORE it."""
+def _next_uses(code: CodeType, paused_at: int, loops_may_be_empty: bool) -> dict[str, set[str]]:
+    """For each local, what the paths from this offset do with it first: LOAD it, or STORE it."""
     uses_at = {one.offset: list(_uses(one)) for one in dis.get_instructions(code)}
     successors = _successors(code, loops_may_be_empty)
-    start = max(offset for offset in uses_at if offset <= place)
+    start = max(offset for offset in uses_at if offset <= paused_at)
     next_uses: dict[str, set[str]] = {name: set() for name in code.co_varnames}
     for name, found in next_uses.items():
         to_visit = [start]
@@ -108,12 +108,12 @@ def _uses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _outer_loop_variables(code: CodeType, place: int) -> frozenset[str]:
-    """The variables of each `for` whose body holds this place. They show how far it has come."""
+def _outer_loop_variables(code: CodeType, paused_at: int) -> frozenset[str]:
+    """The variables of each `for` whose body holds this offset. They show how far it has come."""
     instructions = list(dis.get_instructions(code))
     names = set()
     for number, (loop, body) in enumerate(itertools.pairwise(instructions)):
-        if loop.opname != "FOR_ITER" or not body.offset <= place < loop.argval:
+        if loop.opname != "FOR_ITER" or not body.offset <= paused_at < loop.argval:
             continue
         for one in instructions[number + 1 :]:
             if not one.opname.startswith(("STORE", "UNPACK", "EXTENDED_ARG")):

@@ -38,7 +38,7 @@ class Watch:
         self._latest = dict(self._first)
 
     def follow_the_loop(self) -> None:
-        """Called at each step. If a new line draws it, as in a second phase, take a first look."""
+        """Called at each step. A new line may draw it, as in a second phase, with new variables."""
         self._step_count += 1
         call_site = frames.call_site(self._steps_frame)
         if call_site in self._call_sites:
@@ -48,12 +48,13 @@ class Watch:
         for iterator in frames.iterators_around_steps():
             if id(iterator) not in known:
                 self._iterators.append((iterator, self._step_count))
-        self._take_a_look()
+        self._remember_new_scopes(self._take_a_look())
 
-    def look(self) -> None:
-        """Take a look at the end of a stretch. The methods below speak of the latest one."""
+    def end_stretch(self) -> None:
+        """Take a look. The methods below compare it with the earlier ones."""
         self._before = self._latest
         self._latest = self._take_a_look()
+        self._remember_new_scopes(self._latest)
 
     def changes(self) -> Changes:
         """What a resume must reproduce: the fingerprint of all that differs from the first look."""
@@ -78,7 +79,7 @@ class Watch:
         for change in self._changes():
             if change.now.may_be_saved or change.scope.has_state_dict:
                 continue
-            if change.is_plainly_carried():
+            if change.would_surely_be_lost():
                 surely += change.names
             elif change.first:
                 perhaps += change.names
@@ -109,10 +110,11 @@ class Watch:
         ]
 
     def _take_a_look(self) -> Look:
-        looker = Looker(frames.loop_frames(), self._parts.saved(), self._readings)
-        look = looker.look([(one, self._step_count - found) for one, found in self._iterators])
-        self._first = look | self._first  # which adds only the scopes that are new
-        return look
+        looker = Looker(frames.loop_frames(), self._parts.saved_objects(), self._readings)
+        return looker.look([(one, self._step_count - found) for one, found in self._iterators])
+
+    def _remember_new_scopes(self, look: Look) -> None:
+        self._first = look | self._first
 
     def _changes(self) -> Iterator["_Change"]:
         for title, scope in self._latest.items():
@@ -154,14 +156,15 @@ class _Change:
             return False
         return not temporaries.asks_which_locals_exist(frame.f_code)
 
-    def is_plainly_carried(self) -> bool:
-        """Whether the variable plainly hands something on from earlier steps to later ones.
+    def would_surely_be_lost(self) -> bool:
+        """Whether the variable plainly holds more than a resume's one stretch could put back.
 
-        This only decides whether to warn the user early. No resume is judged by it.
+        This decides the early warning. It also judges a resume from version 0.3, whose checkpoints
+        have no fingerprints.
         """
         if self.first is None:
-            # Of the new variables, only an attribute of a part is suspect: it is being watched
-            # because it has come to hold something that a checkpoint cannot.
+            # The loop has made it, so it is mostly a temporary. But not if it is an attribute of a
+            # part that has come to hold what cannot be saved, as `stopper.best_model` may.
             is_substantial = self.now.is_meant_as_state or any(self.now.lengths.values())
             return self.scope.is_of_a_part and is_substantial
         if self.before is None:
@@ -169,13 +172,14 @@ class _Change:
 
         frame = self.scope.frame
         is_reassigned = self.now.identity != self.first.identity
-        if frame and self.name in frame.f_code.co_varnames and is_reassigned:  # as `best = loss`
-            return self.name in temporaries.needed_by_later_steps(frame)
+        if frame and self.name in frame.f_code.co_varnames and is_reassigned:
+            return self.name in temporaries.needed_by_later_steps(frame)  # as `best` is
 
-        # It was changed by an earlier stretch and not by this one, so no stretch would restore it.
-        has_stood_still = self.now.fingerprints == self.before.fingerprints
-        keeps_growing = _keeps_growing(self.first, self.before, self.now)
-        return has_stood_still or keeps_growing or self.now.is_meant_as_state
+        if self.now.fingerprints == self.before.fingerprints:
+            return True  # only an earlier stretch changed it, as it may fill a cache
+        if _keeps_growing(self.first, self.before, self.now):
+            return True  # such as a list of scores
+        return self.now.is_meant_as_state  # such as a second model
 
 
 def _keeps_growing(first: Variable, before: Variable, now: Variable) -> bool:
