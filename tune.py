@@ -60,7 +60,7 @@ class Flags(slurm.SlurmFlags, StudyFlags):
     versus: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
     """The baseline, as in method=adamw. Repeat it to name two settings. Unless given: the first."""
     y: str | None = None
-    """The outcome to minimise, such as val_loss. Unless given: the folder's own, or else T."""
+    """The outcome to minimise, such as val_loss. Unless given: as before, or else the time T."""
     maximize: bool = False
     """A larger --y is better. The folder remembers this too."""
     minimize: bool = False
@@ -111,9 +111,10 @@ def propose(study: Study) -> list[Proposal]:
     return proposals
 
 
-def due_round(study: Study) -> list[Job]:
-    """The runs to train next. New ones are proposed only once every earlier trial has a result."""
-    while not study.has_trials_due():  # again if the script has refused all the new ones
+def plan_round(study: Study) -> list[Job]:
+    """The runs to train next. If every trial has a result, first write down a new round."""
+    # A point that the script refuses has its result at once, so a round may leave nothing to train.
+    while not study.has_trials_due():
         proposals = propose(study)
         if not proposals:
             break
@@ -125,7 +126,7 @@ def train(study: Study, flags: Flags) -> int:
     """Train round after round on this machine, and return an exit status."""
 
     def plan(progress: Progress) -> list[str]:
-        due = due_round(study)
+        due = plan_round(study)
         proposed = len(study.runs())
         progress.done_earlier = proposed - len(due)
         progress.due_later = study.size - proposed
@@ -146,7 +147,7 @@ def train(study: Study, flags: Flags) -> int:
 
 def print_round(study: Study, flags: Flags) -> None:
     gpu = slurm.gpu_of(flags.sbatch_options) if flags.slurm else None
-    due = due_round(study)
+    due = plan_round(study)
     for job in due:
         print(as_queue_line(job.on(gpu)))
     if not due:
@@ -163,9 +164,9 @@ def apply_force_and_same_code(study: Study, flags: Flags, a_job_of_each: list[Jo
 
 
 def open_study(contenders: list[Contender], flags: Flags) -> Study:
-    is_compared = len(contenders) > 1 and any(one.ranges for one in contenders)
+    is_compared = len(contenders) > 1 and any(one.is_tuned for one in contenders)
     searches = flags.searches or (USUAL_SEARCHES if is_compared else 1)
-    budget = Budget(searches, flags.trials, seeds=math.ceil(flags.seeds / searches))
+    budget = Budget(searches, flags.trials, seeds_per_winner=math.ceil(flags.seeds / searches))
     proposals = Proposals(flags.folder, contenders)
     starts_afresh = flags.force and not flags.where
     maximize = flags.maximize if flags.maximize or flags.minimize else None
@@ -228,18 +229,18 @@ def main(argv: Argv = None) -> int:
         if flags.dry_run:
             print_round(chosen, flags)
             return 0
-        if flags.slurm:
-            if due := due_round(chosen):
-                slurm.submit(due, flags.sbatch_options, throttle=flags.jobs)
-                print("run the same command again, without any --force, once that array has ended")
-                return 0
-        elif status := train(chosen, flags):
+        if flags.slurm and (due := plan_round(chosen)):
+            slurm.submit(due, flags.sbatch_options, throttle=flags.jobs)
+            print("run the same command again, without any --force, once that array has ended")
+            return 0
+        if not flags.slurm and (status := train(chosen, flags)):
             return status
 
-    if flags.where and (reason := why_others_are_not_ready(study)):
-        print(f"note: those are tuned, but there is no table yet: {reason}", file=sys.stderr)
-    else:
-        write_report(study, labels, names, flags)
+        # The chosen contenders have had all their runs.
+        if flags.where and (reason := why_others_are_not_ready(study)):
+            print(f"note: those are tuned, but there is no table yet: {reason}", file=sys.stderr)
+        else:
+            write_report(study, labels, names, flags)
     return 0
 
 

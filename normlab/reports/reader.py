@@ -19,6 +19,7 @@ from normlab.reports.repeats import is_repeat
 from normlab.runs.files import UNKNOWN
 from normlab.runs.logs import Log, scan
 from normlab.runs.provenance import versions
+from normlab.runs.provenance.labels import labels_of
 from normlab.runs.settings import NOT_RECORDED, Settings
 from normlab.runs.where import frozen
 from normlab.support.cli import UserError, require
@@ -165,7 +166,7 @@ def _code_labels(logs: list[Log]) -> dict[Log, tuple[str, str]]:
         script = record.get("script") or _KINDS.get(record["experiment"], Settings).script
         runs.append((script, record, joins[log.path.parent]))
     scripts = [script for script, _, _ in runs]
-    return dict(zip(logs, zip(scripts, versions.labels(runs), strict=True), strict=True))
+    return dict(zip(logs, zip(scripts, labels_of(runs), strict=True), strict=True))
 
 
 def settings_of(log: Log) -> dict[str, Any]:

@@ -11,12 +11,12 @@ def is_repeat(runs: pd.DataFrame, keys: Iterable[str]) -> pd.Series:
     The one that counts has ended, if any has. Among those it is the longest, then one that has a
     record, and then the first.
     """
-    logs = runs["log"] if "log" in runs else [None] * len(runs)
+    logs = runs.reindex(columns=["log"])["log"]  # a user's frame may lack them, or have its own
     merits = pd.DataFrame(
         {
             "has ended": runs["status"] != "unfinished",
             "length": runs["last_step"],
-            "has a record": [bool(log and log.record) for log in logs],
+            "has a record": [bool(getattr(log, "record", None)) for log in logs],
         }
     )
     best_first = merits.sort_values(list(merits), ascending=False, kind="stable").index

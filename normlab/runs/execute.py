@@ -60,13 +60,13 @@ def execute_with(
     require(isinstance(settings, Settings), "settings must be a subclass of normlab.RunSettings")
     script = users_script()
     settings.belong_to(script.name)
-    today = code.loaded(script, type(settings), functions)
+    today = code.of_this_process(script, type(settings), functions)
     wanted = Wanted.of(settings)
     _check_device(settings.device)
     receipts.note_run(wanted.log)
 
     with ExitStack() as stack:
-        writer = writers.join_study(settings.log_dir, today)
+        writer = writers.enter_study(settings.log_dir, today)
         if not _goes_on_afterwards(script):
             stack.callback(writers.settle)
         if settings.same_code:

@@ -13,5 +13,5 @@ def parse_flags(kind: type[Flags], argv: Argv = None) -> Flags:
     script = users_script()
     if isinstance(flags, Settings) and script.is_file():
         # The script may fill a cache long before `execute`, which no run must take for an edit.
-        writers.join_study(flags.log_dir, code.loaded(script, type(flags)))
+        writers.enter_study(flags.log_dir, code.of_this_process(script, type(flags)))
     return flags

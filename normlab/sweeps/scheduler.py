@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from normlab.runs import files
 from normlab.runs.provenance import versions
+from normlab.runs.provenance.labels import labels_of
 from normlab.support.cli import UserError
 from normlab.support.disk import read_text
 from normlab.support.terminal import on_stop_signal, status_of_stop, stop_signals
@@ -235,7 +236,7 @@ def _warning_of_edits(folder: Path, script: str) -> str:
     """A note if several versions have made the runs. An edit in mid-sweep refuses none of them."""
     joined = versions.joins(folder)
     runs = [(script, record, joined) for record in files.records_of(folder, script)]
-    count = len(set(versions.labels(runs)))
+    count = len(set(labels_of(runs)))
     if count < 2:
         return ""
     return (

@@ -111,7 +111,7 @@ def settings_class(script: Path, args: Sequence[str]) -> tuple[Any, Code]:
         settings.belong_to(script.name)
 
     bound = type(kind.__name__, (kind,), {"__post_init__": bind})
-    return bound, code.loaded(script.resolve(), kind)
+    return bound, code.of_this_process(script.resolve(), kind)
 
 
 def _ask(script: Path, lines: Lines) -> Answers:
@@ -152,7 +152,7 @@ def _answer(_: cli.Argv) -> None:
     jobs = [_job(script, kind, today, args) for args in lines]
     # The top of the script may have written to a file that its runs read.
     for folder in {job.log_dir for job in jobs if isinstance(job, Job)}:
-        writers.join_study(folder, today)
+        writers.enter_study(folder, today)
     writers.settle(is_exiting=True)
     journal.discard()
     answer.write_bytes(pickle.dumps(jobs))

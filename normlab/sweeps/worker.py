@@ -23,7 +23,7 @@ from normlab.support.cli import Argv, command, parse_flags, require
 from normlab.support.disk import read_text
 from normlab.support.terminal import stop_signals
 from normlab.sweeps import after_an_edit, slurm
-from normlab.sweeps.job import Job
+from normlab.sweeps.job import ANY_GPU, Job
 from normlab.sweeps.progress import Progress
 from normlab.sweeps.queue import as_queue_line, parse_queue
 from normlab.sweeps.scheduler import Scheduler
@@ -89,7 +89,9 @@ def _survey(jobs: list[Job], problems: list[str], flags: Flags) -> int:
     if flags.status:
         survey.print_status(len(_slots(flags)))
     elif flags.dry_run:
-        gpu = slurm.gpu_of(flags.sbatch_options) if flags.slurm else _slots(flags)[0]
+        gpu = slurm.gpu_of(flags.sbatch_options) if flags.slurm else None
+        if flags.gpus:
+            gpu = ANY_GPU
         for job in survey.due:
             print(as_queue_line(job.on(gpu)))
         print(f"{len(jobs)} runs: {survey.summary}", file=sys.stderr)

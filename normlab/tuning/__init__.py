@@ -4,6 +4,10 @@ A **contender** is one expansion of a queue line, with ranges to tune. It gets s
 **searches**. A search runs **trials**, each at one **point** of the ranges, and picks a **winner**,
 which then runs on **fresh seeds**. A **proposal** is any one of those runs, once it is planned.
 
+A **study** is all of that, in one log folder. Its **objective** is the outcome that chooses the
+winners. By default that is **T**, the steps that a run took to reach its goal. In the comparison,
+an **arm** is one contender's fresh runs.
+
 | running a study | answers                                                                |
 |-----------------|------------------------------------------------------------------------|
 | `ranges.py`     | What may a flag be tuned over?                                         |

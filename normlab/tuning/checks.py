@@ -57,10 +57,10 @@ class FirstRunCheck:
         self._is_done = True
 
         # A script may record an outcome only on success, so one run without it proves nothing. If
-        # the script has the word at all, the check waits for the whole round.
+        # the name occurs anywhere in the script's source, the whole round must decide.
         word = re.compile(rf"\b{re.escape(self._y)}\b".encode())
-        may_come_later = any(word.search(source) for source in job.code.own_files.values())
-        if self._y in setting_names(run) or not may_come_later:
-            column_for(run, "y", self._y)  # which refuses a setting, and an unknown name
-        if self._y == "T" and not may_come_later:  # every table of runs has a column T
+        script_mentions_y = any(word.search(source) for source in job.code.own_files.values())
+        if self._y in setting_names(run) or not script_mentions_y:
+            column_for(run, "y", self._y)  # only to refuse a setting, or an unknown name
+        if self._y == "T" and not script_mentions_y:  # every table of runs has a column T
             check_has_a_value(run, self._y)

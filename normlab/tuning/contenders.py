@@ -32,6 +32,10 @@ class Contender:
     def __str__(self) -> str:
         return " ".join([self.script.name, *self.fixed, self.ranges_text]).strip()
 
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self.ranges)
+
     def words_at(self, point: Point, seed: int, folder: Path) -> list[str]:
         """The flags of one run of this contender."""
         words = list(self.fixed)
@@ -48,7 +52,7 @@ class Contender:
 
     @property
     def ranges_text(self) -> str:
-        return " ".join(f"--{flag}={own}" for flag, own in self.ranges.items())
+        return " ".join(f"--{flag}={span}" for flag, span in self.ranges.items())
 
     def random_number(self, *purpose: object) -> int:
         """A seed that depends on this contender and purpose, and not on the queue's other lines."""
@@ -77,7 +81,7 @@ def flags_in(words: Iterable[str]) -> list[tuple[str, list[str]]]:
 
 def fixed_values(words: Iterable[str], leave_out: Iterable[str] = ()) -> list[tuple[str, Any]]:
     """What a line fixes, however it is spelled or ordered, and whichever machine it is for."""
-    values = {name: list(map(meaning, own)) for name, own in flags_in(words)}
+    values = {name: list(map(meaning, given)) for name, given in flags_in(words)}
     names = values.keys() - MACHINE_FLAGS - set(leave_out)
     return [(name, values[name]) for name in sorted(names)]
 
@@ -91,10 +95,10 @@ def split_off_ranges(typed: Sequence[str]) -> tuple[list[str], Ranges]:
     found = {}
     names = [name for name, _ in flags_in(typed)]
     for name, values in flags_in(typed):
-        own = ranges.parse(name, values[0]) if name and len(values) == 1 else None
-        if own:
+        span = ranges.parse(name, values[0]) if name and len(values) == 1 else None
+        if span:
             require(names.count(name) == 1, f"--{name} has two ranges, or a range and a value")
-            found[name] = own
+            found[name] = span
         else:
             fixed += _unquoted(name, values)
     return fixed, dict(sorted(found.items()))
@@ -160,39 +164,46 @@ def _parse(line: str, queue_dir: Path) -> Contender:
     return Contender(script, *split_off_ranges(typed))
 
 
-def _corners(own: Ranges) -> list[Point]:
+def _corners(spans: Ranges) -> list[Point]:
     """Every end and every choice, once with the other flags all low, and once with them high."""
-    all_low = {flag: one.ends[0] for flag, one in own.items()}
-    all_high = {flag: one.ends[-1] for flag, one in own.items()}
+    all_low = {flag: spans[flag].ends[0] for flag in spans}
+    all_high = {flag: spans[flag].ends[-1] for flag in spans}
     corners = []
     for base in (all_low, all_high):
-        for flag, one in own.items():
-            corners += [base | {flag: end} for end in one.ends]
+        for flag in spans:
+            corners += [base | {flag: end} for end in spans[flag].ends]
     return corners or [{}]
 
 
-def _checked(one: Contender, answers: list[tuple[Point, Job | str]]) -> tuple[Contender, Job]:
-    """Complete a contender from its script's answers at its corners, and return one of its jobs.
-
-    A script may refuse some combinations, but it must take every end in at least one of them.
-    """
+def _checked(contender: Contender, answers: list[tuple[Point, Job | str]]) -> tuple[Contender, Job]:
+    """Complete a contender from its script's answers at its corners, and return one of its jobs."""
     accepted = [(point, answer) for point, answer in answers if isinstance(answer, Job)]
-    taken: set[tuple[str, Value]] = set()
-    for point, _ in accepted:
-        taken.update(point.items())
-    for point, answer in answers:
-        require(accepted and taken.issuperset(point.items()), str(answer))
-    job = accepted[0][1]
-    if not job.wanted:
-        raise UserError(f"{one.script.name} must start with normlab.parse_flags")
+    _require_every_end_accepted(answers, [point for point, _ in accepted])
+    _, job = accepted[0]
+    if not job.wanted:  # the script could not be asked
+        raise UserError(f"{contender.script.name} must start with normlab.parse_flags")
 
-    own_ranges = dict(one.ranges)
-    for flag, own in one.ranges.items():
-        require(flag not in job.wanted.may_differ, f"--{flag} takes no range; it makes no new run")
-        if isinstance(own, Range):
-            is_number = all(other.config.get(flag) == at[flag] for at, other in accepted)
-            require(is_number, f"--{flag} takes no range; if that is text, quote it")
+    with_integers = dict(contender.ranges)
+    for flag, span in contender.ranges.items():
+        is_in_the_tag = flag not in job.wanted.may_differ  # unlike --threads
+        require(is_in_the_tag, f"--{flag} takes no range; it makes no new run")
+        if isinstance(span, Range):
+            takes_numbers = all(other.config.get(flag) == at[flag] for at, other in accepted)
+            require(takes_numbers, f"--{flag} takes no range; if that is text, quote it")
             if isinstance(job.config[flag], int):
-                own_ranges[flag] = Range(int(own.low), int(own.high), is_integer=True)
-    settings = {"script": one.script.name} | frozen(job.config)
-    return replace(one, ranges=own_ranges, settings=settings), job
+                with_integers[flag] = Range(int(span.low), int(span.high), is_integer=True)
+    settings = {"script": contender.script.name} | frozen(job.config)
+    return replace(contender, ranges=with_integers, settings=settings), job
+
+
+def _require_every_end_accepted(
+    answers: list[tuple[Point, Job | str]], accepted: list[Point]
+) -> None:
+    """A script may refuse some combinations, but it must take every end in at least one of them."""
+    accepted_ends: set[tuple[str, Value]] = set()
+    for point in accepted:
+        accepted_ends.update(point.items())
+    for point, answer in answers:
+        has_impossible_end = not accepted_ends.issuperset(point.items())
+        if isinstance(answer, str) and (has_impossible_end or not accepted):
+            raise UserError(answer)

@@ -17,7 +17,7 @@ from normlab.reports.names import Names
 from normlab.reports.reader import plain_name
 from normlab.support.cli import require, suggestion
 from normlab.tuning.findings import Findings, Tuned
-from normlab.tuning.ranges import Choice, Range, Value, word_of
+from normlab.tuning.ranges import LOG, Choice, Range, Value, word_of
 from normlab.tuning.study import CONTENDER, POINT
 
 _MOST_CURVES = 6  # panels, unless --columns names more
@@ -131,8 +131,8 @@ def _fit_outcome_axis(ax: Axes, values: pd.Series) -> None:
 
 def _draw_trials(ax: Axes, trials: pd.DataFrame, tuned: Tuned, flag: str, colour: str) -> None:
     """Along x, a value stands at its position in its range."""
-    own = tuned.contender.ranges[flag]
-    x = trials[POINT].map(lambda point: own.position(point[flag]))
+    span = tuned.contender.ranges[flag]
+    x = trials[POINT].map(lambda point: span.position(point[flag]))
     low, high = ax.get_ylim()
     values = trials["value"].mask(trials["is_bound"])
     at_the_edge = ax.get_xaxis_transform()
@@ -159,19 +159,19 @@ def _draw_trials(ax: Axes, trials: pd.DataFrame, tuned: Tuned, flag: str, colour
         won = is_inside & (trials[SEARCH] == number) & trials[POINT].map(winner.__eq__)
         ax.plot(x[won][:1], values[won][:1], "o", color="black", fillstyle="none", markersize=6)
     plot.key(ax, "o", "a search's winner", "black", fillstyle="none")
-    ax.axvline(own.position(tuned.recommended[flag]), color=plot.GREY, linestyle="--", linewidth=1)
+    ax.axvline(span.position(tuned.recommended[flag]), color=plot.GREY, linestyle="--", linewidth=1)
     plot.key(ax, "--", "recommended")
 
 
-def _flag_axis(ax: Axes, own: Range | Choice, names: Names) -> None:
-    if isinstance(own, Choice):
-        ticks: list[Value] = list(own.options)
+def _flag_axis(ax: Axes, span: Range | Choice, names: Names) -> None:
+    if isinstance(span, Choice):
+        ticks: list[Value] = list(span.options)
         ax.set_xlim(-0.25, 1.25)
     else:
-        ticks = [own.low, *(own.at(place, slack=0.06) for place in (1 / 3, 2 / 3)), own.high]
-        if own.scale == "logs" and own.high >= 100 * own.low:
-            powers = range(math.ceil(math.log10(own.low)), math.floor(math.log10(own.high)) + 1)
+        ticks = [span.low, *(span.at(place, slack=0.06) for place in (1 / 3, 2 / 3)), span.high]
+        if span.scale == LOG and span.high >= 100 * span.low:
+            powers = range(math.ceil(math.log10(span.low)), math.floor(math.log10(span.high)) + 1)
             ticks = [float(f"1e{power}") for power in powers[:: math.ceil(len(powers) / 4)]]
         ax.set_xlim(-0.06, 1.06)
     labels = [plot.wrapped(names.value(word_of(tick)), 10) for tick in ticks]
-    ax.set_xticks([own.position(tick) for tick in ticks], labels)
+    ax.set_xticks([span.position(tick) for tick in ticks], labels)

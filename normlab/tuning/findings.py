@@ -10,8 +10,8 @@ from normlab.support.cli import require
 from normlab.tuning import verdicts
 from normlab.tuning.contenders import Contender
 from normlab.tuning.naming import Labels
-from normlab.tuning.proposals import WINNER, Objective, Search
-from normlab.tuning.ranges import Choice, Point, Range, Value
+from normlab.tuning.proposals import FRESH, Objective, Search
+from normlab.tuning.ranges import Choice, Point, Value
 from normlab.tuning.results import column_for, costs
 from normlab.tuning.search import best_trial
 from normlab.tuning.study import CONTENDER, POINT, Budget, Study
@@ -19,14 +19,26 @@ from normlab.tuning.study import CONTENDER, POINT, Budget, Study
 _EDGE = 0.1  # the share of a range that counts as its end
 
 
+class Note(NamedTuple):
+    """Something to know before trusting a contender's row."""
+
+    words: str
+    flag: str = ""  # that the words are about
+    advice: str = ""  # which is for the user, and not for a paper's caption
+
+    def __str__(self) -> str:
+        statement = f"{self.flag} {self.words}".strip()
+        return f"{statement}, so {self.advice}" if self.advice else statement
+
+
 class Tuned(NamedTuple):
     """How one contender's tuning went."""
 
     contender: Contender
     winners: list[Point]  # each search's
-    recommended: Point  # from the trials of all its searches, and never from its fresh runs
+    recommended: Point  # the best of all its searches' trials together. It may have no fresh runs
     failed: int  # runs that diverged, were refused or kept raising, among trials and fresh runs
-    notes: list[str]
+    notes: list[Note]
 
 
 class Findings(NamedTuple):
@@ -49,7 +61,8 @@ def gather(study: Study, labels: Labels, reported: Sequence[str]) -> Findings:
 
     runs = study.runs()
     table = study.table(runs)
-    is_fresh = pd.Series([run.role == WINNER for run in runs])
+    study.stop_at_a_mistake(table)
+    is_fresh = pd.Series([run.role == FRESH for run in runs])
     trials = table[~is_fresh]
     fresh = table[is_fresh]
     columns = [column_for(table, "y", study.objective.y)]
@@ -58,16 +71,18 @@ def gather(study: Study, labels: Labels, reported: Sequence[str]) -> Findings:
 
     tuned = []
     for place, contender in enumerate(study.contenders):
-        own = trials[trials[CONTENDER] == place]
+        its_trials = trials[trials[CONTENDER] == place]
         searches = study.searches_of(contender)
         winners = [study.winner(search) or {} for search in searches]
         recommended = {}
-        if contender.ranges:
-            points = list(own[POINT])
-            recommended = points[best_trial(contender.ranges, points, costs(own, study.objective))]
+        if contender.is_tuned:
+            points = list(its_trials[POINT])
+            recommended = points[
+                best_trial(contender.ranges, points, costs(its_trials, study.objective))
+            ]
         statuses = table["status"][table[CONTENDER] == place]
         failed = (statuses != "finished").sum()
-        notes = _notes(study, searches, winners, own, comparisons[0], place)
+        notes = _notes(study, searches, winners, its_trials, comparisons[0], place)
         tuned.append(Tuned(contender, winners, recommended, failed, notes))
     return Findings(labels, study.budget, study.objective, trials, fresh, comparisons, tuned)
 
@@ -79,36 +94,35 @@ def _notes(
     trials: pd.DataFrame,
     found: Comparison,
     place: int,
-) -> list[str]:
-    """What a reader should know before trusting this contender's row."""
+) -> list[Note]:
     missed = "never reached the goal" if found.y == "T" else f"never had a value of {found.y}"
     if trials.empty:
-        return [] if found.arms["reached"][place] else [missed]
+        return [] if found.arms["reached"][place] else [Note(missed)]
     finished = trials[trials["status"] == "finished"]
     if finished[found.y].isna().all():  # then its winners mean nothing
-        return [f"{missed} in its trials"]
+        return [Note(f"{missed} in its trials")]
     if any(study.trials(search)[-1].is_of_narrower_ranges for search in searches):
-        return ["its ranges were widened after its last trial, so give more --trials"]
+        return [Note("its ranges were widened after its last trial", advice="give more --trials")]
     return edges(searches[0].contender, winners)
 
 
-def edges(contender: Contender, winners: list[Point]) -> list[str]:
+def edges(contender: Contender, winners: list[Point]) -> list[Note]:
     """Name each end that most of the winners lie at, if it could be moved."""
     notes = []
-    for flag, own in contender.ranges.items():
-        for side, end, position in (("low", own.ends[0], 0), ("high", own.ends[-1], 1)):
-            near = [one for one in winners if abs(own.position(one[flag]) - position) <= _EDGE]
+    for flag, span in contender.ranges.items():
+        for side, end, position in (("low", span.ends[0], 0), ("high", span.ends[-1], 1)):
+            near = [one for one in winners if abs(span.position(one[flag]) - position) <= _EDGE]
             is_most = len(near) > len(winners) / 2
             if is_most and _can_move(contender, near[0], flag, end):
                 count = f" in {len(near)} of {len(winners)} searches" if len(winners) > 1 else ""
-                notes.append(f"{flag} at its {side} edge{count}")
+                notes.append(Note(f"at its {side} edge{count}", flag))
     return notes
 
 
 def _can_move(contender: Contender, winner: Point, flag: str, end: Value) -> bool:
     """Whether the range could be widened at this end."""
-    own: Range | Choice = contender.ranges[flag]
-    if isinstance(own, Choice):  # of only two numbers, the winner is always at an edge
-        return own.is_ordered and len(own.options) > 2 and float(end) != 0
-    beyond = own.beyond(end)
+    span = contender.ranges[flag]
+    if isinstance(span, Choice):  # of only two numbers, the winner is always at an edge
+        return span.is_ordered and len(span.options) > 2 and float(end) != 0
+    beyond = span.beyond(end)
     return beyond is not None and contender.accepts(winner | {flag: beyond})

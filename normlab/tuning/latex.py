@@ -10,7 +10,8 @@ from pylatexenc.latexencode import UnicodeToLatexEncoder
 from normlab.reports.names import Names
 from normlab.reports.paired import Comparison
 from normlab.reports.reader import plain_name
-from normlab.tuning.findings import Findings, Tuned
+from normlab.tuning.findings import Findings, Note
+from normlab.tuning.search import FIRST_ROUND
 from normlab.tuning.tables import counted, effort
 
 _BOOKTABS_RULES = (r"\toprule", r"\midrule", r"\bottomrule")
@@ -164,10 +165,9 @@ def _effect(arm: Mapping[str, Any], y: str) -> str:
     return cell + r"\rlap{$^{*}$}" if arm["verdict"] in _CLEAR else cell
 
 
-def _note(note: str, tuned: Tuned, names: Names) -> str:
+def _note(note: Note, names: Names) -> str:
     """A note for the caption: without its advice, and with its flag renamed."""
-    first, _, rest = note.partition(", so give")[0].partition(" ")
-    return text(f"{names.column(first) if first in tuned.contender.ranges else first} {rest}")
+    return text(f"{names.column(note.flag)} {note.words}" if note.flag else note.words)
 
 
 def _caption(findings: Findings, names: Names) -> str:
@@ -176,17 +176,17 @@ def _caption(findings: Findings, names: Names) -> str:
     titles = [text(names.value(one)) for one in first.arms[first.keys[-1]]]
     if len(first.keys) > 1:
         titles = [text(findings.labels.title(n, names)) for n in first.arms.index]
-    untuned = [titles[n] for n, one in enumerate(findings.tuned) if not one.contender.ranges]
+    untuned = [titles[n] for n, one in enumerate(findings.tuned) if not one.contender.is_tuned]
 
     if len(untuned) == len(titles):
-        sentences = [
-            f"Means over {budget.searches * budget.seeds} seeds, with 95\\% $t$-intervals."
-        ]
+        seeds = budget.searches * budget.seeds_per_winner
+        sentences = [f"Means over {seeds} seeds, with 95\\% $t$-intervals."]
     else:
+        kind_of_search = "Bayesian" if budget.trials > FIRST_ROUND else "quasi-random"
         direction = "maximise" if findings.objective.maximize else "minimise"
         sentences = [
             f"Each {'tuned ' if untuned else ''}contender had {effort(budget, is_tuned=True)}.",
-            f"The searches were independent and Bayesian, and were to {direction} "
+            f"The searches were independent and {kind_of_search}, and were to {direction} "
             f"{_outcome(first, names)}.",
             "Entries are means over the fresh seeds, with 95\\% $t$-intervals over the searches, "
             "and hold for this budget of tuning.",
@@ -210,7 +210,7 @@ def _caption(findings: Findings, names: Names) -> str:
                     f"A run that missed the goal within {within} steps counts as that."
                 )
     for title, tuned in zip(titles, findings.tuned, strict=True):
-        notes = [_note(note, tuned, names) for note in tuned.notes]
+        notes = [_note(note, names) for note in tuned.notes]
         notes += [f"{counted(tuned.failed, 'run')} diverged or failed"] if tuned.failed else []
         if notes:
             sentences.append(f"{title}: {'; '.join(notes)}.")

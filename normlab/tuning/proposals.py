@@ -33,14 +33,15 @@ from normlab.tuning.contenders import (
 from normlab.tuning.ranges import Point, Ranges
 from normlab.tuning.search import FIRST_ROUND
 
+# A proposal's role, as the file words it: a trial, or a winner's run on a fresh seed.
 TRIAL = "trial"
-WINNER = "winner of"
+FRESH = "winner of"
 
 _OBJECTIVE = re.compile(r"# objective: (minimise|maximise) (.+)")
 _PROPOSAL = re.compile(
     r'(?:# refused (?P<refusal>"(?:\\.|[^"\\])*"): )?'
     rf"(?P<command>(?!#)(?:{QUOTED}|[^'\"\\])+?)"
-    rf"\s+# search (?P<search>\d+), (?P<role>{TRIAL}|{WINNER}) (?P<number>\d+), from (?P<ranges>.+)"
+    rf"\s+# search (?P<search>\d+), (?P<role>{TRIAL}|{FRESH}) (?P<number>\d+), from (?P<ranges>.+)"
 )
 
 
@@ -62,16 +63,16 @@ class Proposal:
     """One run: a trial, or a winner on a fresh seed."""
 
     search: Search
-    role: str  # TRIAL or WINNER
-    number: int  # a trial's own, from 1; for a winner, how many trials it was chosen from
+    role: str  # TRIAL or FRESH
+    number: int  # a trial's number, from 1. A fresh run has that of its search's last trial
     point: Point
     seed: int
     refusal: str = ""  # why the script would not take these values
-    ranges: Ranges = field(default_factory=dict)  # its contender's, when it was written down
+    ranges_then: Ranges = field(default_factory=dict)  # its contender's, when it was written down
 
     @property
     def is_of_narrower_ranges(self) -> bool:
-        return not _covers(self.ranges, self.search.contender.ranges)
+        return not _covers(self.ranges_then, self.search.contender.ranges)
 
     def line(self, folder: Path) -> str:
         return self.search.contender.line_at(self.point, self.seed, folder)
@@ -115,23 +116,23 @@ class Proposals:
     def trials(self, search: Search) -> list[Proposal]:
         """The search's trials in order, through any widenings of its ranges.
 
-        If the user once narrowed a range and later widened it again, the file holds two searches
-        of this number. The wider one counts.
+        Suppose that the user ran 16 trials over 1:10, then 8 over 2:5, which was a new contender,
+        and has now gone back to 1:10. Both sets lie within that range, and both have a trial 1.
+        The search is the set that began the wider.
         """
-        own = [one for one in self.of(search) if one.role == TRIAL]
-        first_trials = [one for one in own if one.number == 1]
-        if not first_trials:
+        every = [run for run in self.of(search) if run.role == TRIAL]
+        beginnings = [trial for trial in every if trial.number == 1]
+        if not beginnings:
             return []
-        widest = first_trials[0]
-        for first in first_trials:
-            if _covers(first.ranges, widest.ranges):
-                widest = first
+        widest = beginnings[0]
+        for beginning in beginnings:
+            if _can_follow(beginning, widest):
+                widest = beginning
 
         trials = [widest]
-        for one in own:
-            is_next = one.number == len(trials) + 1
-            if is_next and _covers(one.ranges, trials[-1].ranges):
-                trials.append(one)
+        for trial in every:
+            if trial.number == len(trials) + 1 and _can_follow(trial, trials[-1]):
+                trials.append(trial)
         return trials
 
     def winners_runs(self, search: Search, trials: int) -> list[Proposal]:
@@ -139,9 +140,9 @@ class Proposals:
         so_far = self.trials(search)
         if len(so_far) < trials:
             return []
-        last_ranges = so_far[trials - 1].ranges
-        own = [one for one in self.of(search) if one.role == WINNER and one.number == trials]
-        return [one for one in own if _covers(one.ranges, last_ranges)]  # not a narrower search's
+        last_trial = so_far[trials - 1]
+        fresh = [run for run in self.of(search) if run.role == FRESH and run.number == trials]
+        return [run for run in fresh if _can_follow(run, last_trial)]
 
     def add(self, proposals: Sequence[Proposal]) -> None:
         """Write them down. Each is read back from its text, just as a later command would."""
@@ -193,11 +194,11 @@ class Proposals:
         owner = self._owner(Path(script).name, words, searched)
         role = match["role"]
         number = int(match["number"])
-        depends_on_results = role == WINNER or number > FIRST_ROUND
+        depends_on_results = role == FRESH or number > FIRST_ROUND
         self._lines.append(_Line(match[0], owner, depends_on_results))
         if owner:
             values = dict(flags_in(words))
-            point = {flag: own.value_of(values[flag][0]) for flag, own in owner.ranges.items()}
+            point = {flag: span.value_of(values[flag][0]) for flag, span in owner.ranges.items()}
             search = Search(owner, int(match["search"]))
             seed = int(values["seed"][0])
             refusal = json.loads(match["refusal"] or '""')
@@ -215,6 +216,11 @@ class Proposals:
         ]
         exact = [one for one in wide_enough if _covers(searched, one.ranges)]
         return next(iter(exact + wide_enough), None)
+
+
+def _can_follow(later: Proposal, earlier: Proposal) -> bool:
+    """Within one search, the ranges may widen, but they never narrow."""
+    return _covers(later.ranges_then, earlier.ranges_then)
 
 
 def _covers(wide: Ranges, narrow: Ranges) -> bool:

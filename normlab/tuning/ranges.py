@@ -1,6 +1,7 @@
 """What a flag may be tuned over: a range of numbers, `LOW:HIGH`, or a choice, `A|B|C`.
 
-Both kinds give each value a position from 0 to 1, which is all that a search needs to know of it.
+Either is called a **span**. Both give each value a position from 0 to 1, which is all that a search
+needs to know of it.
 """
 
 import math
@@ -14,6 +15,10 @@ from normlab.sweeps.lines import QUOTED
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _ROUNDING = 0.002  # how far a value may move, in position, to get by with fewer digits
+
+LINEAR = "a linear scale"
+LOG = "a log scale"
+LOG_OF_THE_REST = "a log scale of the distance from 1"
 
 Value = float | str
 
@@ -30,13 +35,13 @@ class Range:
     @property
     def scale(self) -> str:
         if self.low >= 0.5 and self.high < 1:  # such as a beta
-            return "logs of the distance from 1"
-        return "logs" if self.low > 0 else "equal steps"
+            return LOG_OF_THE_REST
+        return LOG if self.low > 0 else LINEAR
 
     @property
     def description(self) -> str:
         whole = ", whole numbers" if self.is_integer else ""
-        return f"from {word_of(self.low)} to {word_of(self.high)}, in {self.scale}{whole}"
+        return f"from {word_of(self.low)} to {word_of(self.high)}, on {self.scale}{whole}"
 
     @property
     def ends(self) -> tuple[Value, ...]:
@@ -78,14 +83,14 @@ class Range:
 
     def _stretched(self, value: float) -> float:
         """A value's place on the axis along which the range is searched evenly."""
-        if self.scale == "equal steps":
+        if self.scale == LINEAR:
             return value
-        return math.log(value) if self.scale == "logs" else -math.log1p(-value)
+        return math.log(value) if self.scale == LOG else -math.log1p(-value)
 
     def _unstretched(self, place: float) -> float:
-        if self.scale == "equal steps":
+        if self.scale == LINEAR:
             return place
-        return math.exp(place) if self.scale == "logs" else -math.expm1(-place)
+        return math.exp(place) if self.scale == LOG else -math.expm1(-place)
 
 
 @dataclass(frozen=True)

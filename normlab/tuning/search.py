@@ -22,7 +22,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from threadpoolctl import threadpool_limits
 
-from normlab.tuning.ranges import Choice, Point, Range, Ranges, Value
+from normlab.tuning.ranges import LOG, Choice, Point, Range, Ranges, Value
 
 FIRST_ROUND = 8  # trials
 LATER_ROUNDS = 4  # trials in each
@@ -74,7 +74,7 @@ def _ask_optuna(
 ) -> list[Point]:
     """Ask a new Optuna study each time, since each new cost changes the others' ranks."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space = {flag: _distribution(own) for flag, own in ranges.items()}
+    space = {flag: _distribution(span) for flag, span in ranges.items()}
     sampler = optuna.samplers.GPSampler(seed=seed, n_startup_trials=FIRST_ROUND)
     study = optuna.create_study(sampler=sampler)
     for point, cost in zip(tried, tamed(costs), strict=True):
@@ -87,38 +87,38 @@ def _ask_optuna(
     return points
 
 
-def _distribution(own: Range | Choice) -> BaseDistribution:
+def _distribution(span: Range | Choice) -> BaseDistribution:
     """Optuna sees a choice as its options' numbers, and a range of floats as positions."""
-    if isinstance(own, Choice):
-        numbers = range(len(own.options))
-        if own.is_ordered:
+    if isinstance(span, Choice):
+        numbers = range(len(span.options))
+        if span.is_ordered:
             return IntDistribution(0, numbers[-1])
         return CategoricalDistribution(numbers)
-    if own.is_integer:
-        return IntDistribution(int(own.low), int(own.high), log=own.scale == "logs")
+    if span.is_integer:
+        return IntDistribution(int(span.low), int(span.high), log=span.scale == LOG)
     return FloatDistribution(0, 1)
 
 
-def _for_optuna(own: Range | Choice, value: Value) -> Any:
-    if isinstance(own, Choice):
-        return own.options.index(str(value))
-    return value if own.is_integer else own.position(value)
+def _for_optuna(span: Range | Choice, value: Value) -> Any:
+    if isinstance(span, Choice):
+        return span.options.index(str(value))
+    return value if span.is_integer else span.position(value)
 
 
-def _from_optuna(own: Range | Choice, asked: Any) -> Value:
-    if isinstance(own, Choice):
-        return own.options[asked]
-    return asked if own.is_integer else own.at(asked)
+def _from_optuna(span: Range | Choice, asked: Any) -> Value:
+    if isinstance(span, Choice):
+        return span.options[asked]
+    return asked if span.is_integer else span.at(asked)
 
 
 def _coordinates(ranges: Ranges, point: Point) -> list[float]:
     """Each value's position, or for a choice of words, a 0 or 1 for each word."""
     coordinates: list[float] = []
-    for flag, own in ranges.items():
-        if isinstance(own, Choice) and not own.is_ordered:
-            coordinates += [float(option == point[flag]) for option in own.options]
+    for flag, span in ranges.items():
+        if isinstance(span, Choice) and not span.is_ordered:
+            coordinates += [float(option == point[flag]) for option in span.options]
         else:
-            coordinates.append(own.position(point[flag]))
+            coordinates.append(span.position(point[flag]))
     return coordinates
 
 

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from normlab.reports.averages import SEARCH
-from normlab.support.cli import UserError, require
+from normlab.support.cli import UserError
 from normlab.sweeps import after_an_edit
 from normlab.sweeps.job import Job
 from normlab.tuning import checks
 from normlab.tuning.contenders import Contender
-from normlab.tuning.proposals import TRIAL, WINNER, Objective, Proposal, Proposals, Search
+from normlab.tuning.proposals import FRESH, TRIAL, Objective, Proposal, Proposals, Search
 from normlab.tuning.ranges import Point
 from normlab.tuning.results import Results, costs
 
@@ -33,15 +33,15 @@ class Budget(NamedTuple):
 
     searches: int
     trials: int  # in each search
-    seeds: int  # fresh ones, for each search's winner
+    seeds_per_winner: int  # fresh ones
 
     def fresh_seeds(self, search: Search) -> range:
         """The winner's seeds. Search k of every contender has the same, so that they pair up."""
         first = _FIRST_FRESH_SEED + MOST_SEEDS * (search.number - 1)
-        return range(first, first + self.seeds)
+        return range(first, first + self.seeds_per_winner)
 
     def runs_of(self, contender: Contender) -> int:
-        return self.searches * (self.seeds + (self.trials if contender.ranges else 0))
+        return self.searches * (self.seeds_per_winner + (self.trials if contender.is_tuned else 0))
 
 
 class History(NamedTuple):
@@ -83,8 +83,8 @@ class Study:
         """The winner's runs that have been written down. With no ranges, none needs to be."""
         seeds = self.budget.fresh_seeds(search)
         trials = self.budget.trials
-        if not search.contender.ranges:
-            return [Proposal(search, WINNER, trials, {}, seed) for seed in seeds]
+        if not search.contender.is_tuned:
+            return [Proposal(search, FRESH, number=trials, point={}, seed=seed) for seed in seeds]
         written = {one.seed: one for one in self.proposals.winners_runs(search, trials)}
         return [written[seed] for seed in seeds if seed in written]
 
@@ -111,32 +111,37 @@ class Study:
         return len(self.due()) + self.size - len(self.runs())
 
     def table(self, runs: Sequence[Proposal]) -> pd.DataFrame:
-        """`Results.table`, with each run's contender, search and point.
-
-        It refuses to go on from results that show a mistake, such as a script that always crashes.
-        """
+        """`Results.table`, with each run's contender, search and point."""
         places = [self.contenders.index(run.search.contender) for run in runs]
         # An untuned contender's runs share no search's luck, so each seed counts by itself.
-        numbers = [run.search.number if run.point else math.nan for run in runs]
+        numbers = [run.search.number if run.search.contender.is_tuned else math.nan for run in runs]
         more = {CONTENDER: places, SEARCH: numbers, POINT: [run.point for run in runs]}
-        table = self.results.table(runs).assign(**more)
-        for place, own in table.groupby(CONTENDER):
-            self._check_contender(self.contenders[place], own)
+        return self.results.table(runs).assign(**more)
+
+    def stop_at_a_mistake(self, table: pd.DataFrame) -> None:
+        """Raise an error if no run has the outcome, or if none of a contender's has finished.
+
+        If a contender has only ever crashed, its runs are first moved to old/. So they are tried
+        again once the user has mended the cause.
+        """
+        for place, runs in table.groupby(CONTENDER):
+            if not (runs["status"] == "finished").any():
+                self._stop_at_failed(self.contenders[place], runs)
         checks.check_has_a_value(table, self.objective.y)
-        return table
 
     def histories(self) -> list[History]:
         """The history of each search that has more to propose. No trial may be due."""
-        going_on = [one for one in self.searches if len(self.fresh_runs(one)) < self.budget.seeds]
+        going_on = [
+            one for one in self.searches if len(self.fresh_runs(one)) < self.budget.seeds_per_winner
+        ]
         if not going_on:
             return []
-        every_cost = iter(self._costs([run for run in self.runs() if run.role == TRIAL]))
+        cost_of = self._costs_of_trials()
         histories = []
-        for search in self.searches:
-            points = [trial.point for trial in self.trials(search)]
-            own_costs = np.array([next(every_cost) for _ in points])
-            if search in going_on:
-                histories.append(History(search, points, own_costs))
+        for search in going_on:
+            trials = self.trials(search)
+            its_costs = np.array([cost_of[search, trial.number] for trial in trials])
+            histories.append(History(search, [trial.point for trial in trials], its_costs))
         return histories
 
     def next_trials(self, search: Search, points: Sequence[Point]) -> list[Proposal]:
@@ -149,7 +154,7 @@ class Study:
     def next_fresh_runs(self, search: Search, winner: Point) -> list[Proposal]:
         proposed = [run.seed for run in self.fresh_runs(search)]
         seeds = [seed for seed in self.budget.fresh_seeds(search) if seed not in proposed]
-        return [Proposal(search, WINNER, self.budget.trials, winner, seed) for seed in seeds]
+        return [Proposal(search, FRESH, self.budget.trials, winner, seed) for seed in seeds]
 
     def write_down(self, proposals: Sequence[Proposal]) -> None:
         self.proposals.objective = self.objective
@@ -164,21 +169,27 @@ class Study:
         self.proposals.forget(None if whole_file else contenders)
         return moved
 
-    def _check_contender(self, contender: Contender, runs: pd.DataFrame) -> None:
-        """Stop the study if none of a contender's runs has finished."""
-        if (runs["status"] == "finished").any():
-            return
+    def _costs_of_trials(self) -> dict[tuple[Search, int], float]:
+        """Each trial's cost, by its search and number. This may `stop_at_a_mistake`."""
+        trials = [run for run in self.runs() if run.role == TRIAL]
+        if not trials:
+            return {}
+        table = self.table(trials)
+        self.stop_at_a_mistake(table)
+        keys = [(trial.search, trial.number) for trial in trials]
+        return dict(zip(keys, costs(table, self.objective), strict=True))
+
+    def _stop_at_failed(self, contender: Contender, runs: pd.DataFrame) -> None:
+        """Each of these runs, which are all that count of the contender's, failed or diverged."""
         failed = runs[runs["status"] == "failed"]
+        if contender.is_tuned and len(failed) < len(runs) / 2:
+            raise UserError(f"every trial of `{contender}` diverged or failed; try other ranges")
         if failed.empty:  # for an untuned contender, that all seeds diverge is a result
-            require(
-                not contender.ranges, f"every trial of `{contender}` diverged; try other ranges"
-            )
             return
+        # A larger budget may have left it other runs, which went well.
+        has_no_others = len(self.proposals.of_contenders([contender])) <= len(runs)
         is_training = self.results.checks_code
-        if is_training:  # so that the runs are tried again once the cause is mended
+        if is_training and has_no_others:
             self.start_again([contender])
         cause = failed["failure cause"].mode().iloc[0]
         raise UserError(f"every run of `{contender}` failed; mend it, and run this again: {cause}")
-
-    def _costs(self, trials: Sequence[Proposal]) -> np.ndarray:
-        return costs(self.table(trials), self.objective) if trials else np.array([])

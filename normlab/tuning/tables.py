@@ -23,18 +23,20 @@ _OF_EACH_OUTCOME = ["value", "value_low", "value_high", "effect", "low", "high",
 def plan(study: Study, titles: list[str]) -> str:
     lines = [f"The plan is to {study.objective}, with {study.size} runs in {study.folder}."]
     for title, contender in zip(titles, study.contenders, strict=True):
-        lines.append(f"  {title}: {effort(study.budget, is_tuned=bool(contender.ranges))}")
-        lines += [f"    --{flag} {own.description}" for flag, own in contender.ranges.items()]
+        lines.append(f"  {title}: {effort(study.budget, is_tuned=contender.is_tuned)}")
+        lines += [f"    --{flag} {span.description}" for flag, span in contender.ranges.items()]
     return "\n".join(lines)
 
 
 def effort(budget: Budget, *, is_tuned: bool) -> str:
     if not is_tuned:
-        return f"no tuning, and {counted(budget.searches * budget.seeds, 'seed')}"
+        return f"no tuning, and {counted(budget.searches * budget.seeds_per_winner, 'seed')}"
     searches = counted(budget.searches, "search")
     trials = counted(budget.trials, "trial")
     whose = "each winner" if budget.searches > 1 else "the winner"
-    return f"{searches} of {trials}, and {counted(budget.seeds, 'fresh seed')} for {whose}"
+    return (
+        f"{searches} of {trials}, and {counted(budget.seeds_per_winner, 'fresh seed')} for {whose}"
+    )
 
 
 def counted(count: int, noun: str) -> str:
@@ -54,7 +56,7 @@ def printed(findings: Findings, names: Names) -> list[list[Row]]:
         if findings.budget.searches > 1:
             spreads = [_spread(tuned, flag, names) for flag in tuned.recommended]
             row["the searches' winners"] = ", ".join(spreads) or "-"
-        rows.append(row | {"failed": tuned.failed, "note": "; ".join(tuned.notes) or "-"})
+        rows.append(row | {"failed": tuned.failed, "note": "; ".join(map(str, tuned.notes)) or "-"})
     return [*tables, rows]
 
 
@@ -81,10 +83,10 @@ def _advice(arm: Mapping[str, Any], runs: pd.DataFrame, y: str) -> str:
 
 def _spread(tuned: Tuned, flag: str, names: Names) -> str:
     """Where the winners lie, as in `lr 0.011 to 0.03`, or `act relu (4) or silu (1)`."""
-    own = tuned.contender.ranges[flag]
+    span = tuned.contender.ranges[flag]
     won = [winner[flag] for winner in tuned.winners]
-    if isinstance(own, Choice):
-        counts = [f"{names.value(one)} ({won.count(one)})" for one in own.options if one in won]
+    if isinstance(span, Choice):
+        counts = [f"{names.value(one)} ({won.count(one)})" for one in span.options if one in won]
         return f"{names.column(flag)} {' or '.join(counts)}"
     return f"{names.column(flag)} {word_of(min(won))} to {word_of(max(won))}"
 
@@ -96,16 +98,16 @@ def by_contender(findings: Findings) -> pd.DataFrame:
     for arm, runs, tuned in zip(
         first.arms.to_dict("records"), first.runs, findings.tuned, strict=True
     ):
-        is_tuned = bool(tuned.contender.ranges)
-        notes = filter(None, [*tuned.notes, _advice(arm, runs, first.y)])
+        is_tuned = tuned.contender.is_tuned
+        notes = filter(None, [*map(str, tuned.notes), _advice(arm, runs, first.y)])
         row = dict(arm)
         row["trials"] = findings.budget.trials if is_tuned else 0
         row["note"] = "; ".join(notes)
         row["searches"] = findings.budget.searches if is_tuned else 0
         row["failed"] = tuned.failed
         row |= _as_columns("best", tuned.recommended)
-        for flag, own in tuned.contender.ranges.items():
-            if not isinstance(own, Choice) or own.is_ordered:
+        for flag, span in tuned.contender.ranges.items():
+            if not isinstance(span, Choice) or span.is_ordered:
                 won = [float(winner[flag]) for winner in tuned.winners]
                 row |= {f"least_{flag}": min(won), f"most_{flag}": max(won)}
         rows.append(row)
@@ -121,7 +123,7 @@ def by_search(findings: Findings) -> pd.DataFrame:
     rows = []
     for (place, number), trials in findings.trials.groupby([CONTENDER, SEARCH]):
         row = findings.labels.table.iloc[place].to_dict()
-        row |= {"search": number, "trials": len(trials), "seeds": findings.budget.seeds}
+        row |= {"search": number, "trials": len(trials), "seeds": findings.budget.seeds_per_winner}
         row["failed"] = (trials["status"] != "finished").sum()
         for found in findings.comparisons:
             prefix = "" if found is findings.comparisons[0] else f"{found.y}_"

@@ -1,4 +1,9 @@
-"""Compare the contenders by their winners' fresh runs. Searches are the units. Pure functions."""
+"""Compare the contenders by their winners' fresh runs. Pure functions.
+
+Each fresh run is paired with the baseline's run of the same seed. The pairs' differences, or for T
+the logs of their ratios, are averaged within each search. The verdict is clear if the 95%
+t-interval over those averages excludes 0. `reports/paired.py` computes that, for any sweep.
+"""
 
 import numpy as np
 import pandas as pd
@@ -14,8 +19,8 @@ _NEEDED = ["seed", "steps", "status", "T", "T_spacing", "censored", "last_step",
 def compare(fresh: pd.DataFrame, labels: Labels, y: str) -> paired.Comparison:
     """Compare the fresh runs on `y`. The result has an arm for each contender, in order.
 
-    Each arm also has `reached`, its runs that have a value, and `within`, the budget at which it
-    counted any runs that missed their goal.
+    Each arm also has `reached`, its runs that have a value, and `within`, the --steps at which it
+    counted any runs that did not reach their goal.
     """
     *set_up, by = labels.table.columns
     runs = fresh.reindex(columns=list(dict.fromkeys([*_NEEDED, y])))
@@ -24,7 +29,7 @@ def compare(fresh: pd.DataFrame, labels: Labels, y: str) -> paired.Comparison:
     runs["has_reached"] = (runs["status"] == "finished") & runs[y].notna()
     runs["within"] = np.nan
     if y == "T":
-        runs = _counting_misses_at_the_budget(runs, fresh["steps"], set_up)
+        runs = _with_steps_for_misses(runs, fresh["steps"], set_up)
 
     found = paired.comparison(runs, by, labels.baseline, y, set_up)
     arms = found.arms.assign(
@@ -36,15 +41,16 @@ def compare(fresh: pd.DataFrame, labels: Labels, y: str) -> paired.Comparison:
     return found._replace(arms=arms)
 
 
-def _counting_misses_at_the_budget(
-    runs: pd.DataFrame, steps: pd.Series, set_up: list[str]
-) -> pd.DataFrame:
-    """A run that missed its goal gets its budget as T, if its whole set-up has that budget."""
+def _with_steps_for_misses(runs: pd.DataFrame, steps: pd.Series, set_up: list[str]) -> pd.DataFrame:
+    """A run that missed its goal, diverged or failed gets its --steps as T.
+
+    That is fair only if all that it is compared with had the same --steps. If not, it stays as is.
+    """
     groups = [runs[name] for name in set_up] or np.zeros(len(runs))
-    has_shared_budget = steps.groupby(groups).transform("nunique") == 1
-    is_counted = has_shared_budget & ~runs["has_reached"]
+    has_shared_steps = steps.groupby(groups).transform("nunique") == 1
+    is_counted = has_shared_steps & ~runs["has_reached"]
     return runs.assign(
-        within=steps.where(has_shared_budget),
+        within=steps.where(has_shared_steps),
         T=runs["T"].mask(is_counted, steps),
         censored=runs["censored"].mask(is_counted, False),
         status=runs["status"].mask(is_counted, "finished"),
@@ -52,7 +58,7 @@ def _counting_misses_at_the_budget(
 
 
 def _undecide_where_neither_reached(arms: pd.DataFrame, set_up: list[str]) -> None:
-    """If an arm and its baseline both count only budgets, their ratio of 1 means nothing."""
+    """If an arm and its baseline both count only their --steps, their ratio of 1 means nothing."""
     baselines = arms[arms["verdict"] == "baseline"]
     for place, arm in arms.drop(baselines.index).iterrows():
         its_baseline = baselines[(baselines[set_up] == arm[set_up]).all(axis=1)]

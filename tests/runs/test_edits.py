@@ -22,7 +22,7 @@ import normlab
 import width_summarize
 from examples import own_task
 from normlab import read_runs
-from normlab.runs.provenance import code
+from normlab.runs.provenance import code, edits, versions
 from normlab.runs.provenance.syntax import meaning_hash
 from normlab.support.cli import UserError
 from normlab.sweeps import worker
@@ -339,3 +339,11 @@ def test_code_that_is_unknown_does_not_vouch_for_an_edited_model(monkeypatch):
 def test_a_record_of_another_origin_is_refused_even_if_that_is_empty(name, value, capsys):
     edit_record(made_up_log(1000), **{name: value})
     assert_refused(clamp_gen.main, "", capsys, name)
+
+
+def test_an_added_file_with_no_code_is_named_as_a_difference():
+    before = code.Code("a.py", Path(), {"a.py": b"import tools.b", "tools/b.py": b"x = 1"}, {})
+    after = code.Code("a.py", Path(), before.files | {"tools/__init__.py": b""}, {})
+    versions.keep(Path("logs"), before)
+    assert before.version != after.version
+    assert list(edits.differences(Path("logs"), before.version, after)) == ["tools/__init__.py"]

@@ -15,6 +15,8 @@ import pytest
 from conftest import forget_what_was_opened, stop_at
 
 from normlab import read_runs
+from normlab.runs.provenance.ledger import Entry
+from normlab.runs.provenance.observing.sights import Sight
 
 SCRIPT = """
 import normlab
@@ -122,3 +124,12 @@ def test_a_run_is_old_just_when_the_user_has_edited_a_file_that_it_read(
     runs = read_runs()
     assert set(runs["seed"][runs["code"].str.contains("+", regex=False)]) == marked
     assert statuses == {0, 2} and len(runs) == len(seen)
+
+
+def test_to_reset_a_cache_is_an_edit_even_after_another_edit():
+    first, filled, edited, reset = (Sight(at, content) for at, content in enumerate("ABCA"))
+    entry = Entry("A", since=0, latest=first, earlier={}).after(filled, "A")  # by a run
+    assert entry.version_of(reset, is_claimed=False) != "A"
+    entry = entry.after(edited, entry.version_of(edited, is_claimed=False))
+    assert entry.version_of(reset, is_claimed=False) not in ("A", "C")
+    assert entry.version_of(filled._replace(at=9), is_claimed=False) == "A"  # the edit is undone

@@ -61,7 +61,7 @@ def test_it_prints_its_plan_first_and_a_lone_contender_has_one_search(tuner, cap
     assert tuner(f"{LINE} --beta 0.9:0.9999 --layers 1:2", "--y acc --dry_run") == 0
     plan = capsys.readouterr().err
     assert "to minimise acc, with 34 runs" in plan and "1 search of 32 trials" in plan
-    assert "--beta from 0.9 to 0.9999, in logs of the distance from 1" in plan
+    assert "--beta from 0.9 to 0.9999, on a log scale of the distance from 1" in plan
     assert tuner(BOTH, "--y acc --maximize --dry_run") == 0  # no result has been used yet
     assert "to maximise acc, with 330 runs" in capsys.readouterr().err
     for flags, direction in [("--y acc", "maximise"), ("--minimize", "minimise")]:
@@ -235,6 +235,20 @@ def test_two_conditions_of_versus_name_one_baseline(tuner, capsys):
     assert tuner.table["effect"][0] == pytest.approx(0.5, rel=0.01)
     assert tuner(queue, "--versus method=new --versus width=2") == 2
     assert "no contender has method=new and width=2" in capsys.readouterr().err
+
+
+def test_a_smaller_budget_whose_trials_all_failed_moves_no_run(tuner, capsys):
+    line = "mine.py --layers 4|5"  # five layers crash
+    assert tuner(line, "--searches 4 --trials 8") == 0
+    first_trials = [line for line in proposals() if "trial 1," in line]
+    crashed = ["--layers 5" in line for line in first_trials]
+    # Make a search that began with a crash the first one.
+    number = crashed.index(True) + 1
+    swap = {"search 1,": f"search {number},", f"search {number},": "search 1,"}
+    text = re.sub(r"search \d,", lambda match: swap.get(match[0], match[0]), "\n".join(proposals()))
+    Path("logs/proposals.txt").write_text(text)
+    assert tuner(line, "--searches 1 --trials 1") == 2 and "it broke" in capsys.readouterr().err
+    assert not Path("logs/old").exists() and proposals() == text.splitlines()
 
 
 def test_a_second_tuner_says_that_one_is_running(tuner, capsys):

@@ -41,6 +41,7 @@ def test_the_table_and_figures_take_new_names_as_text_and_the_csv_does_not(tuner
     assert out == Path("logs/reports/tune.tex").read_text() and "found no olf to" in errors
     caption, _, table = out.partition(r"\toprule")
     assert "2 searches of 3 trials" in caption and "within 1,000 steps" in caption
+    assert "quasi-random" in caption and "Bayesian" not in caption  # no round chose from results
     rows = [line.split(" & ")[0] for line in table.splitlines() if " & " in line]
     escaped = r"{}[50\% {\textbackslash}old\$]"
     assert rows == ["method", "New", escaped, escaped] and r"a\_loss \& co" in table

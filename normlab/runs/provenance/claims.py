@@ -38,7 +38,7 @@ class Claim(NamedTuple):
     since: float
     until: float = math.inf
 
-    def covers(self, script: str, path: str) -> bool:
+    def covers_path(self, script: str, path: str) -> bool:
         """Whether this claim is about a script's input, which may be a listing too."""
         if self.script not in (script, EVERY_SCRIPT):
             return False
@@ -46,12 +46,14 @@ class Claim(NamedTuple):
         if path == self.path or is_in_my_folder:
             return True
         is_in_my_listing = self.path in listings.listings_with(path)
-        return is_in_my_listing or path in listings.listings_with(self.path)
+        is_a_listing_with_my_file = path in listings.listings_with(self.path)
+        return is_in_my_listing or is_a_listing_with_my_file
 
-    def explains(self, sight: Sight) -> bool:
+    def covers_time(self, sight: Sight) -> bool:
         """Whether the file's latest change, as of that sight, was made while this claim held."""
         is_in_time = self.since - _CLOCK_LAG_SECONDS <= sight.changed_at <= self.until
-        return is_in_time and self.since < sight.at
+        was_made_before_the_sight = self.since < sight.at  # or the lag would excuse an edit
+        return is_in_time and was_made_before_the_sight
 
 
 class OwnClaims:

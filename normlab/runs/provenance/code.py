@@ -14,7 +14,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 from normlab.runs.provenance import imports, notebooks, syntax
 from normlab.runs.provenance.observing import libraries, opens, sources
@@ -49,7 +50,8 @@ class Code:
     paths: dict[str, Path]  # each file's place, by the same names
     cells: frozenset[str] = frozenset()  # the names of the notebook's cells that it comes from
     has_source: bool = True  # False at Python's own prompt, which keeps only bytecode
-    targets: frozenset[str] = frozenset()  # the `pip install --target` folders that it imports from
+    # The `pip install --target` folders that it imports from. Release 0.3 took those for code.
+    targets: frozenset[str] = frozenset()
 
     def is_among(self, callers: frozenset[str]) -> bool:
         """Whether any of these files or cells is a part of this code."""
@@ -112,8 +114,8 @@ def on_disk(trainer: Path, experiment: str) -> Code:
     return Code(trainer.name, trainer.parent, files, found.paths, targets=found.targets)
 
 
-def loaded(script: Path, kind: type[Settings], functions: Iterable[Any] = ()) -> Code:
-    """The code of this process, which trains with these settings and functions."""
+def of_this_process(script: Path, kind: type[Settings], functions: Iterable[Any] = ()) -> Code:
+    """The code that this process has loaded, to train with these settings and functions."""
     libraries.look_again()
     folder = script.resolve().parent
     found = _Files(_as_loaded)
@@ -121,39 +123,55 @@ def loaded(script: Path, kind: type[Settings], functions: Iterable[Any] = ()) ->
         found.paths[script.name] = script
 
     callables = list(_unwrapped(functions))
-    typed_at_a_prompt = []
+    without_a_file = []
     for function in filter(inspect.isfunction, callables):
         if os.path.isfile(function.__code__.co_filename):
             found.add_file_of_function(function.__code__.co_filename)
         else:
-            typed_at_a_prompt.append(function.__code__)
+            without_a_file.append(function.__code__)
 
-    statements: notebooks.Found = []
-    if typed_at_a_prompt or not script.is_file():
-        statements = notebooks.statements_for([*callables, kind], Settings)
+    typed = _Typed({}, frozenset(), has_source=True)
+    if without_a_file or not script.is_file():
+        typed = _typed_code([*callables, kind], without_a_file)
+        found.add_imports_of(typed.files.get(CELLS, b""), folder, package="")
+
+    _add_our_training_files(found, kind, users_files=found.read_all() | typed.files)
+    files = found.read_all() | typed.files
+    if sources.statements:  # a notebook
+        files |= _edited_since_loading(found.paths, files)
+    return Code(
+        script.name, folder, files, found.paths, typed.cells, typed.has_source, found.targets
+    )
+
+
+class _Typed(NamedTuple):
+    """Code that was typed into a notebook or at a prompt, and so has no file."""
+
+    files: dict[str, bytes]  # one made-up file, or none
+    cells: frozenset[str]
+    has_source: bool
+
+
+def _typed_code(values: list[Any], without_a_file: list[CodeType]) -> _Typed:
+    statements = notebooks.statements_for(values, Settings)
+    texts = [ast.unparse(statement) for _, statement in statements]
     # IPython keeps the source of what is typed. At Python's own prompt, bytecode must stand for it.
-    has_source = not typed_at_a_prompt or bool(sources.statements)
-    cells = [ast.unparse(statement) for _, statement in statements]
+    has_source = not without_a_file or bool(sources.statements)
     if not has_source:
-        cells += [f"bytecode = {marshal.dumps(one, 2)!r}" for one in typed_at_a_prompt]
-    notebook = {}
-    if cells:
-        notebook[CELLS] = "\n\n".join(cells).encode()
-        found.add_imports_of(notebook[CELLS], folder, package="")
+        texts += [f"bytecode = {marshal.dumps(one, 2)!r}" for one in without_a_file]
+    files = {CELLS: "\n\n".join(texts).encode()} if texts else {}
+    return _Typed(files, frozenset(cell for cell, _ in statements), has_source)
 
-    users_files = found.read_all() | notebook
+
+def _add_our_training_files(
+    found: "_Files", kind: type[Settings], users_files: dict[str, bytes]
+) -> None:
     if kind.experiment in _TRAINING_FILES:  # our trainer, or a user's variation of it
         found.paths.setdefault(kind.script, ROOT / kind.script)
         found.paths |= training_files(kind.experiment)
     else:
         for experiment in _experiments_named_in(users_files.values()):
             found.paths |= training_files(experiment)
-    files = found.read_all() | notebook
-    if sources.statements:
-        files |= _edited_since_loading(found.paths, files)
-
-    cell_names = frozenset(cell for cell, _ in statements)
-    return Code(script.name, folder, files, found.paths, cell_names, has_source, found.targets)
 
 
 class _Files:

@@ -19,24 +19,21 @@ class CodeHasChanged(UserError):
 
 def check(folder: Path, record: Record, code: Code) -> None:
     """Refuse to skip or go on with a run that other code, or other inputs, made."""
-    if record["code"] == UNKNOWN:  # all that is known of its code is where its script lay
-        author = Path(record.get("script_path") or "")
-        source = code.files.get(code.script)
-        is_other = source and author.is_file() and author.read_bytes() != source
-        require(not is_other, f"this run was written by {author}, which is another {code.script}")
-    elif not_joined(since(record, folder, code), folder, code):
+    if record["code"] == UNKNOWN:
+        _check_record_without_a_version(record, code)
+    elif _unexcused_edits(record, folder, code):
         raise refusal(folder, record, code)
 
 
-def since(record: Record, folder: Path, code: Code) -> list[Edit]:
+def edits_since(record: Record, folder: Path, code: Code) -> list[Edit]:
     """Every edit to the code or to an input since the record was written."""
     edits = []
-    if record["code"] not in _names_of(code, folder):
+    if record["code"] not in _versions_of(code, folder):
         edits.append(Edit(code.version, record["code"]))
-    return edits + to_inputs(inputs.read_by(record, folder, code), folder, code)
+    return edits + edited_inputs(inputs.read_by(record, folder, code), folder, code)
 
 
-def to_inputs(read: dict[str, str], folder: Path, code: Code) -> list[Edit]:
+def edited_inputs(read: dict[str, str], folder: Path, code: Code) -> list[Edit]:
     """An edit for each of these files that no longer has this version. A deletion is no edit."""
     edits = []
     for name, then in read.items():
@@ -46,7 +43,7 @@ def to_inputs(read: dict[str, str], folder: Path, code: Code) -> list[Edit]:
     return edits
 
 
-def not_joined(edits: list[Edit], folder: Path, code: Code) -> list[Edit]:
+def without_joined(edits: list[Edit], folder: Path, code: Code) -> list[Edit]:
     """The edits among these that no --same_code has declared to be harmless."""
     joined = versions.joins(folder)
     return [edit for edit in edits if not _is_joined(edit, folder, code, joined)]
@@ -54,7 +51,7 @@ def not_joined(edits: list[Edit], folder: Path, code: Code) -> list[Edit]:
 
 def refusal(folder: Path, record: Record, code: Code) -> UserError:
     """The error for a run of other code. It names no run, so that it can be said once for all."""
-    edits = not_joined(since(record, folder, code), folder, code)
+    edits = _unexcused_edits(record, folder, code)
     names: list[str] = []
     for edit in edits:
         names += [edit.input] if edit.input else differences(folder, edit.then, code)
@@ -74,7 +71,9 @@ def differences(folder: Path, earlier: str, code: Code) -> dict[str, list[str]]:
     for name in sorted(own_then.keys() | code.own_files.keys()):
         old = all_then.get(name, b"")
         new = code.files.get(name, b"")
-        if meaning_hash(old) != meaning_hash(new) and not code.is_of_a_library(name):
+        is_added_or_removed = (name in all_then) != (name in code.files)  # even if it is empty
+        has_changed = is_added_or_removed or meaning_hash(old) != meaning_hash(new)
+        if has_changed and not code.is_of_a_library(name):
             diff = difflib.unified_diff(
                 _plain_lines(old), _plain_lines(new), f"{earlier}/{name}", name, lineterm=""
             )
@@ -82,12 +81,24 @@ def differences(folder: Path, earlier: str, code: Code) -> dict[str, list[str]]:
     return found
 
 
-def _names_of(code: Code, folder: Path) -> set[str]:
-    return {code.version, *versions.older_names_of(folder, code)}
+def _unexcused_edits(record: Record, folder: Path, code: Code) -> list[Edit]:
+    return without_joined(edits_since(record, folder, code), folder, code)
+
+
+def _check_record_without_a_version(record: Record, code: Code) -> None:
+    """Version 0.1 recorded only where a user's script lay. Refuse the run of another such file."""
+    its_script = Path(record.get("script_path") or "")
+    source = code.files.get(code.script)
+    is_other = source and its_script.is_file() and its_script.read_bytes() != source
+    require(not is_other, f"this run was written by {its_script}, which is another {code.script}")
+
+
+def _versions_of(code: Code, folder: Path) -> set[str]:
+    return {code.version, *versions.versions_in_release_0_3(folder, code)}
 
 
 def _is_joined(edit: Edit, folder: Path, code: Code, joined: Joins) -> bool:
-    todays = {edit.now} if edit.input else _names_of(code, folder)
+    todays = {edit.now} if edit.input else _versions_of(code, folder)
     return bool(todays & versions.same_as(code.script, edit.then, joined))
 
 

@@ -51,7 +51,7 @@ class Inputs:
     def __enter__(self) -> "Inputs":
         opens.hear_from_helpers()
         self._writer.begin_run(self._log)
-        self._reads_before = self._reads_outside_runs() + self._reads_of_earlier_run()
+        self._reads_before = self._take_reads_outside_runs() + self._reads_of_earlier_run()
         self._ending = contextlib.ExitStack()
         self._activity = self._ending.enter_context(opens.during_a_run())
         return self
@@ -83,13 +83,15 @@ class Inputs:
             fields["written"] = sorted(self._made_so_far())
         return fields
 
-    def _reads_outside_runs(self) -> list[Read]:
+    def _take_reads_outside_runs(self) -> list[Read]:
         """The latest read of each file, since a script may read one again to take up an edit."""
         reads: list[Read] = []
-        for activity in writers.outside_runs(self._code):
+        for activity in writers.activities_of(self._code):
             reads += activity.all_reads()
-        if of_helpers := opens.outside_runs.get(opens.ANY_CALLER):
-            of_helpers.reads.clear()  # they count for this run alone, as later code may be another
+        if of_helpers := opens.outside_runs.get(opens.RUN_OR_HELPER):
+            # Helpers' reads name no script, and the next run may be another script's. So they count
+            # for this run, and are then forgotten.
+            of_helpers.reads.clear()
         in_order = sorted(reads, key=lambda read: read.at)
         return list({read.path: read for read in in_order}.values())
 
@@ -144,8 +146,8 @@ class Inputs:
             return book.look(name)
         if not os.path.isfile(read.path):
             return None
-        # Another run's log may have grown since we read it. If the ledger has never held that log,
-        # its run has not reported the growth, which would pass for an edit. So take it as it is.
+        # Another run's log may have grown since we read it. That run reports its growth only
+        # if the ledger already holds the log. So a new entry starts from the log as it is now.
         is_log = Path(read.path).parent.resolve() == self._writer.folder
         if is_log and read.path.endswith(writers.RUN_FILES) and name not in book.entries:
             return book.look(name)

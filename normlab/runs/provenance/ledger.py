@@ -57,18 +57,18 @@ class Entry:
         return self._version_after_edit(sight)
 
     def _version_back_then(self, sight: Sight) -> str:
-        """A run may report a read only after another run has told the ledger of a later state."""
+        """The version at a sight that is older than `latest`. Runs report their reads late."""
         if sight.at >= self.since:
             return self.version
         return self.earlier.get(sight.content, sight.content)
 
     def _version_after_edit(self, sight: Sight) -> str:
-        version = self.earlier.get(sight.content, sight.content)
-        if version != self.version:
-            return version
-        # The user has put back the content that the runs began with, as by emptying a cache. That
-        # is an edit too, so it needs a version of its own.
-        return f"{version}_{self.latest.content[:6]}"
+        is_undone = sight.content in self.earlier
+        version = self.earlier[sight.content] if is_undone else sight.content
+        # The user may have put back the content that some runs began with, as by emptying a cache.
+        # Those runs had changed it since, so this is an edit too, and needs a version of its own.
+        is_reset = version == self.version or (not is_undone and version in self.earlier.values())
+        return f"{version}_{self.latest.content[:6]}" if is_reset else version
 
     def after(self, sight: Sight, version: str) -> "Entry":
         """The entry once the file has been seen to have this version."""
@@ -152,8 +152,8 @@ class Ledger:
     def _are_all_claimed(self, changes: dict[str, Sight]) -> bool:
         every_claim = claims.in_folder(self._folder)
         for path, change in changes.items():
-            in_time = [claim for claim in every_claim if claim.explains(change)]
-            if not any(claim.covers(self._script, path) for claim in in_time):
+            in_time = [claim for claim in every_claim if claim.covers_time(change)]
+            if not any(claim.covers_path(self._script, path) for claim in in_time):
                 return False
         return True
 

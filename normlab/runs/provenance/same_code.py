@@ -16,19 +16,10 @@ from normlab.runs.provenance.versions import Edit
 def join_latest(folder: Path, code: Code, in_a_new_folder: Sequence[Record] = ()) -> None:
     """Join the latest edit. `in_a_new_folder` stands for the records if the folder has none."""
     records = records_of(folder, code.script) or in_a_new_folder
-    latest = _edits_to_inputs(records, folder, code)
-
-    # If today's code has run here, a later edit to an input or a comment is the one that is meant.
-    has_run = any(record["code"] == code.version for record in records)
-    has_new_comments = has_run and not _is_kept_byte_for_byte(folder, code)
-    has_later_edit = has_run and (latest or has_new_comments)
-    if not has_later_edit:
-        latest += _edits_since_nearest_run(records, folder, code)
-
-    to_join = sorted(set(edits.not_joined(latest, folder, code)))
+    to_join = sorted(set(edits.without_joined(_edits_meant(records, folder, code), folder, code)))
     if not to_join:
         print(f"--same_code: nothing new to join for {code.script} in {folder}")
-        if has_new_comments:
+        if _has_only_new_comments(records, folder, code):
             print("its latest edit changed no meaning, so undo that to join an earlier one")
         return
     for edit in to_join:
@@ -38,8 +29,24 @@ def join_latest(folder: Path, code: Code, in_a_new_folder: Sequence[Record] = ()
     versions.keep(folder, code, to_join)
 
 
-def _is_kept_byte_for_byte(folder: Path, code: Code) -> bool:
-    return versions.files_of(folder, code.version).items() <= code.files.items()
+def _edits_meant(records: Sequence[Record], folder: Path, code: Code) -> list[Edit]:
+    """The user's latest edits. We must not join an earlier one, which they may have forgotten."""
+    to_inputs = _edits_to_inputs(records, folder, code)
+    if to_inputs and _has_run(records, code):  # the code was last edited before those runs
+        return to_inputs
+    if _has_only_new_comments(records, folder, code):  # that edit needs no join
+        return []
+    return to_inputs + _edits_since_nearest_run(records, folder, code)
+
+
+def _has_run(records: Sequence[Record], code: Code) -> bool:
+    return any(record["code"] == code.version for record in records)
+
+
+def _has_only_new_comments(records: Sequence[Record], folder: Path, code: Code) -> bool:
+    """Whether today's code has run here, but with other comments or formatting."""
+    as_it_ran = versions.files_of(folder, code.version)
+    return _has_run(records, code) and not as_it_ran.items() <= code.files.items()
 
 
 def _edits_to_inputs(records: Sequence[Record], folder: Path, code: Code) -> list[Edit]:
@@ -47,7 +54,7 @@ def _edits_to_inputs(records: Sequence[Record], folder: Path, code: Code) -> lis
     last_read: dict[str, str] = {}
     for record in reversed(records):  # so that the latest comes last
         last_read |= inputs.read_by(record, folder, code)
-    return edits.to_inputs(last_read, folder, code)
+    return edits.edited_inputs(last_read, folder, code)
 
 
 def _edits_since_nearest_run(records: Sequence[Record], folder: Path, code: Code) -> list[Edit]:
@@ -60,7 +67,7 @@ def _edits_since_nearest_run(records: Sequence[Record], folder: Path, code: Code
     nearest: list[Edit] = []
     least_distance = None
     for record in records:
-        found = edits.since(record, folder, code)
+        found = edits.edits_since(record, folder, code)
         distance = lines_changed[record["code"]], len(found)
         if found and (least_distance is None or distance < least_distance):
             nearest = found
@@ -70,8 +77,9 @@ def _edits_since_nearest_run(records: Sequence[Record], folder: Path, code: Code
 
 def _print_differences(folder: Path, earlier: str, code: Code) -> None:
     for name, lines in edits.differences(folder, earlier, code).items():
-        first_hunk = lines[2]  # after the two lines that name the files
-        if first_hunk.startswith("@@ -0,0"):
+        if not lines:
+            print(f"{name} holds no code, and has been added or removed")
+        elif lines[2].startswith("@@ -0,0"):  # after the two lines that name the files
             print(f"{name} is new, or its source was not kept")
         else:
             print("\n".join(lines))

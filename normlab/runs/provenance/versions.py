@@ -6,13 +6,12 @@ be an input's, that of an input is written NAME=VERSION.
 """
 
 import functools
-import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normlab.runs.files import UNKNOWN, Record
+from normlab.runs.files import UNKNOWN
 from normlab.runs.provenance import ledger
 from normlab.runs.provenance.code import UNEDITED, Code, version_of
 from normlab.support.cli import UserError
@@ -55,34 +54,6 @@ def same_as(script: str, version: str, joined: Joins) -> set[str]:
         found.update(*leading_further)
 
 
-def labels(runs: Sequence[tuple[str, Record, Joins]]) -> list[str]:
-    """The name under which reports group each run, from its script, its record and its joins.
-
-    A label is the latest version that is the same as the run's code. If the run read a file of
-    which a later run of that code read another version, then `+` and a hash follow.
-    """
-    found = [_latest_of_same(script, record["code"], joined) for script, record, joined in runs]
-    inputs: set[tuple[str, str]] = set()  # without files that are only ever read back
-    for script, record, _ in runs:
-        inputs.update((script, name) for name in record.get("inputs", {}))
-
-    last_read: dict[tuple[str, str, str], str] = {}  # a version, by script, code and file
-    latest_first = sorted(range(len(runs)), key=lambda n: -runs[n][1].get("began", 0))
-    for number in latest_first:
-        script, record, joined = runs[number]
-        outdated = []
-        for name, recorded in (record.get("inputs", {}) | record.get("read_back", {})).items():
-            if (script, name) not in inputs:
-                continue
-            version = _latest_of_same(script, f"{name}={recorded}", joined)
-            latest = last_read.setdefault((script, found[number], name), version)
-            if version != latest:
-                outdated.append(version)
-        if outdated:
-            found[number] += "+" + hashlib.sha256(ascii(outdated).encode()).hexdigest()[:6]
-    return found
-
-
 def files_of(folder: Path, version: str) -> dict[str, bytes]:
     """A version's own files. UNEDITED has normlab's, which every other version shares."""
     top = folder / "code" / version
@@ -95,7 +66,9 @@ def keep(folder: Path, code: Code, same: Iterable[Edit] = ()) -> None:
     with lock(folder / ledger.LOCK, "use a --log_dir"):
         to_join = list(same)
         if not (folder / "code" / code.version).exists():
-            to_join += [Edit(code.version, older) for older in older_names_of(folder, code)]
+            to_join += [
+                Edit(code.version, older) for older in versions_in_release_0_3(folder, code)
+            ]
         _copy_source(folder, code)
         if to_join:
             history = _history(folder)
@@ -104,7 +77,7 @@ def keep(folder: Path, code: Code, same: Iterable[Edit] = ()) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def older_names_of(folder: Path, code: Code) -> set[str]:
+def versions_in_release_0_3(folder: Path, code: Code) -> set[str]:
     """The versions under which release 0.3 has recorded this very code in the folder.
 
     That release took a library from `pip install --target` for a part of the user's code.
@@ -131,14 +104,6 @@ def _copy_source(folder: Path, code: Code) -> None:
         if is_due:
             make_folder(path.parent, "--log_dir")
             write_atomically(path, source)
-
-
-def _latest_of_same(script: str, version: str, joined: Joins) -> str:
-    same = same_as(script, version, joined)
-    if UNEDITED in same:
-        return UNEDITED
-    later = [now for owner, now, _ in joined if owner == script and now in same]
-    return later[-1] if later else version
 
 
 def _history(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """This process as a writer of a study's files. It goes through three stages.
 
-1. It **joins** the study at `parse_flags`, or else at its first `execute`, and claims the files
+1. It **enters** the study at `parse_flags`, or else at its first `execute`, and claims the files
    that the script has written so far.
 2. From then on it **claims** each file as the script writes it, in a run or outside one.
 3. As the command ends, it **settles**: it tells the ledger what the claimed files hold, and
@@ -46,7 +46,7 @@ class Writer:
             for write in activity.all_writes():
                 self._claim(write)
         if activities and self._claims:
-            self.note_what_was_there(outside_runs(self.code))
+            self.note_what_was_there(activities_of(self.code))
 
     def begin_run(self, log: Path) -> None:
         """Bring the ledger up to date, before the run can write over an edit. Claim its log."""
@@ -91,7 +91,10 @@ class Writer:
                         book.note(name, read.sight)
 
     def settle(self, *, is_exiting: bool) -> None:
-        """Tell the ledger what the claimed files hold now, and release those that are closed."""
+        """Tell the ledger what the claimed files hold, and release every claim.
+
+        A file that the script still has open is then claimed again.
+        """
         if self._is_inherited():
             return
         made = list(self._claims.made) if self._claims else []
@@ -108,6 +111,7 @@ class Writer:
                     self._add(claim)
 
     def forget_writes(self) -> None:
+        """Settled writes must not be claimed again by a later command in this process."""
         for activity in self.writing_outside_runs():
             activity.writes.clear()
             activity.programs.clear()
@@ -132,7 +136,7 @@ class Writer:
             return
         if self.folder.is_dir():
             if self.writing_outside_runs():
-                self.note_what_was_there(outside_runs(self.code))
+                self.note_what_was_there(activities_of(self.code))
             self._note_claimed_files(set(self._claims.made))
         self._claims.release()
 
@@ -142,7 +146,7 @@ class Writer:
             with ledger.updating(self.folder, script, script_folder) as book:
                 for name in list(book.entries):
                     path = os.path.realpath(book.path_of(name))
-                    if any(claim.covers(script, path) for claim in made):
+                    if any(claim.covers_path(script, path) for claim in made):
                         book.note_as_it_is(name)
 
     def _study_has_inputs(self) -> bool:
@@ -162,7 +166,7 @@ class Writer:
             self._claims.add(claim)
 
 
-def join_study(folder: Path, code: Code) -> Writer:
+def enter_study(folder: Path, code: Code) -> Writer:
     """From now on, what this code writes is a change by the study in that log folder."""
     for key, earlier in list(_writers.items()):
         if earlier.is_over():
@@ -182,22 +186,22 @@ def settle(*, is_exiting: bool = False) -> None:
         opens.hear_from_helpers()
     for writer in _writers.values():
         writer.settle(is_exiting=is_exiting)
-    for writer in _writers.values():
+    for writer in _writers.values():  # only now, since two studies may share a write
         writer.forget_writes()
 
 
-def outside_runs(code: Code) -> list[Activity]:
+def activities_of(code: Code) -> list[Activity]:
     """What this code has opened outside its runs."""
     return [
         activity
         for callers, activity in list(opens.outside_runs.items())
-        if callers == opens.ANY_CALLER or code.is_among(callers)
+        if callers == opens.RUN_OR_HELPER or code.is_among(callers)
     ]
 
 
 def _is_the_studys_write(code: Code, callers: opens.Callers) -> bool:
     """Whether a write by these callers is the study's own change, and so no edit."""
-    if callers == opens.ANY_CALLER:  # a run, or one of its helpers
+    if callers == opens.RUN_OR_HELPER:  # a run, or one of its helpers
         return True
     is_in_a_notebook = bool(sources.statements)  # where the user edits a file from a cell
     return not is_in_a_notebook and code.is_among(callers)

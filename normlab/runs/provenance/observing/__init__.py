@@ -1,7 +1,8 @@
 """What has this process loaded, read and written? An audit hook sees it as it happens.
 
-This folder only observes, and the folder above judges. `import normlab` imports all of it, so
-nothing here may import a slow library.
+This folder observes, and the folder above judges. To see all, it wraps one function of
+`torch.save` and deletes stale .pyc files. `import normlab` imports it, so nothing here may import a
+slow library.
 
 A **helper** is a child process that works for a run, as a `DataLoader`'s workers do. What it opens
 counts as opened by its parent.

@@ -21,8 +21,8 @@ from normlab.runs.provenance.observing import journal, libraries, listings, sigh
 from normlab.runs.provenance.observing.activity import EVERY_FILE, Activity, Read, Write
 
 Callers = frozenset[str]  # the names of files, or of a notebook's cells
-# In a run and in a helper we do not look at the callers, since all that is opened there counts.
-ANY_CALLER: Callers = frozenset({"*"})
+# In place of the callers, for what a run or a helper has opened, all of which counts.
+RUN_OR_HELPER: Callers = frozenset({"*"})
 
 _PACKAGE = str(Path(os.path.abspath(__file__)).parents[3]) + os.sep  # normlab's own folder
 _IMPORTER = "<frozen importlib"
@@ -57,9 +57,9 @@ def during_a_run() -> Iterator[Activity]:
 def hear_from_helpers() -> None:
     """Count what this process's helpers have opened as if the process had opened it itself."""
     for use in journal.take():
-        is_known_read = isinstance(use, Read) and _activity_of(ANY_CALLER).reads.find(use.path)
+        is_known_read = isinstance(use, Read) and _activity_of(RUN_OR_HELPER).reads.find(use.path)
         if not is_known_read:
-            _add(ANY_CALLER, use)
+            _add(RUN_OR_HELPER, use)
 
 
 def on_open(file: Any, flags: int) -> None:
@@ -80,7 +80,7 @@ def on_open(file: Any, flags: int) -> None:
     is_emptied = bool(flags & os.O_TRUNC)
     is_read = access != os.O_WRONLY and not is_emptied
     if is_read and name.endswith(".pyc"):
-        sources.remove_if_stale(os.path.abspath(name))
+        sources.remove_if_stale(name)
     elif is_read:
         note_read(name)
     if access != os.O_RDONLY:
@@ -118,7 +118,7 @@ def after_fork() -> None:
     _lock = threading.RLock()
     _read_in_run.clear()
     _awaited.clear()
-    outside_runs.pop(ANY_CALLER, None)
+    outside_runs.pop(RUN_OR_HELPER, None)
 
 
 def note_module(file: str) -> None:
@@ -133,7 +133,7 @@ def note_read(file: str) -> None:
         callers = _callers()
         earlier = _activity_of(callers).reads.find(path)
         # A run goes by its first read of a file. Outside runs, a file may be read again on purpose.
-        is_outside_runs = callers != ANY_CALLER
+        is_outside_runs = callers != RUN_OR_HELPER
         if not earlier or (is_outside_runs and not listings.is_listing(earlier.path)):
             _add_read(callers, path, earlier)
         elif _run and len(_read_in_run) < _MOST_SHORTCUTS:
@@ -184,7 +184,7 @@ def _activity_of(callers: Callers) -> Activity:
     if journal.is_helper():
         _sender = _sender or journal.Sender()
         if _sender.was_taken():
-            outside_runs.pop(ANY_CALLER, None)
+            outside_runs.pop(RUN_OR_HELPER, None)
     return outside_runs[callers]
 
 
@@ -194,7 +194,7 @@ def _is_helping() -> bool:
 
 def _callers() -> Callers:
     if _run or journal.is_helper():
-        return ANY_CALLER
+        return RUN_OR_HELPER
     files = _files_running(sys._getframe(1))
     if threading.current_thread() is not threading.main_thread():
         # A pool's thread may have no frame of the user's, and works for the main thread.

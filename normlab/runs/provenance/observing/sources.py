@@ -71,7 +71,7 @@ def remove_if_stale(bytecode_file: str) -> None:
     run the old code while the record named the new.
     """
     with contextlib.suppress(OSError, ValueError):
-        source = importlib.util.source_from_cache(bytecode_file)
+        source = importlib.util.source_from_cache(os.path.abspath(bytecode_file))
         if os.stat(source).st_ctime >= os.stat(bytecode_file).st_ctime:
             os.unlink(bytecode_file)
 
