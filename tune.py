@@ -24,7 +24,7 @@ from filelock import Timeout
 from normlab.reports.names import PLAIN, Names, RenameFlag
 from normlab.reports.output import output_for
 from normlab.runs.settings import check_ranges
-from normlab.runs.where import places_meeting
+from normlab.runs.where import indices_meeting
 from normlab.studies.runner import StudyFlags
 from normlab.support.cli import Argv, UserError, command, parse_flags, require
 from normlab.support.disk import lock, make_folder
@@ -56,11 +56,12 @@ class Flags(slurm.SlurmFlags, StudyFlags):
     trials: int = 32
     """How many points each search tries."""
     seeds: int = 10
-    """Fresh seeds for each contender, shared out among its winners. Only these are reported."""
+    """Fresh seeds for each contender, rounded up to share evenly among its winners."""
     versus: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
     """The baseline, as in method=adamw. Repeat it to name two settings. Unless given: the first."""
     y: str | None = None
-    """The outcome to minimise, such as val_loss. Unless given: as before, or else the time T."""
+    """The outcome to minimise, such as val_loss. Unless given: the one that the log folder last
+    used, or else T, the steps to reach the goal."""
     maximize: bool = False
     """A larger --y is better. The folder remembers this too."""
     minimize: bool = False
@@ -97,7 +98,7 @@ class Flags(slurm.SlurmFlags, StudyFlags):
 
 
 def propose(study: Study) -> list[Proposal]:
-    """The method. Each search tries another round of points or, at its end, runs its winner."""
+    """Each search proposes its next round or, once its trials are done, its winner's fresh runs."""
     proposals = []
     for search, tried, costs in study.histories():
         ranges = search.contender.ranges
@@ -215,15 +216,15 @@ def main(argv: Argv = None) -> int:
     require(flags.queue.is_file(), f"there is no queue file {flags.queue}")
     contenders, a_job_of_each = read_contenders(flags.queue, flags.folder)
     labels = naming.label(contenders, flags.versus)
-    places = places_meeting(list(map(naming.settings_of, contenders)), flags.where)
+    indices = indices_meeting(list(map(naming.settings_of, contenders)), flags.where)
     if flags.report_only:
         write_report(open_study(contenders, flags), labels, names, flags)
         return 0
 
     with only_tuner_in(flags.folder):
         study = open_study(contenders, flags)
-        chosen = replace(study, contenders=[contenders[place] for place in places])  # by --where
-        titles = [labels.title(place, PLAIN) for place in places]
+        chosen = replace(study, contenders=[contenders[n] for n in indices])  # by --where
+        titles = [labels.title(n, PLAIN) for n in indices]
         print(tables.plan(chosen, titles), file=sys.stderr, flush=True)
         apply_force_and_same_code(chosen, flags, a_job_of_each)
         if flags.dry_run:

@@ -93,13 +93,13 @@ def execute_with(
         inputs = stack.enter_context(Inputs(writer, wanted.log))
         recorder = Recorder(settings, today, inputs, engine, record)
         # A user's function may follow a schedule, so such a run cannot be given other --steps.
-        may_have_schedule = settings.can_extend and any(name != "task" for name in own_parts)
+        may_depend_on_steps = settings.can_extend and any(name != "task" for name in own_parts)
         require(
-            not may_have_schedule or recorder.budget == settings.steps,
+            not may_depend_on_steps or recorder.budget == settings.steps,
             f"{settings.tag} began with --steps {recorder.budget}; give that, or use --force",
         )
         try:
-            return _train_or_stop(settings, Run(settings, recorder, may_have_schedule), train)
+            return _train_or_stop(settings, Run(settings, recorder, may_depend_on_steps), train)
         except StartAgain:
             files.set_aside(wanted.log)
     return _start_again_in_a_new_process(settings, script)

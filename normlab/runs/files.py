@@ -20,6 +20,7 @@ from normlab.support.tables import csv_lines, parse_csv
 
 FORMAT = 1
 WEIGHTS = ".weights.pt"  # the suffix of a run's final weights, if it keeps them
+PREVIOUS_CHECKPOINT = ".previous.ckpt"  # which exists only while a run saves its end
 TRAINERS = ("clamp_gen.py", "ngpt_train.py")
 UNKNOWN = "unknown"  # the code of a user's run that is older than the record of it
 TRY_AGAIN = 75  # an exit status: another process has the run, or it needs a new one
@@ -153,7 +154,8 @@ def set_aside(log: Path) -> None:
     tag = log.stem
     old = log.parent / "old"
     snapshots = log.parent.glob(f"{glob.escape(tag)}.step*{WEIGHTS}")
-    suffixes = [".csv", ".json", WEIGHTS, ".ckpt"]  # the log goes first, so a stop leaves a new run
+    # The log goes first, so that a stop on the way leaves a run that is simply new.
+    suffixes = [".csv", ".json", WEIGHTS, ".ckpt", PREVIOUS_CHECKPOINT]
     suffixes += [path.name.removeprefix(tag) for path in snapshots]
     for number in itertools.count():
         name = f"{tag}.{number}" if number else tag

@@ -22,8 +22,8 @@ class Run:
     made so far.
     """
 
-    def __init__(self, settings: Settings, recorder: Recorder, may_have_schedule: bool) -> None:
-        """Only `execute` makes one. `Checkpoints` explains `may_have_schedule`."""
+    def __init__(self, settings: Settings, recorder: Recorder, may_depend_on_steps: bool) -> None:
+        """Only `execute` makes one. `Checkpoints` explains `may_depend_on_steps`."""
         self.outcome: dict[str, Any] = {}
         self.step = 0
         self.has_diverged = False
@@ -31,7 +31,7 @@ class Run:
         self.engine = recorder.engine
         self._settings = settings
         self._log = LogWriter(run_file(settings, ".csv"))
-        self.checkpoints = Checkpoints(self, settings, recorder, self._log, may_have_schedule)
+        self.checkpoints = Checkpoints(self, settings, recorder, self._log, may_depend_on_steps)
         self._has_begun = False
         self._bar: Any = None
 

@@ -22,8 +22,8 @@ def meeting(runs: pd.DataFrame, where: list[list[str]]) -> pd.DataFrame:
     return runs
 
 
-def places_meeting(settings: Sequence[Mapping[str, Any]], where: list[list[str]]) -> list[int]:
-    """The places in the list of the settings that meet every condition."""
+def indices_meeting(settings: Sequence[Mapping[str, Any]], where: list[list[str]]) -> list[int]:
+    """The indices of the settings that meet every condition."""
     return list(meeting(pd.DataFrame(settings), where).index)
 
 

@@ -18,7 +18,7 @@ import tyro
 
 from normlab.runs.provenance import code
 from normlab.runs.settings import check_ranges
-from normlab.runs.where import frozen, places_meeting
+from normlab.runs.where import frozen, indices_meeting
 from normlab.support.cli import Argv, command, parse_flags, require
 from normlab.support.disk import read_text
 from normlab.support.terminal import stop_signals
@@ -116,7 +116,7 @@ def main(argv: Argv = None) -> int:
         jobs, problems = parse_queue(text, queue, flags.log_dir)
         if flags.where:
             settings = [frozen(job.config) | {"script": job.script.name} for job in jobs]
-            jobs = [jobs[place] for place in places_meeting(settings, flags.where)]
+            jobs = [jobs[index] for index in indices_meeting(settings, flags.where)]
         return jobs, problems
 
     is_survey = flags.status or flags.dry_run or flags.slurm

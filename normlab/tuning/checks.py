@@ -60,7 +60,8 @@ class FirstRunCheck:
         # the name occurs anywhere in the script's source, the whole round must decide.
         word = re.compile(rf"\b{re.escape(self._y)}\b".encode())
         script_mentions_y = any(word.search(source) for source in job.code.own_files.values())
-        if self._y in setting_names(run) or not script_mentions_y:
-            column_for(run, "y", self._y)  # only to refuse a setting, or an unknown name
-        if self._y == "T" and not script_mentions_y:  # every table of runs has a column T
+        if script_mentions_y and self._y not in setting_names(run):
+            return
+        column_for(run, "y", self._y)  # which refuses a setting, and an unknown name
+        if self._y == "T":  # every table of runs has that column, so look for a value in it
             check_has_a_value(run, self._y)

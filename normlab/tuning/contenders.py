@@ -180,13 +180,14 @@ def _checked(contender: Contender, answers: list[tuple[Point, Job | str]]) -> tu
     accepted = [(point, answer) for point, answer in answers if isinstance(answer, Job)]
     _require_every_end_accepted(answers, [point for point, _ in accepted])
     _, job = accepted[0]
-    if not job.wanted:  # the script could not be asked
+    # `job.wanted` describes the run. It is None if the script never came to `parse_flags`.
+    if not job.wanted:
         raise UserError(f"{contender.script.name} must start with normlab.parse_flags")
 
     with_integers = dict(contender.ranges)
     for flag, span in contender.ranges.items():
-        is_in_the_tag = flag not in job.wanted.may_differ  # unlike --threads
-        require(is_in_the_tag, f"--{flag} takes no range; it makes no new run")
+        makes_a_new_run = flag not in job.wanted.may_differ  # unlike --threads
+        require(makes_a_new_run, f"--{flag} takes no range; it makes no new run")
         if isinstance(span, Range):
             takes_numbers = all(other.config.get(flag) == at[flag] for at, other in accepted)
             require(takes_numbers, f"--{flag} takes no range; if that is text, quote it")

@@ -35,7 +35,7 @@ def winners_curves(findings: Findings, columns: tuple[str, ...], names: Names) -
     outcomes = [plain_name(found.y) for found in findings.comparisons]
     usual = [name for name in outcomes if name in logged] or logged[:_MOST_CURVES]
     panels = [Panel(plot.literal(names.column(name)), name) for name in columns or usual]
-    titles = fresh[CONTENDER].map(lambda place: findings.labels.title(place, names))
+    titles = fresh[CONTENDER].map(lambda index: findings.labels.title(index, names))
     runs = fresh[["log", "status", SEARCH]]
     return curve_figure.draw(runs, panels, titles, as_means=True) if panels else None
 
@@ -50,12 +50,12 @@ def best_so_far(findings: Findings, names: Names) -> Figure:
     colours = plot.colours(len(findings.tuned))
     drawn = []
     has_bands = findings.budget.searches > 1 and trials[CONTENDER].nunique() <= _MOST_BANDS
-    for place, own in trials.groupby(CONTENDER):
+    for index, own in trials.groupby(CONTENDER):
         by_search = pd.DataFrame({n: one.to_numpy() for n, one in own.groupby(SEARCH)["value"]})
         best = (by_search.cummax() if findings.objective.maximize else by_search.cummin()).ffill()
         best = best.set_axis(best.index + 1).dropna()
-        title = plot.literal(findings.labels.title(place, names))
-        colour = colours[place]
+        title = plot.literal(findings.labels.title(index, names))
+        colour = colours[index]
         ax.plot(best.median(axis=1), drawstyle="steps-post", color=colour, label=title)
         if has_bands:
             band = best.index, best.min(axis=1), best.max(axis=1)
@@ -77,10 +77,10 @@ def sensitivity(findings: Findings, names: Names) -> Figure:
     """A row for each tuned contender, with a panel for each of its ranges."""
     trials = with_values(findings.trials, findings.comparisons[0].y)
     popularity = Counter(flag for one in findings.tuned for flag in one.contender.ranges)
-    rows = []  # each is a contender's place and some of its flags; shared flags line up
-    for place, tuned in enumerate(findings.tuned):
+    rows = []  # each is a contender's index and some of its flags; shared flags line up
+    for index, tuned in enumerate(findings.tuned):
         flags = [flag for flag, _ in popularity.most_common() if flag in tuned.contender.ranges]
-        rows += [(place, flags[n : n + _MOST_ACROSS]) for n in range(0, len(flags), _MOST_ACROSS)]
+        rows += [(index, flags[n : n + _MOST_ACROSS]) for n in range(0, len(flags), _MOST_ACROSS)]
     across = max(len(flags) for _, flags in rows)
     size = (max(2.5, 7 / across), 2.1)
     figure, axes = plot.panels(len(rows) * across, across, size)
@@ -88,19 +88,19 @@ def sensitivity(findings: Findings, names: Names) -> Figure:
     colours = plot.colours(len(findings.tuned))
     measured = trials["value"][~trials["is_bound"]].dropna()
     shown = measured[~_is_blown_up(measured, findings.objective.maximize)]
-    for row, (place, flags) in enumerate(rows):
+    for row, (index, flags) in enumerate(rows):
         panels = axes[row * across : (row + 1) * across]
         for ax, flag in zip(panels, flags, strict=False):
             _fit_outcome_axis(ax, shown)
-            own = trials[trials[CONTENDER] == place]
-            _draw_trials(ax, own, findings.tuned[place], flag, colours[place])
-            _flag_axis(ax, findings.tuned[place].contender.ranges[flag], names)
+            own = trials[trials[CONTENDER] == index]
+            _draw_trials(ax, own, findings.tuned[index], flag, colours[index])
+            _flag_axis(ax, findings.tuned[index].contender.ranges[flag], names)
             ax.set_xlabel(plot.literal(names.column(flag)))
             ax.tick_params(labelleft=ax is panels[0])
         for ax in panels[len(flags) :]:
             ax.set_axis_off()
         panels[0].set_ylabel(plot.wrapped(_outcome(findings, names), 22))
-        panels[0].set_title(plot.wrapped(findings.labels.title(place, names), 30), loc="left")
+        panels[0].set_title(plot.wrapped(findings.labels.title(index, names), 30), loc="left")
     plot.legend(figure)
     return figure
 
@@ -168,7 +168,7 @@ def _flag_axis(ax: Axes, span: Range | Choice, names: Names) -> None:
         ticks: list[Value] = list(span.options)
         ax.set_xlim(-0.25, 1.25)
     else:
-        ticks = [span.low, *(span.at(place, slack=0.06) for place in (1 / 3, 2 / 3)), span.high]
+        ticks = [span.low, *(span.at(share, slack=0.06) for share in (1 / 3, 2 / 3)), span.high]
         if span.scale == LOG and span.high >= 100 * span.low:
             powers = range(math.ceil(math.log10(span.low)), math.floor(math.log10(span.high)) + 1)
             ticks = [float(f"1e{power}") for power in powers[:: math.ceil(len(powers) / 4)]]

@@ -61,7 +61,7 @@ def gather(study: Study, labels: Labels, reported: Sequence[str]) -> Findings:
 
     runs = study.runs()
     table = study.table(runs)
-    study.stop_at_a_mistake(table)
+    study.stop_and_clear_if_broken(table)
     is_fresh = pd.Series([run.role == FRESH for run in runs])
     trials = table[~is_fresh]
     fresh = table[is_fresh]
@@ -70,8 +70,8 @@ def gather(study: Study, labels: Labels, reported: Sequence[str]) -> Findings:
     comparisons = [verdicts.compare(fresh, labels, column) for column in dict.fromkeys(columns)]
 
     tuned = []
-    for place, contender in enumerate(study.contenders):
-        its_trials = trials[trials[CONTENDER] == place]
+    for index, contender in enumerate(study.contenders):
+        its_trials = trials[trials[CONTENDER] == index]
         searches = study.searches_of(contender)
         winners = [study.winner(search) or {} for search in searches]
         recommended = {}
@@ -80,9 +80,9 @@ def gather(study: Study, labels: Labels, reported: Sequence[str]) -> Findings:
             recommended = points[
                 best_trial(contender.ranges, points, costs(its_trials, study.objective))
             ]
-        statuses = table["status"][table[CONTENDER] == place]
+        statuses = table["status"][table[CONTENDER] == index]
         failed = (statuses != "finished").sum()
-        notes = _notes(study, searches, winners, its_trials, comparisons[0], place)
+        notes = _notes(study, searches, winners, its_trials, comparisons[0], index)
         tuned.append(Tuned(contender, winners, recommended, failed, notes))
     return Findings(labels, study.budget, study.objective, trials, fresh, comparisons, tuned)
 
@@ -93,11 +93,11 @@ def _notes(
     winners: list[Point],
     trials: pd.DataFrame,
     found: Comparison,
-    place: int,
+    index: int,
 ) -> list[Note]:
     missed = "never reached the goal" if found.y == "T" else f"never had a value of {found.y}"
     if trials.empty:
-        return [] if found.arms["reached"][place] else [Note(missed)]
+        return [] if found.arms["reached"][index] else [Note(missed)]
     finished = trials[trials["status"] == "finished"]
     if finished[found.y].isna().all():  # then its winners mean nothing
         return [Note(f"{missed} in its trials")]

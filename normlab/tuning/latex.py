@@ -26,25 +26,25 @@ def table(findings: Findings, names: Names, *, booktabs: bool = True) -> str:
     first = findings.comparisons[0]
     order = _baselines_first(first)
     baseline = text(names.value(first.baseline))
-    compared = [place for place in order if place in first.effects.index]
+    compared = [index for index in order if index in first.effects.index]
 
     header = [text(names.column(key)) for key in first.keys]
     for found in findings.comparisons:
         header.append(_outcome(found, names))
         if found.y == "T":
             header.append("reached")
-    rows = {place: _label(first, place, names) + _means(findings, place) for place in order}
+    rows = {index: _label(first, index, names) + _means(findings, index) for index in order}
 
     below = []
     if compared and len(findings.comparisons) == 1:
         header.append(f"{'ratio to' if first.y == 'T' else 'difference from'} {baseline}")
-        for place in order:
-            rows[place].append(_effects(findings, place)[0] if place in compared else "")
+        for index in order:
+            rows[index].append(_effects(findings, index)[0] if index in compared else "")
     elif compared:
         heading = rf"\multicolumn{{{len(header)}}}{{l}}{{\emph{{Effect against {baseline}}}}}"
         below = [middle, _row([heading])]
-        for place in compared:
-            below.append(_row(_label(first, place, names) + _effects(findings, place)))
+        for index in compared:
+            below.append(_row(_label(first, index, names) + _effects(findings, index)))
 
     columns = "l" * len(first.keys) + "c" * (len(header) - len(first.keys))
     lines = [
@@ -67,26 +67,26 @@ def table(findings: Findings, names: Names, *, booktabs: bool = True) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _label(found: Comparison, place: int, names: Names) -> list[str]:
-    return [text(names.value(found.arms[key][place])) for key in found.keys]
+def _label(found: Comparison, index: int, names: Names) -> list[str]:
+    return [text(names.value(found.arms[key][index])) for key in found.keys]
 
 
-def _means(findings: Findings, place: int) -> list[str]:
+def _means(findings: Findings, index: int) -> list[str]:
     """A contender's cell for each outcome. T also has one for how many runs reached the goal."""
     cells = []
     for found in findings.comparisons:
-        arm = found.arms.to_dict("index")[place]
+        arm = found.arms.to_dict("index")[index]
         cells.append(_mean(arm))
         if found.y == "T":
             cells.append(f"{arm['reached']}/{arm['seeds']}")
     return cells
 
 
-def _effects(findings: Findings, place: int) -> list[str]:
+def _effects(findings: Findings, index: int) -> list[str]:
     """A contender's effects, in the same columns as its `_means`."""
     cells = []
     for found in findings.comparisons:
-        cells.append(_effect(found.arms.to_dict("index")[place], found.y))
+        cells.append(_effect(found.arms.to_dict("index")[index], found.y))
         if found.y == "T":
             cells.append("")
     return cells
@@ -141,7 +141,7 @@ def _row(cells: list[str]) -> str:
 
 
 def _baselines_first(found: Comparison) -> list[int]:
-    """The contenders' places, set-up by set-up."""
+    """The contenders' indices, set-up by set-up."""
     set_ups = [tuple(found.arms.loc[n, found.keys[:-1]]) for n in found.arms.index]
     is_other = found.arms["verdict"] != "baseline"
     return sorted(found.arms.index, key=lambda n: (set_ups.index(set_ups[n]), is_other[n]))
@@ -207,7 +207,7 @@ def _caption(findings: Findings, names: Names) -> str:
             if budgets := [f"{one:,.0f}" for one in found.arms["within"].dropna().unique()]:
                 within = " or ".join(budgets)
                 sentences.append(
-                    f"A run that missed the goal within {within} steps counts as that."
+                    f"Any run that did not reach the goal within {within} steps counts as that."
                 )
     for title, tuned in zip(titles, findings.tuned, strict=True):
         notes = [_note(note, names) for note in tuned.notes]

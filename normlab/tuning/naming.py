@@ -24,8 +24,8 @@ class Labels(NamedTuple):
     table: pd.DataFrame
     baseline: str  # a value of the last column
 
-    def title(self, place: int, names: Names) -> str:
-        return ", ".join(names.setting(*pair) for pair in self.table.iloc[place].items())
+    def title(self, index: int, names: Names) -> str:
+        return ", ".join(names.setting(*pair) for pair in self.table.iloc[index].items())
 
 
 def settings_of(contender: Contender) -> dict[str, object]:

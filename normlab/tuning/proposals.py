@@ -64,7 +64,8 @@ class Proposal:
 
     search: Search
     role: str  # TRIAL or FRESH
-    number: int  # a trial's number, from 1. A fresh run has that of its search's last trial
+    # A trial's number, from 1. For a fresh run, how many trials its winner was chosen from.
+    number: int
     point: Point
     seed: int
     refusal: str = ""  # why the script would not take these values

@@ -46,9 +46,9 @@ def best_trial(ranges: Ranges, tried: Sequence[Point], costs: ArrayLike) -> int:
     has_cost = np.isfinite(costs)
     if not has_cost.any():
         return int(tamed(costs).argmin())
-    places = np.array([_coordinates(ranges, point) for point in tried])
+    coordinates = np.array([_coordinates(ranges, point) for point in tried])
     with threadpool_limits(1):
-        means = _smoothed(places, tamed(costs))
+        means = _smoothed(coordinates, tamed(costs))
     return int(np.where(has_cost, means, np.inf).argmin())
 
 
@@ -122,12 +122,16 @@ def _coordinates(ranges: Ranges, point: Point) -> list[float]:
     return coordinates
 
 
-def _smoothed(places: NDArray[np.float64], values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The posterior mean at each place, with the noise between seeds fitted as well."""
-    shape = kernels.Matern([0.5] * places.shape[1], (0.1, 10), nu=2.5)
+def _smoothed(coordinates: NDArray[np.float64], values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The posterior mean at each trial, with the noise between seeds fitted as well."""
+    shape = kernels.Matern([0.5] * coordinates.shape[1], (0.1, 10), nu=2.5)
     kernel = kernels.ConstantKernel(1, (0.1, 10)) * shape + kernels.WhiteKernel(0.1, (1e-3, 1))
-    some = np.random.default_rng(0).permutation(len(places))[:_MOST_TO_FIT]
+    some = np.random.default_rng(0).permutation(len(coordinates))[:_MOST_TO_FIT]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # a flag that hardly matters
-        kernel = GaussianProcessRegressor(kernel).fit(places[some], values[some]).kernel_
-    return GaussianProcessRegressor(kernel, optimizer=None).fit(places, values).predict(places)
+        kernel = GaussianProcessRegressor(kernel).fit(coordinates[some], values[some]).kernel_
+    return (
+        GaussianProcessRegressor(kernel, optimizer=None)
+        .fit(coordinates, values)
+        .predict(coordinates)
+    )

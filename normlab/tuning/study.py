@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from normlab.reports.averages import SEARCH
-from normlab.support.cli import UserError
+from normlab.support.cli import UserError, require
 from normlab.sweeps import after_an_edit
 from normlab.sweeps.job import Job
 from normlab.tuning import checks
@@ -112,25 +112,28 @@ class Study:
 
     def table(self, runs: Sequence[Proposal]) -> pd.DataFrame:
         """`Results.table`, with each run's contender, search and point."""
-        places = [self.contenders.index(run.search.contender) for run in runs]
+        indices = [self.contenders.index(run.search.contender) for run in runs]
         # An untuned contender's runs share no search's luck, so each seed counts by itself.
         numbers = [run.search.number if run.search.contender.is_tuned else math.nan for run in runs]
-        more = {CONTENDER: places, SEARCH: numbers, POINT: [run.point for run in runs]}
+        more = {CONTENDER: indices, SEARCH: numbers, POINT: [run.point for run in runs]}
         return self.results.table(runs).assign(**more)
 
-    def stop_at_a_mistake(self, table: pd.DataFrame) -> None:
+    def stop_and_clear_if_broken(self, table: pd.DataFrame) -> None:
         """Raise an error if no run has the outcome, or if none of a contender's has finished.
 
-        If a contender has only ever crashed, its runs are first moved to old/. So they are tried
-        again once the user has mended the cause.
+        If that contender has mostly crashed, and never finished a run, its runs are first moved to
+        old/. So they are tried again once the user has mended the cause.
         """
-        for place, runs in table.groupby(CONTENDER):
+        for index, runs in table.groupby(CONTENDER):
             if not (runs["status"] == "finished").any():
-                self._stop_at_failed(self.contenders[place], runs)
+                self._stop_at_unfinished(self.contenders[index], runs)
         checks.check_has_a_value(table, self.objective.y)
 
     def histories(self) -> list[History]:
-        """The history of each search that has more to propose. No trial may be due."""
+        """The history of each search that has more to propose. No trial may be due.
+
+        This may `stop_and_clear_if_broken`.
+        """
         going_on = [
             one for one in self.searches if len(self.fresh_runs(one)) < self.budget.seeds_per_winner
         ]
@@ -170,26 +173,31 @@ class Study:
         return moved
 
     def _costs_of_trials(self) -> dict[tuple[Search, int], float]:
-        """Each trial's cost, by its search and number. This may `stop_at_a_mistake`."""
+        """Each trial's cost, by its search and number."""
         trials = [run for run in self.runs() if run.role == TRIAL]
         if not trials:
             return {}
         table = self.table(trials)
-        self.stop_at_a_mistake(table)
+        self.stop_and_clear_if_broken(table)
         keys = [(trial.search, trial.number) for trial in trials]
         return dict(zip(keys, costs(table, self.objective), strict=True))
 
-    def _stop_at_failed(self, contender: Contender, runs: pd.DataFrame) -> None:
-        """Each of these runs, which are all that count of the contender's, failed or diverged."""
-        failed = runs[runs["status"] == "failed"]
-        if contender.is_tuned and len(failed) < len(runs) / 2:
-            raise UserError(f"every trial of `{contender}` diverged or failed; try other ranges")
-        if failed.empty:  # for an untuned contender, that all seeds diverge is a result
-            return
-        # A larger budget may have left it other runs, which went well.
-        has_no_others = len(self.proposals.of_contenders([contender])) <= len(runs)
+    def _stop_at_unfinished(self, contender: Contender, runs: pd.DataFrame) -> None:
+        """None of these runs finished. Blame the ranges if most diverged, and else the script."""
+        crashed = runs[runs["status"] == "failed"]  # they raised, or the script refused them
+        if len(crashed) < len(runs) / 2:
+            ended = "diverged" if crashed.empty else "diverged or failed"
+            advice = "try other ranges"
+            require(not contender.is_tuned, f"every trial of `{contender}` {ended}; {advice}")
+            return  # for an untuned contender, that its seeds diverge is a result
+
         is_training = self.results.checks_code
-        if is_training and has_no_others:
+        if is_training and not self._has_ever_finished_a_run(contender):
             self.start_again([contender])
-        cause = failed["failure cause"].mode().iloc[0]
+        cause = crashed["failure cause"].mode().iloc[0]
         raise UserError(f"every run of `{contender}` failed; mend it, and run this again: {cause}")
+
+    def _has_ever_finished_a_run(self, contender: Contender) -> bool:
+        """An earlier, larger budget may have given it runs that lie outside today's."""
+        every = self.proposals.of_contenders([contender])
+        return bool(every) and (self.results.table(every)["status"] == "finished").any()

@@ -121,18 +121,18 @@ def by_contender(findings: Findings) -> pd.DataFrame:
 def by_search(findings: Findings) -> pd.DataFrame:
     """The table of tune_searches.csv: each search's winner, and its means over its fresh seeds."""
     rows = []
-    for (place, number), trials in findings.trials.groupby([CONTENDER, SEARCH]):
-        row = findings.labels.table.iloc[place].to_dict()
+    for (index, number), trials in findings.trials.groupby([CONTENDER, SEARCH]):
+        row = findings.labels.table.iloc[index].to_dict()
         row |= {"search": number, "trials": len(trials), "seeds": findings.budget.seeds_per_winner}
         row["failed"] = (trials["status"] != "finished").sum()
         for found in findings.comparisons:
             prefix = "" if found is findings.comparisons[0] else f"{found.y}_"
-            fresh = found.runs[place][found.runs[place][SEARCH] == number]
+            fresh = found.runs[index][found.runs[index][SEARCH] == number]
             row[f"{prefix}reached"] = fresh["has_reached"].sum()
             row[f"{prefix}value"] = mean_of(fresh, found.y)["value"]
-            if found.arms["verdict"][place] != "baseline":
+            if found.arms["verdict"][index] != "baseline":
                 row[f"{prefix}effect"] = effect_of(fresh, found.y)["effect"]
-        rows.append(row | _as_columns("best", findings.tuned[place].winners[int(number) - 1]))
+        rows.append(row | _as_columns("best", findings.tuned[index].winners[int(number) - 1]))
     return pd.DataFrame(rows)
 
 
@@ -143,8 +143,8 @@ def _as_columns(prefix: str, point: Point) -> dict[str, Any]:
 def winners_queue(study: Study, labels: Labels) -> str:
     """The text of winners.txt."""
     lines = ["# The fresh runs of each search's winner. Edit a copy to try them on another task."]
-    for place, contender in enumerate(study.contenders):
-        lines += ["", f"# {' '.join(labels.title(place, PLAIN).split())}"]
+    for index, contender in enumerate(study.contenders):
+        lines += ["", f"# {' '.join(labels.title(index, PLAIN).split())}"]
         for search in study.searches_of(contender):
             lines += [run.line(study.folder) for run in study.fresh_runs(search) if not run.refusal]
     return "\n".join(lines) + "\n"

@@ -60,12 +60,12 @@ def _with_steps_for_misses(runs: pd.DataFrame, steps: pd.Series, set_up: list[st
 def _undecide_where_neither_reached(arms: pd.DataFrame, set_up: list[str]) -> None:
     """If an arm and its baseline both count only their --steps, their ratio of 1 means nothing."""
     baselines = arms[arms["verdict"] == "baseline"]
-    for place, arm in arms.drop(baselines.index).iterrows():
+    for index, arm in arms.drop(baselines.index).iterrows():
         its_baseline = baselines[(baselines[set_up] == arm[set_up]).all(axis=1)]
         if not arm["reached"] and not its_baseline["reached"].any():
-            arms.loc[place, ["effect", "low", "high"]] = np.nan
-            arms.loc[place, "bound"] = "undecided"
-            arms.loc[place, "verdict"] = "undecided: neither reached the goal"
+            arms.loc[index, ["effect", "low", "high"]] = np.nan
+            arms.loc[index, "bound"] = "undecided"
+            arms.loc[index, "verdict"] = "undecided: neither reached the goal"
 
 
 def what_would_narrow(pairs: pd.DataFrame, y: str) -> str:

@@ -21,11 +21,11 @@ from normlab.reports.repeats import is_repeat
 def test_an_ended_run_counts_and_then_the_longest_in_either_order(better, worse):
     runs = pd.DataFrame([better, worse, worse], columns=["status", "last_step", "log"])
     runs["log"] = [SimpleNamespace(record=has_record) for has_record in runs["log"]]
-    runs["seed"] = [0, 0, 1]
+    runs["seed"], runs["steps"] = [0, 0, 1], runs["last_step"]
     assert list(is_repeat(runs, ["seed"])) == [False, True, False]
     assert list(is_repeat(runs[::-1], ["seed"])) == [False, True, False]
 
 
-def test_of_two_equal_runs_the_first_counts():
-    runs = pd.DataFrame({"status": "finished", "last_step": 100, "seed": [0, 0]})
+def test_of_two_runs_with_one_budget_the_first_counts_whichever_went_on_longer():
+    runs = pd.DataFrame({"status": "finished", "last_step": [100, 300], "steps": 900, "seed": 0})
     assert list(is_repeat(runs, ["seed"])) == [False, True]

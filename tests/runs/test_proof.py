@@ -217,7 +217,7 @@ def test_a_run_that_is_stopped_as_it_ends_goes_on_from_its_last_checkpoint(capsy
     said = capsys.readouterr().out
     assert "going on from step 8" in said and "starting again" not in said
     (checkpoint,) = Path("logs").glob("*.ckpt")
-    assert "to_extend" not in torch.load(checkpoint)
+    assert torch.load(checkpoint)["has_ended"]
     assert list(normlab.read_logs("logs")["loss"]) == list(range(9))
 
 

@@ -126,10 +126,22 @@ def test_a_run_is_old_just_when_the_user_has_edited_a_file_that_it_read(
     assert statuses == {0, 2} and len(runs) == len(seen)
 
 
-def test_to_reset_a_cache_is_an_edit_even_after_another_edit():
-    first, filled, edited, reset = (Sight(at, content) for at, content in enumerate("ABCA"))
-    entry = Entry("A", since=0, latest=first, earlier={}).after(filled, "A")  # by a run
-    assert entry.version_of(reset, is_claimed=False) != "A"
-    entry = entry.after(edited, entry.version_of(edited, is_claimed=False))
-    assert entry.version_of(reset, is_claimed=False) not in ("A", "C")
-    assert entry.version_of(filled._replace(at=9), is_claimed=False) == "A"  # the edit is undone
+@pytest.mark.parametrize(
+    ("history", "expected"),
+    [
+        ("b A b A b A", "0 1 1 2 2 3"),  # each reset is an edit, though the runs refill it alike
+        ("b C A", "0 1 2"),
+        ("b C B", "0 1 0"),  # an edit is undone
+        ("b A b C A", "0 1 1 2 3"),
+        ("C A b A b A", "1 0 0 2 2 3"),
+    ],
+)
+def test_an_undone_edit_brings_a_version_back_and_a_reset_cache_does_not(history, expected):
+    """A file begins as A. A small letter is a run's write, and a capital is the user's."""
+    entry = Entry("A", since=0, latest=Sight(0, "A"))
+    numbers, found = {"A": 0}, []
+    for at, letter in enumerate(history.split(), 1):
+        sight = Sight(at, letter.upper())
+        entry = entry.after(sight, entry.version_of(sight, is_claimed=letter.islower()))
+        found.append(str(numbers.setdefault(entry.version, len(numbers))))
+    assert found == expected.split()

@@ -251,6 +251,14 @@ def test_a_smaller_budget_whose_trials_all_failed_moves_no_run(tuner, capsys):
     assert not Path("logs/old").exists() and proposals() == text.splitlines()
 
 
+def test_a_mended_script_is_tried_again_after_a_larger_dry_run(tuner):
+    assert tuner(LINE, "--searches 2 --dry_run") == 0
+    Path("broken").touch()
+    assert tuner(LINE, "--trials 2") == 2
+    Path("broken").unlink()
+    assert tuner(LINE, "--trials 2") == 0
+
+
 def test_a_second_tuner_says_that_one_is_running(tuner, capsys):
     Path("logs").mkdir()
     with FileLock("logs/proposals.lock"):

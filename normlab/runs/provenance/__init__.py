@@ -12,8 +12,9 @@ process then **claims** that file. A change that was made while a claim held is 
 other is the user's. The **ledger** remembers the outcome once the claim has ended. Where a run uses
 hundreds of files, a **listing** such as `data/**/*.png` stands for them, and is treated as one.
 
-`runs/execute.py` calls in here: `writers.enter_study` first, `edits.check` before it skips or
-resumes a run, and `Inputs` around the training. Read the files in this order.
+`runs/execute.py` calls `code.of_this_process` and `writers.enter_study`. Through `standing.py` it
+calls `edits.check` before it skips or resumes a run, and it puts `Inputs` around the training. Read
+the files in this order.
 
 | file           | answers                                                                     |
 |----------------|-----------------------------------------------------------------------------|

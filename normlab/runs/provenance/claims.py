@@ -52,8 +52,9 @@ class Claim(NamedTuple):
     def covers_time(self, sight: Sight) -> bool:
         """Whether the file's latest change, as of that sight, was made while this claim held."""
         is_in_time = self.since - _CLOCK_LAG_SECONDS <= sight.changed_at <= self.until
-        was_made_before_the_sight = self.since < sight.at  # or the lag would excuse an edit
-        return is_in_time and was_made_before_the_sight
+        # Without this, the allowance for lag would excuse an edit made just before the claim.
+        claim_began_before_the_sight = self.since < sight.at
+        return is_in_time and claim_began_before_the_sight
 
 
 class OwnClaims:

@@ -53,9 +53,9 @@ class Code:
     # The `pip install --target` folders that it imports from. Release 0.3 took those for code.
     targets: frozenset[str] = frozenset()
 
-    def is_among(self, callers: frozenset[str]) -> bool:
-        """Whether any of these files or cells is a part of this code."""
-        return _is_among(callers, self.paths) or bool(callers & self.cells)
+    def includes_any_of(self, callers: frozenset[str]) -> bool:
+        """Whether any of these files or cells, which were on the call stack, is of this code."""
+        return _includes_any_of(callers, self.paths) or bool(callers & self.cells)
 
     def is_of_a_library(self, name: str) -> bool:
         """Whether a name such as `tool/core.py` lies in a package of one of its `targets`."""
@@ -207,7 +207,7 @@ class _Files:
         path = os.path.abspath(file)
         for callers, activity in list(opens.outside_runs.items()):
             was_opened = path in activity.modules or path in activity.reads
-            if was_opened and _is_among(callers, self.paths):
+            if was_opened and _includes_any_of(callers, self.paths):
                 return
         self._add(os.path.basename(file), Path(file).resolve())
 
@@ -246,7 +246,7 @@ def _edited_since_loading(paths: dict[str, Path], files: dict[str, bytes]) -> di
     return edited
 
 
-def _is_among(callers: frozenset[str], paths: dict[str, Path]) -> bool:
+def _includes_any_of(callers: frozenset[str], paths: dict[str, Path]) -> bool:
     return any(Path(file).resolve() in paths.values() for file in callers)
 
 

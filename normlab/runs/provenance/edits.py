@@ -21,7 +21,7 @@ def check(folder: Path, record: Record, code: Code) -> None:
     """Refuse to skip or go on with a run that other code, or other inputs, made."""
     if record["code"] == UNKNOWN:
         _check_record_without_a_version(record, code)
-    elif _unexcused_edits(record, folder, code):
+    elif _unjoined_edits(record, folder, code):
         raise refusal(folder, record, code)
 
 
@@ -51,7 +51,7 @@ def without_joined(edits: list[Edit], folder: Path, code: Code) -> list[Edit]:
 
 def refusal(folder: Path, record: Record, code: Code) -> UserError:
     """The error for a run of other code. It names no run, so that it can be said once for all."""
-    edits = _unexcused_edits(record, folder, code)
+    edits = _unjoined_edits(record, folder, code)
     names: list[str] = []
     for edit in edits:
         names += [edit.input] if edit.input else differences(folder, edit.then, code)
@@ -81,12 +81,12 @@ def differences(folder: Path, earlier: str, code: Code) -> dict[str, list[str]]:
     return found
 
 
-def _unexcused_edits(record: Record, folder: Path, code: Code) -> list[Edit]:
+def _unjoined_edits(record: Record, folder: Path, code: Code) -> list[Edit]:
     return without_joined(edits_since(record, folder, code), folder, code)
 
 
 def _check_record_without_a_version(record: Record, code: Code) -> None:
-    """Version 0.1 recorded only where a user's script lay. Refuse the run of another such file."""
+    """Release 0.1 recorded only where a user's script lay. Refuse the run of another such file."""
     its_script = Path(record.get("script_path") or "")
     source = code.files.get(code.script)
     is_other = source and its_script.is_file() and its_script.read_bytes() != source
@@ -94,6 +94,7 @@ def _check_record_without_a_version(record: Record, code: Code) -> None:
 
 
 def _versions_of(code: Code, folder: Path) -> set[str]:
+    """Today's version, and any that release 0.3 gave to the same code."""
     return {code.version, *versions.versions_in_release_0_3(folder, code)}
 
 

@@ -146,8 +146,9 @@ class Inputs:
             return book.look(name)
         if not os.path.isfile(read.path):
             return None
-        # Another run's log may have grown since we read it. That run reports its growth only
-        # if the ledger already holds the log. So a new entry starts from the log as it is now.
+        # A log grows after we have read it, if its run is still training. That run updates only
+        # the entries that the ledger already has. So a new entry must start from the log as it is
+        # now, or the growth would look like an edit.
         is_log = Path(read.path).parent.resolve() == self._writer.folder
         if is_log and read.path.endswith(writers.RUN_FILES) and name not in book.entries:
             return book.look(name)

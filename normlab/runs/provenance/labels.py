@@ -1,4 +1,4 @@
-"""A run's label is its `code` in a report. Runs with other labels are never averaged.
+"""A run's label is its `code` in a report. Runs with different labels are never averaged.
 
 A label is the version of the run's code, such as `v1a2b3c4d5e`. Versions that --same_code has
 joined share the latest one's label. If a file that the run read was edited before a later run of
@@ -15,9 +15,10 @@ from normlab.runs.provenance.versions import Joins, same_as
 
 def labels_of(runs: Sequence[tuple[str, Record, Joins]]) -> list[str]:
     """A label for each run, from its script, its record and its folder's joins."""
-    inputs: set[tuple[str, str]] = set()  # without files that are only ever read back
+    # The script and name of each file that some run has read without writing it first.
+    true_inputs: set[tuple[str, str]] = set()
     for script, record, _ in runs:
-        inputs.update((script, name) for name in record.get("inputs", {}))
+        true_inputs.update((script, name) for name in record.get("inputs", {}))
 
     labels = [""] * len(runs)
     latest_read: dict[tuple[str, str, str], str] = {}  # a file's version, by script, code and name
@@ -27,7 +28,7 @@ def labels_of(runs: Sequence[tuple[str, Record, Joins]]) -> list[str]:
         code = _latest_of_same(script, record["code"], joined)
         outdated = []
         for name, recorded in (record.get("inputs", {}) | record.get("read_back", {})).items():
-            if (script, name) not in inputs:
+            if (script, name) not in true_inputs:
                 continue
             version = _latest_of_same(script, f"{name}={recorded}", joined)
             if (script, code, name) not in latest_read:  # so no later run has read the file

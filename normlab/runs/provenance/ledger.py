@@ -9,6 +9,7 @@ edit. Runs may change the file's content, and its version stays. For example:
 | a run of the study adds a line  | B       | A       |
 | the user edits it               | C       | C       |
 | the user undoes that edit       | B       | A       |
+| the user resets the file        | A       | A_2     |
 
 For each file that a script's runs have read, the ledger holds the version and the latest **sight**,
 which is the file's hash and time as they were last seen. A content that differs from that sight's
@@ -44,7 +45,9 @@ class Entry:
     version: str
     since: float  # when this version was first seen
     latest: Sight
-    earlier: dict[str, str]  # each earlier version by its last content, so an edit can be undone
+    # From the content that each edit replaced to its version, so that the edit can be undone.
+    version_by_content: dict[str, str] = dataclasses.field(default_factory=dict)
+    past_versions: list[str] = dataclasses.field(default_factory=list)  # one for each edit
     place: str | None = None  # its absolute path, if it lies outside the script's folder
     is_input: bool = False  # whether some run has read it without having made it first
 
@@ -60,15 +63,16 @@ class Entry:
         """The version at a sight that is older than `latest`. Runs report their reads late."""
         if sight.at >= self.since:
             return self.version
-        return self.earlier.get(sight.content, sight.content)
+        return self.version_by_content.get(sight.content, sight.content)
 
     def _version_after_edit(self, sight: Sight) -> str:
-        is_undone = sight.content in self.earlier
-        version = self.earlier[sight.content] if is_undone else sight.content
-        # The user may have put back the content that some runs began with, as by emptying a cache.
-        # Those runs had changed it since, so this is an edit too, and needs a version of its own.
-        is_reset = version == self.version or (not is_undone and version in self.earlier.values())
-        return f"{version}_{self.latest.content[:6]}" if is_reset else version
+        if sight.content in self.version_by_content:  # an earlier edit has been undone
+            return self.version_by_content[sight.content]
+        if sight.content in (self.version, *self.past_versions):
+            # The user has put back what some runs began with, as by emptying a cache. Those runs
+            # had changed it since, so this is a new version, and it needs a new name.
+            return f"{sight.content}_{len(self.past_versions)}"
+        return sight.content
 
     def after(self, sight: Sight, version: str) -> "Entry":
         """The entry once the file has been seen to have this version."""
@@ -76,8 +80,16 @@ class Entry:
             return self
         if version == self.version:
             return dataclasses.replace(self, latest=sight)
-        earlier = self.earlier | {self.latest.content: self.version}
-        return Entry(version, sight.at, sight, earlier, self.place, self.is_input)
+        version_by_content = self.version_by_content | {self.latest.content: self.version}
+        version_by_content.pop(sight.content, None)  # an edit is undone only once
+        return dataclasses.replace(
+            self,
+            version=version,
+            since=sight.at,
+            latest=sight,
+            version_by_content=version_by_content,
+            past_versions=[*self.past_versions, self.version],
+        )
 
     def _is_newer_than(self, sight: Sight) -> bool:
         return sight.at < self.latest.at <= time.time()  # another host's clock may be ahead
@@ -136,7 +148,7 @@ class Ledger:
         if not sight.content:
             sight = self._with_content(name, sight)
         version = self.version_of(name, sight)
-        entry = self.entries.get(name) or Entry(version, sight.at, sight, earlier={})
+        entry = self.entries.get(name) or Entry(version, sight.at, sight)
         place = self.path_of(name) if name.startswith("../") else None
         self.entries[name] = dataclasses.replace(entry.after(sight, version), place=place)
         return version

@@ -19,7 +19,7 @@ def join_latest(folder: Path, code: Code, in_a_new_folder: Sequence[Record] = ()
     to_join = sorted(set(edits.without_joined(_edits_meant(records, folder, code), folder, code)))
     if not to_join:
         print(f"--same_code: nothing new to join for {code.script} in {folder}")
-        if _has_only_new_comments(records, folder, code):
+        if _has_run_with_other_comments(records, folder, code):
             print("its latest edit changed no meaning, so undo that to join an earlier one")
         return
     for edit in to_join:
@@ -32,9 +32,9 @@ def join_latest(folder: Path, code: Code, in_a_new_folder: Sequence[Record] = ()
 def _edits_meant(records: Sequence[Record], folder: Path, code: Code) -> list[Edit]:
     """The user's latest edits. We must not join an earlier one, which they may have forgotten."""
     to_inputs = _edits_to_inputs(records, folder, code)
-    if to_inputs and _has_run(records, code):  # the code was last edited before those runs
+    if to_inputs and _has_run(records, code):  # then the inputs' edits are the later ones
         return to_inputs
-    if _has_only_new_comments(records, folder, code):  # that edit needs no join
+    if _has_run_with_other_comments(records, folder, code):  # that edit needs no join
         return []
     return to_inputs + _edits_since_nearest_run(records, folder, code)
 
@@ -43,7 +43,7 @@ def _has_run(records: Sequence[Record], code: Code) -> bool:
     return any(record["code"] == code.version for record in records)
 
 
-def _has_only_new_comments(records: Sequence[Record], folder: Path, code: Code) -> bool:
+def _has_run_with_other_comments(records: Sequence[Record], folder: Path, code: Code) -> bool:
     """Whether today's code has run here, but with other comments or formatting."""
     as_it_ran = versions.files_of(folder, code.version)
     return _has_run(records, code) and not as_it_ran.items() <= code.files.items()

@@ -195,7 +195,7 @@ def activities_of(code: Code) -> list[Activity]:
     return [
         activity
         for callers, activity in list(opens.outside_runs.items())
-        if callers == opens.RUN_OR_HELPER or code.is_among(callers)
+        if callers == opens.RUN_OR_HELPER or code.includes_any_of(callers)
     ]
 
 
@@ -204,7 +204,7 @@ def _is_the_studys_write(code: Code, callers: opens.Callers) -> bool:
     if callers == opens.RUN_OR_HELPER:  # a run, or one of its helpers
         return True
     is_in_a_notebook = bool(sources.statements)  # where the user edits a file from a cell
-    return not is_in_a_notebook and code.is_among(callers)
+    return not is_in_a_notebook and code.includes_any_of(callers)
 
 
 def _on_write(callers: opens.Callers, write: Write) -> None:

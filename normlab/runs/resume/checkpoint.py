@@ -16,9 +16,9 @@ until it has come to the same proof. If it comes to another, the first of these 
 - if that would discard ten minutes of work, it refuses to start again unasked;
 - otherwise it starts again from step 0.
 
-A run's last checkpoint holds its final state, from which no loop can go on. So it may also hold a
-**fallback**, which is the checkpoint before it. A clamp run that is given more --steps resumes from
-that, and so does any run that was stopped just before its record said that it had ended.
+A run's last checkpoint holds its final state, from which no loop can go on. So the checkpoint
+before it is kept until the record says that the run has ended. A run that may later be given more
+--steps (`settings.can_extend`, as in clamp_gen.py) keeps that one for good, inside its last.
 """
 
 import time
@@ -47,9 +47,8 @@ _MEND = (
 
 
 # The keys of `LoopParts.capture` and of `LogWriter.mark`, with `step`, `seconds`, `engine` and
-# `device`. In the file it also has a `proof`, or else `has_ended` and perhaps a fallback.
+# `device`. In the file it also has a `proof`, or else `has_ended` and perhaps `to_extend`.
 Checkpoint = dict[str, Any]
-_FALLBACK = "to_extend"  # its key in the file
 
 
 class StartAgain(BaseException):
@@ -70,9 +69,9 @@ class Checkpoints:
         settings: Settings,
         recorder: Recorder,
         log: LogWriter,
-        may_have_schedule: bool,
+        may_depend_on_steps: bool,
     ) -> None:
-        """`may_have_schedule` is for a clamp run with functions of the user's, such as a loss.
+        """`may_depend_on_steps` marks a run that could be extended but for the user's functions.
 
         Those may depend on --steps, though the run's tag does not.
         """
@@ -80,8 +79,9 @@ class Checkpoints:
         self._settings = settings
         self._recorder = recorder
         self._log = log
-        self._may_have_schedule = may_have_schedule
+        self._may_depend_on_steps = may_depend_on_steps
         self._path = files.run_file(settings, ".ckpt")
+        self._previous_path = files.run_file(settings, files.PREVIOUS_CHECKPOINT)
         # A resume needs the same of these. It is only the kind of device, so any GPU will do.
         self._made_by = {"engine": recorder.engine, "device": torch.device(settings.device).type}
         self._readings = clocks.Readings()  # before `train` reads a clock
@@ -99,7 +99,7 @@ class Checkpoints:
         self._watch = Watch(self._parts, self._readings)
 
         saved = self._load() if self._recorder.earlier else {}
-        if saved and self._may_have_schedule and self._recorder.has_another_budget:
+        if saved and self._may_depend_on_steps and self._recorder.has_another_budget:
             doubt = "it began with other --steps, and your functions may depend on them"
             if not self._goes_on_despite(doubt, saved):
                 saved = {}  # nothing is restored yet, so this very process can start afresh
@@ -125,19 +125,20 @@ class Checkpoints:
             self._conclude(["the step at which it ends"], time.monotonic())
         final = self._capture() | {"has_ended": True}
         if self._settings.can_extend:
-            self._save(final | {_FALLBACK: self._last_proved or self._stretch.state}, status)
-        elif fallback := self._read():
-            self._save(final | {_FALLBACK: fallback}, status)
-            tensors.save(self._path, final)  # the record is written, so the file can shrink
-        else:
-            self._save(final, status)
+            # With no proof yet, the stretch began at step 0, which needs none.
+            final["to_extend"] = self._last_proved or self._stretch.state
+        if self._path.exists():
+            self._path.replace(self._previous_path)
+        self._save_with_log_and_record(final, status)
+        self._previous_path.unlink(missing_ok=True)
 
     def on_error(self, error: Exception) -> None:
         """Start again if the loop's error shows that the resume has lost something."""
-        # The stopped run came through the stretch without this error.
-        is_repeating = self._unproved and self._rounds_alike()
+        # The stopped run came through this very stretch without the error.
+        is_repeating_exactly = self._unproved and self._rounds_alike()
+        # A local that only earlier steps set is missing after a resume.
         lost_a_local = self._resumed_at and isinstance(error, NameError)
-        if (is_repeating or lost_a_local) and not self._settings.resume_anyway:
+        if (is_repeating_exactly or lost_a_local) and not self._settings.resume_anyway:
             self._announce_restart_or_refuse(
                 f"its resume raised {error!r}. {_MEND}", self._unproved
             )
@@ -152,7 +153,7 @@ class Checkpoints:
         found["step"] = self._run.step
         found["by"] = self._recorder.arithmetic
         checkpoint = self._stretch.state | {"proof": found}
-        self._save(checkpoint, "running")
+        self._save_with_log_and_record(checkpoint, "running")
         if self._settings.can_extend:
             self._last_proved = checkpoint
         self._tell_of_unsaved_variables()
@@ -277,19 +278,17 @@ class Checkpoints:
         about = {"step": self._run.step, "seconds": self._recorder.seconds, **self._made_by}
         return self._parts.capture() | self._log.mark() | about
 
-    def _save(self, checkpoint: Checkpoint, status: str) -> None:
+    def _save_with_log_and_record(self, checkpoint: Checkpoint, status: str) -> None:
         self._log.sync()
         tensors.save(self._path, checkpoint)
         self._recorder.write(status, self._run.step, self._run.outcome, self._log.lines)
 
-    def _read(self) -> Checkpoint:
-        """The checkpoint in the file, or its fallback. Empty if the file is missing or damaged."""
-        saved = tensors.load(self._path) or {}
-        return saved.get(_FALLBACK, saved)
-
     def _load(self) -> Checkpoint:
         """The checkpoint to resume from, with the log's lines up to it. Empty if there is none."""
-        saved = self._read()
+        if self._previous_path.exists():  # the run was stopped as it saved its end
+            self._previous_path.replace(self._path)
+        saved = tensors.load(self._path) or {}
+        saved = saved.get("to_extend", saved)
         if problem := self._why_unusable(saved):
             print(f"note: starting again, since its checkpoint {problem}")
             return {}
@@ -311,7 +310,7 @@ class Checkpoints:
             engine = f"the {saved['engine']} engine" if saved["engine"] else "a run"
             return f"is from {engine} on {saved['device']}"
         if saved.get("has_ended"):
-            return "is of a loop's end, and does not match the log or the record"
+            return "holds only the final state, and the log no longer reaches that"
         return ""
 
 

@@ -70,6 +70,7 @@ def _hash_of_tensors(states: State) -> str:
         digest.update(bytes_of(tensor.detach().cpu().to_dense()).data)
         return tensor
 
+    # The outcome's numbers are compared, but not its tensors. Stored proofs depend on that.
     of_parts = [state for name, state in states.items() if name != OUTCOME]
     packed(of_parts, add)  # only to visit each tensor
     return digest.hexdigest()

@@ -143,8 +143,12 @@ class _Change:
     def names(self) -> list[str]:
         """The variable's own name, or those of its attributes that have changed."""
         first = self.first.fingerprints if self.first else {}
-        now = dict.fromkeys(first, _UNSET) | self.now.fingerprints
-        return [name for name in now if now[name] not in (first.get(name), LEFT_OUT)]
+        latest = dict.fromkeys(first, _UNSET) | self.now.fingerprints
+        return [
+            name
+            for name, fingerprint in latest.items()
+            if fingerprint != first.get(name) and fingerprint != LEFT_OUT
+        ]
 
     def may_be_unset(self) -> bool:
         """Whether a resume may lack this variable, as it may a local that the loop has made.
@@ -176,7 +180,8 @@ class _Change:
             return self.name in temporaries.needed_by_later_steps(frame)  # as `best` is
 
         if self.now.fingerprints == self.before.fingerprints:
-            return True  # only an earlier stretch changed it, as it may fill a cache
+            # Only an earlier stretch changed it, so to repeat this one cannot bring it back.
+            return True
         if _keeps_growing(self.first, self.before, self.now):
             return True  # such as a list of scores
         return self.now.is_meant_as_state  # such as a second model
