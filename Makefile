@@ -19,7 +19,9 @@ RACE := examples/race.txt --trials 24 --seeds 20 --versus method=adamw --report 
 METHOD_NAMES := --rename adamw=AdamW adamw_constant='AdamW with no schedule' clamp=Clamp sphere=Sphere \
 	grokfast=Grokfast ortho=Ortho muon=Muon
 RACE_NAMES := $(METHOD_NAMES) steps_to_touch='steps to first touch' seconds='CPU seconds' test_acc='test accuracy'
-NGPT_TUNED := examples/ngpt_tuned.txt --trials 16 --y heldout_loss --log_dir logs/ngpt_tuned
+NGPT_TUNED := examples/ngpt_tuned.txt --trials 24 --y heldout_loss --log_dir logs/ngpt_tuned --report_only \
+	--columns val_loss --rename heldout_loss='held-out loss (nats)' val_loss='validation loss (nats)'
+VERSUS_WIDE_GPT := --versus arch=gpt --versus width=38
 MUON_AT_ITS_RATE := --where tag=$$(basename -s .csv logs/race/batches/*512_steps*.csv logs/race/batches/*ratio9*.csv | paste -sd, -)
 # A report's printed table goes beside its figure. The shell opens the file first, so it needs the folder.
 report = mkdir -p $(1) && $(BIN)/python $(2) --out_dir $(1) --table_format github > $(1)/table.md
@@ -104,6 +106,9 @@ results: install
 	$(call report,results/race/batches/muon,fig_sweep.py --log_dir logs/race/batches $(MUON_AT_ITS_RATE) $(PAIRED))
 	NORMLAB_CORPUS= $(BIN)/python ngpt_grid.py --report_only
 	NORMLAB_CORPUS= $(BIN)/python ngpt_controls.py --report_only
+	export NORMLAB_CORPUS=; $(call report,results/ngpt_tuned,tune.py $(NGPT_TUNED))
+	export NORMLAB_CORPUS=; $(call table,results/ngpt_tuned/versus_wide_gpt.md,tune.py $(NGPT_TUNED) $(VERSUS_WIDE_GPT))
+	export NORMLAB_CORPUS=; $(call table,results/ngpt_tuned/versus_simple.md,tune.py $(NGPT_TUNED) --versus arch=simple)
 
 bench: install
 	$(PIP) --editable '.[bench]'
