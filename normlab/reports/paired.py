@@ -162,8 +162,8 @@ def effect_of(pairs: pd.DataFrame, y: str) -> dict[str, Any]:
         bound = "exact"
         if y == "T":
             # Seeds that round alike show no spread, so allow for all that rounding could do.
-            (early, late) = unrounded(pairs)
-            (early_base, late_base) = unrounded(pairs, "_base")
+            early, late = unrounded(pairs)
+            early_base, late_base = unrounded(pairs, "_base")
             low = np.minimum(found.low, early - late_base)
             high = np.maximum(found.high, late - early_base)
             found = Interval(found.mean, low, high)

@@ -15,8 +15,8 @@ an **arm** is one contender's fresh runs.
 | `search.py`     | Given a search's trials so far, where next, and which point has won?   |
 | `proposals.py`  | Which runs have been proposed? It keeps them in `proposals.txt`        |
 | `results.py`    | What has become of each proposed run?                                  |
-| `study.py`      | Within the budget, which runs count, and which are due?                |
-| `checks.py`     | Is the objective mistyped or changed, or has a whole contender failed? |
+| `study.py`      | Which runs count, which are due, and has a whole contender failed?     |
+| `checks.py`     | Is the objective mistyped, or has it changed?                          |
 
 | reporting on it | answers                                                                |
 |-----------------|------------------------------------------------------------------------|

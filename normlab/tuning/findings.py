@@ -77,9 +77,8 @@ def gather(study: Study, labels: Labels, reported: Sequence[str]) -> Findings:
         recommended = {}
         if contender.is_tuned:
             points = list(its_trials[POINT])
-            recommended = points[
-                best_trial(contender.ranges, points, costs(its_trials, study.objective))
-            ]
+            best = best_trial(contender.ranges, points, costs(its_trials, study.objective))
+            recommended = points[best]
         statuses = table["status"][table[CONTENDER] == index]
         failed = (statuses != "finished").sum()
         notes = _notes(study, searches, winners, its_trials, comparisons[0], index)

@@ -75,7 +75,7 @@ def _means(findings: Findings, index: int) -> list[str]:
     """A contender's cell for each outcome. T also has one for how many runs reached the goal."""
     cells = []
     for found in findings.comparisons:
-        arm = found.arms.to_dict("index")[index]
+        arm = found.arms.loc[index]
         cells.append(_mean(arm))
         if found.y == "T":
             cells.append(f"{arm['reached']}/{arm['seeds']}")
@@ -86,7 +86,7 @@ def _effects(findings: Findings, index: int) -> list[str]:
     """A contender's effects, in the same columns as its `_means`."""
     cells = []
     for found in findings.comparisons:
-        cells.append(_effect(found.arms.to_dict("index")[index], found.y))
+        cells.append(_effect(found.arms.loc[index], found.y))
         if found.y == "T":
             cells.append("")
     return cells

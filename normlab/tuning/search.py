@@ -130,8 +130,5 @@ def _smoothed(coordinates: NDArray[np.float64], values: NDArray[np.float64]) -> 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # a flag that hardly matters
         kernel = GaussianProcessRegressor(kernel).fit(coordinates[some], values[some]).kernel_
-    return (
-        GaussianProcessRegressor(kernel, optimizer=None)
-        .fit(coordinates, values)
-        .predict(coordinates)
-    )
+    process = GaussianProcessRegressor(kernel, optimizer=None).fit(coordinates, values)
+    return process.predict(coordinates)

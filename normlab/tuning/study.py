@@ -60,6 +60,9 @@ class Study:
     proposals: Proposals
     results: Results
 
+    def __post_init__(self) -> None:
+        self.proposals.objective = self.objective  # which is saved with the next proposals
+
     @property
     def folder(self) -> Path:
         return self.proposals.path.parent
@@ -160,7 +163,6 @@ class Study:
         return [Proposal(search, FRESH, self.budget.trials, winner, seed) for seed in seeds]
 
     def write_down(self, proposals: Sequence[Proposal]) -> None:
-        self.proposals.objective = self.objective
         self.proposals.add(self.results.with_refusals(proposals))
 
     def start_again(self, contenders: Sequence[Contender], *, whole_file: bool = False) -> int:
@@ -168,7 +170,6 @@ class Study:
         runs = [run for run in self.runs() if run.search.contender in contenders]
         runs += self.proposals.of_contenders(contenders)
         moved = after_an_edit.set_aside(self.results.jobs(runs))
-        self.proposals.objective = self.objective
         self.proposals.forget(None if whole_file else contenders)
         return moved
 

@@ -35,8 +35,9 @@ def labels_of(runs: Sequence[tuple[str, Record, Joins]]) -> list[str]:
                 latest_read[script, code, name] = version
             elif version != latest_read[script, code, name]:
                 outdated.append(version)
-        mark = hashlib.sha256(ascii(outdated).encode()).hexdigest()[:6]
-        labels[number] = f"{code}+{mark}" if outdated else code
+        labels[number] = code
+        if outdated:
+            labels[number] += "+" + hashlib.sha256(ascii(outdated).encode()).hexdigest()[:6]
     return labels
 
 

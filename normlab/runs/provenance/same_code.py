@@ -45,8 +45,10 @@ def _has_run(records: Sequence[Record], code: Code) -> bool:
 
 def _has_run_with_other_comments(records: Sequence[Record], folder: Path, code: Code) -> bool:
     """Whether today's code has run here, but with other comments or formatting."""
+    if not _has_run(records, code):
+        return False
     as_it_ran = versions.files_of(folder, code.version)
-    return _has_run(records, code) and not as_it_ran.items() <= code.files.items()
+    return not as_it_ran.items() <= code.files.items()
 
 
 def _edits_to_inputs(records: Sequence[Record], folder: Path, code: Code) -> list[Edit]:
@@ -64,14 +66,14 @@ def _edits_since_nearest_run(records: Sequence[Record], folder: Path, code: Code
         diffs = edits.differences(folder, version, code).values()
         lines_changed[version] = sum(map(len, diffs))
 
-    nearest: list[Edit] = []
-    least_distance = None
+    candidates = []
     for record in records:
-        found = edits.edits_since(record, folder, code)
-        distance = lines_changed[record["code"]], len(found)
-        if found and (least_distance is None or distance < least_distance):
-            nearest = found
-            least_distance = distance
+        if found := edits.edits_since(record, folder, code):
+            distance = lines_changed[record["code"]], len(found)
+            candidates.append((distance, found))
+    if not candidates:
+        return []
+    _, nearest = min(candidates, key=lambda candidate: candidate[0])
     return nearest
 
 
